@@ -1,0 +1,77 @@
+"""Wrapping a class's method for a while, in the company of other libraries that do the same."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import wrapt
+
+Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+_PROXY = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)  # wrapt 1 has only the second.
+
+
+class _BoundLayer(wrapt.BoundFunctionWrapper):  # type: ignore[type-arg]
+    """What another library gets, and later puts back, when it saves the patched attribute."""
+
+
+class _Layer(wrapt.FunctionWrapper):  # type: ignore[type-arg]
+    __bound_function_wrapper__ = _BoundLayer
+
+
+def _is_ours(function: object) -> bool:
+    return type(function) in (_Layer, _BoundLayer)
+
+
+def _without_ours(function: Any) -> Any:
+    while _is_ours(function):
+        function = function.__wrapped__
+    return function
+
+
+class Hook:
+    """A wrapper around `owner.name` that can be taken out from anywhere in a chain of wrappers."""
+
+    def __init__(self, owner: type, name: str, wrapper: Wrapper) -> None:
+        self._owner, self._name, self._wrapper = owner, name, wrapper
+
+    def install(self) -> None:
+        """Put the wrapper in, unless it is there. Another library's undo may have removed it."""
+        top = vars(self._owner)[self._name]
+        if not _is_ours(top) and not any(_is_ours(inner) for inner, _ in _links(top, set())):
+            setattr(self._owner, self._name, _Layer(top, self._wrapper))
+
+    def remove(self) -> None:
+        """Take out our wrapper alone. What we once wrapped is never written back from memory."""
+        top = vars(self._owner)[self._name]
+        if _is_ours(top):
+            top = _without_ours(top)
+            setattr(self._owner, self._name, top)
+            return
+        for inner, relink in _links(top, set()):
+            if _is_ours(inner):
+                relink(_without_ours(inner))
+        # Lightning keeps what it wrapped in another attribute of the class, to restore it later.
+        for name, value in list(vars(self._owner).items()):
+            if name.endswith(self._name) and _is_ours(value):
+                setattr(self._owner, name, _without_ours(value))
+
+
+def _links(function: Any, seen: set[int]) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+    """Yield each function that `function` wraps, at any depth, and a way to replace it there."""
+    if id(function) in seen:
+        return
+    seen.add(id(function))
+    places: list[tuple[Any, str]] = []
+    if issubclass(type(function), _PROXY):
+        places = [(function, "__wrapped__")]
+    elif type(function) is types.FunctionType:
+        cells = [(cell, "cell_contents") for cell in function.__closure__ or ()]
+        places = [(function, "__wrapped__"), *cells]
+    for holder, name in places:
+        inner = None
+        with contextlib.suppress(AttributeError, ValueError):  # No such attribute, an empty cell.
+            inner = getattr(holder, name)
+        if callable(inner):
+            yield inner, lambda new, holder=holder, name=name: setattr(holder, name, new)  # type: ignore[misc]
+            yield from _links(inner, seen)

@@ -1,0 +1,165 @@
+"""torch.utils.data: its constructor, its guarded attributes and its worker state. torch >= 2.4."""
+
+import os
+import random
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
+from torch.utils.data._utils import collate, pin_memory, worker
+
+from shim.patches.hooks import Hook
+
+Stack = Callable[[Any], torch.Tensor]
+
+
+class ConstructionWatch:
+    """Reports each DataLoader that is built while at least one caller holds the watch.
+
+    `built` gets a loader whose `DataLoader.__init__` has just returned. `bypassed` gets one that
+    sets itself up without that call.
+    """
+
+    def __init__(self, built: Callable[[Any], None], bypassed: Callable[[Any], None]) -> None:
+        self._built, self._bypassed = built, bypassed
+        self._holders = 0
+        self._building: set[int] = set()
+        self._hooks = (
+            Hook(DataLoader, "__init__", self._init),
+            Hook(DataLoader, "__setattr__", self._setattr),
+        )
+        self._new_lock()
+        if hasattr(os, "register_at_fork"):
+            # Another thread may hold the lock at the moment of a fork.
+            os.register_at_fork(after_in_child=self._new_lock)
+
+    def _new_lock(self) -> None:
+        # Re-entrant, because the garbage collector can close a generator's scope at any point.
+        self._lock = threading.RLock()
+
+    def hold(self) -> None:
+        with self._lock:
+            self._holders += 1
+            for hook in self._hooks:
+                hook.install()
+
+    def release(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            self._remove_if_unheld()
+
+    def _remove_if_unheld(self) -> None:
+        with self._lock:
+            if not self._holders:
+                for hook in self._hooks:
+                    hook.remove()
+
+    def _init(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:
+        # Somebody may have saved our wrapper, and put it back after the last release.
+        self._remove_if_unheld()
+        if id(loader) in self._building:
+            wrapped(*args, **kwargs)
+            return
+        self._building.add(id(loader))
+        try:
+            wrapped(*args, **kwargs)
+        finally:
+            self._building.discard(id(loader))
+        self._built(loader)
+
+    def _setattr(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:
+        wrapped(*args, **kwargs)
+        # Setting this is the last step of torch's constructor, and of those that copy it.
+        last_step = args[:1] == ("_IterableDataset_len_called",) and "_iterator" not in vars(loader)
+        if last_step and id(loader) not in self._building:
+            self._bypassed(loader)
+
+
+def obstacle(loader: Any) -> str | None:
+    """Say why our engine cannot stand in for this loader's iterator, if it cannot."""
+    if type(loader)._get_iterator is not DataLoader._get_iterator:
+        return "its class makes its own iterator in _get_iterator"
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        return "its dataset is a DataPipe, which only torch's iterator shards and seeds"
+    return None
+
+
+def index_sampler(loader: Any) -> Any:
+    """The sampler that yields one item for each batch."""
+    return loader._index_sampler
+
+
+def is_batched(loader: Any) -> bool:
+    return bool(loader._auto_collation)
+
+
+def overwrite(loader: Any, **attributes: Any) -> None:
+    """Set attributes past torch's guard, and past Lightning's record of changes to replay."""
+    if "multiprocessing_context" in attributes:
+        attributes["_DataLoader__multiprocessing_context"] = attributes.pop(
+            "multiprocessing_context"
+        )
+    # Dropping torch's iterator ends any persistent workers that it had.
+    vars(loader).update(attributes, _iterator=None)
+
+
+def become(loader: Any, cls: type) -> None:
+    object.__setattr__(loader, "__class__", cls)
+
+
+def draw_base_seed(generator: torch.Generator | None) -> int:
+    """The draw that torch makes for each new iterator, whether or not it has workers."""
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+
+
+def pinned(batch: Any) -> Any:
+    """What `pin_memory=True` does to a batch."""
+    return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
+
+
+def enter_worker(worker_id: int, count: int, base_seed: int, dataset: Any) -> None:
+    """Seed this process, and fill in `get_worker_info()`, as torch does in its own workers."""
+    seed = base_seed + worker_id
+    random.seed(seed)
+    torch.manual_seed(seed)
+    np.random.seed(worker._generate_state(base_seed, worker_id))  # type: ignore[no-untyped-call]
+    worker._worker_info = worker.WorkerInfo(
+        id=worker_id, num_workers=count, seed=seed, dataset=dataset
+    )
+
+
+def default_collate_with(stack: Stack) -> Callable[[Any], Any]:
+    """Return torch's default collation, with `stack` joining the plain tensors."""
+    table = dict(collate.default_collate_fn_map)
+    _route_tensors(table, stack)
+    return lambda samples: collate.collate(samples, collate_fn_map=table)
+
+
+def route_default_collate(stack: Stack) -> None:
+    """In a worker, keep `default_collate` from making a new file in /dev/shm for each tensor."""
+    _route_tensors(collate.default_collate_fn_map, stack)
+
+
+def _route_tensors(table: dict[Any, Any], stack: Stack) -> None:
+    def join(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if type(first) is torch.Tensor and is_plain(first):
+            return stack(batch)
+        return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+
+    # An entry that the user registered stays. One of ours is replaced.
+    current = table[torch.Tensor]
+    if current is collate.collate_tensor_fn or getattr(current, "__code__", None) is join.__code__:
+        table[torch.Tensor] = join
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is just a strided run of host memory."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )

@@ -1,0 +1,162 @@
+"""CUDA: copies from the page-locked pool, on a side stream.
+
+Note [Lifetimes on CUDA]
+A host batch is held until its copy's event has passed, which keeps its block out of the pool.
+The caller's stream waits for that event before using the result. The result was allocated on the
+side stream, so `record_stream` keeps it from being reused while the caller's kernels are queued.
+We cannot do that for tensors inside an object that we do not walk. After meeting one, the side
+stream waits for the caller's before each copy, which is as safe and overlaps less.
+"""
+
+import numbers
+import os
+import sys
+import warnings
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shim.backends.base import Placer, Transform
+from shim.backends.moving import map_movable, move_object
+from shim.batches.walk import map_leaves
+
+_HOLDS_NO_TENSOR = (str, bytes, numbers.Number, type(None), np.ndarray, np.generic)
+# Unfinished copies beyond this many mean that the link is the limit. More would only hold blocks.
+_MAX_IN_FLIGHT = 4
+
+
+class CudaPageLock:
+    """Registers pool blocks with CUDA. If that fails, batches are staged through pinned memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.failed = False
+        self._device = device
+        self._locked: set[int] = set()
+
+    def lock(self, address: int, size: int) -> None:
+        if self.failed:
+            return
+        # CUDA keeps an error for each host thread, and would raise it from the caller's next
+        # kernel. In a thread of its own it is harmless.
+        with ThreadPoolExecutor(1) as thread:
+            code = thread.submit(self._register, address, size).result()
+        if code == 0:
+            self._locked.add(address)
+            return
+        self.failed = True
+        warnings.warn(
+            f"CUDA could not page-lock the batch pool (error {code}). Batches are staged through "
+            "pinned memory instead, which costs one more copy.",
+            stacklevel=2,
+        )
+
+    def _register(self, address: int, size: int) -> int:
+        torch.cuda.set_device(self._device)
+        return int(torch.cuda.cudart().cudaHostRegister(address, size, 0))  # type: ignore[no-untyped-call]
+
+    def unlock(self, address: int) -> None:
+        if address in self._locked and not sys.is_finalizing():
+            self._locked.remove(address)
+            with torch.cuda.device(self._device):
+                torch.cuda.synchronize()
+                torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
+
+
+class _Sent(NamedTuple):
+    batch: Any
+    tensors: list[torch.Tensor]
+    ready: torch.cuda.Event
+
+
+class CudaPlacer(Placer):
+    """See Note [Lifetimes on CUDA]."""
+
+    overlaps = True
+
+    def __init__(self, device: torch.device, pin_objects: bool) -> None:
+        super().__init__(device)
+        self.page_lock = self._page_lock = CudaPageLock(device)
+        self._pin_objects = pin_objects
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._in_flight: deque[tuple[torch.cuda.Event, list[Any]]] = deque()
+        self._follows_caller = False
+        self._pid = os.getpid()
+
+    def begin_epoch(self) -> None:
+        # A device_transform may use tensors that the caller's stream is still computing.
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+
+    def generators(self) -> dict[str, torch.Generator]:
+        return {"cuda": torch.cuda.default_generators[self.device.index]}
+
+    def send(self, batch: Any, transform: Transform | None) -> _Sent:
+        self._reap(_MAX_IN_FLIGHT - 1)
+        caller = torch.cuda.current_stream(self.device)
+        if self._follows_caller:
+            self._stream.wait_stream(caller)
+        sources: list[Any] = []
+        tensors: list[torch.Tensor] = []
+        ready = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(self._stream):
+            try:
+                batch = map_movable(lambda leaf: self._copy(leaf, sources, caller), batch)
+                if transform is not None:
+                    batch = transform(batch)
+            finally:
+                ready.record(self._stream)
+                self._in_flight.append((ready, sources))
+        map_leaves(lambda leaf: self._note(leaf, tensors), batch)
+        return _Sent(batch, tensors, ready)
+
+    def _copy(self, leaf: Any, sources: list[Any], caller: torch.cuda.Stream) -> Any:
+        if type(leaf) is torch.Tensor and leaf.is_cpu and _is_dense(leaf):
+            if leaf.numel() and not leaf.is_pinned():
+                leaf = leaf.pin_memory()
+            sources.append(leaf)
+            return leaf.to(self.device, non_blocking=True)
+        # This may hold device tensors that the dataset has just made on the caller's stream.
+        self._stream.wait_stream(caller)
+        sources.append(leaf)
+        if self._pin_objects and not isinstance(leaf, torch.Tensor) and hasattr(leaf, "pin_memory"):
+            pinned = leaf.pin_memory()
+            leaf = leaf if pinned is None else pinned
+        return move_object(leaf, self.device)
+
+    def _note(self, leaf: Any, tensors: list[torch.Tensor]) -> Any:
+        if type(leaf) is torch.Tensor and _is_dense(leaf):
+            if leaf.is_cuda:
+                tensors.append(leaf)
+        elif not isinstance(leaf, _HOLDS_NO_TENSOR):
+            self._follows_caller = True
+        return leaf
+
+    def receive(self, sent: _Sent) -> Any:
+        caller = torch.cuda.current_stream(self.device)
+        caller.wait_event(sent.ready)
+        for tensor in sent.tensors:
+            tensor.record_stream(caller)
+        return sent.batch
+
+    def _reap(self, keep: int) -> None:
+        in_flight = self._in_flight
+        while in_flight:
+            copied: Any = in_flight[0][0]
+            if len(in_flight) > keep:
+                copied.synchronize()
+            elif not copied.query():
+                return
+            in_flight.popleft()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # A forked child may collect an iterator, but has no CUDA.
+            self._reap(0)
+
+    def describe(self) -> str:
+        return f"{self.device} (staged)" if self._page_lock.failed else str(self.device)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)

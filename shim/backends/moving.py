@@ -1,0 +1,26 @@
+"""Moving the tensors of a nested batch, and the objects that know how to move themselves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shim.batches.walk import map_leaves
+
+
+def moves_itself(node: object) -> bool:
+    """True for tensors too. An object's own `to` may know better, as PackedSequence's does."""
+    return callable(getattr(type(node), "to", None))
+
+
+def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply `function` to each part of `batch` that has `to`. Strings and arrays stay put."""
+    return map_leaves(
+        lambda leaf: function(leaf) if moves_itself(leaf) else leaf, batch, moves_itself
+    )
+
+
+def move_object(leaf: Any, device: torch.device) -> Any:
+    """Make a blocking copy: an object that moves in place lets go of its block at once."""
+    moved = leaf.to(device)
+    return leaf if moved is None else moved

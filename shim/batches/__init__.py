@@ -1,0 +1,1 @@
+"""Nested batches: walking and padding them."""

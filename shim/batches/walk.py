@@ -1,0 +1,70 @@
+"""The one walker for nested batches."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from shim.errors import BatchError
+
+# Far deeper than any real batch, and far short of Python's recursion limit.
+MAX_DEPTH = 64
+
+
+def map_leaves(
+    function: Callable[[Any], Any],
+    batch: Any,
+    is_leaf: Callable[[Any], bool] = lambda node: False,
+) -> Any:
+    """Return a copy of `batch`, with the same container types, and `function` of each leaf."""
+
+    def visit(node: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise BatchError(
+                f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep, at a "
+                f"{type(node).__name__}. Return a flatter batch from the dataset or collate_fn."
+            )
+        if is_leaf(node):
+            return function(node)
+        if isinstance(node, Mapping):
+            return with_items(node, {key: visit(item, depth + 1) for key, item in node.items()})
+        if isinstance(node, list | tuple | deque):
+            return _like(node, [visit(item, depth + 1) for item in node])
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            clone = copy.copy(node)
+            for field in dataclasses.fields(node):
+                if hasattr(node, field.name):
+                    # This also works on a frozen class, and does not run __post_init__ again.
+                    value = visit(getattr(node, field.name), depth + 1)
+                    object.__setattr__(clone, field.name, value)
+            return clone
+        return function(node)
+
+    return visit(batch, 0)
+
+
+def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Return a mapping of the same type in which `items` are added or replaced."""
+    # Only these are known to give a copy that does not share its contents with the original.
+    if isinstance(mapping, MutableMapping) and (
+        isinstance(mapping, dict) or hasattr(mapping, "__copy__")
+    ):
+        clone = copy.copy(mapping)
+        for key, item in items.items():
+            clone[key] = item
+        return clone
+    merged = {**mapping, **items}
+    try:
+        return type(mapping)(merged)  # type: ignore[call-arg]
+    except TypeError:
+        return merged
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    if isinstance(sequence, tuple):
+        return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
+    clone = copy.copy(sequence)
+    clone.clear()
+    clone.extend(items)
+    return clone

@@ -1,0 +1,1 @@
+"""How batches get made: inline or in workers, and the memory that they travel in."""

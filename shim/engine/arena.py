@@ -1,0 +1,101 @@
+"""One long, sparse mapping. Only the ranges that are reserved use memory."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import tempfile
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+# Linux 5.14 has it, but the mmap module has no name for it.
+_MADV_POPULATE_READ = 22
+
+
+def address_of(buffer: Any) -> int:
+    """Where a writable, non-empty buffer starts."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+class Arena:
+    """`size` bytes of address space: a file that workers share, or else private memory."""
+
+    def __init__(self, size: int, fd: int | None) -> None:
+        self.size = size
+        self._fd = fd
+        if fd is None:
+            self._map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            self._advise(getattr(mmap, "MADV_HUGEPAGE", None), 0, size)
+        else:
+            weakref.finalize(self, os.close, fd).atexit = False
+            self._map = mmap.mmap(fd, size)
+        self.address = address_of(self._map)
+
+    @classmethod
+    def create(cls, size: int, shared: bool) -> "Arena | None":
+        """Return an arena of at most `size` bytes, or None if this system can give none."""
+        while os.name == "posix" and size >= mmap.PAGESIZE:
+            # `ulimit -v` and `ulimit -f` count the whole range, although little of it is used.
+            with contextlib.suppress(OSError, OverflowError):
+                return cls(size, _sparse_file(size) if shared else None)
+            size //= 4
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert self._fd is not None
+        return _attach, (self.size, reduction.DupFd(self._fd))
+
+    def view(self, offset: int, size: int) -> Bytes:
+        """Return a new array that every array or tensor made from it keeps alive."""
+        return np.frombuffer(self._map, np.uint8, size, offset)
+
+    def reserve(self, offset: int, size: int) -> bool:
+        """Claim the pages now, so that a lack of memory is an answer here and not SIGBUS later."""
+        if self._fd is not None and hasattr(os, "posix_fallocate"):
+            try:
+                os.posix_fallocate(self._fd, offset, size)
+            except OSError:
+                return False
+        return True
+
+    def populate(self, offset: int, size: int) -> None:
+        """Map the pages in one call, which is much cheaper than a fault for each."""
+        if sys.platform == "linux":
+            self._advise(_MADV_POPULATE_READ, offset, size)
+
+    def discard(self, offset: int, size: int) -> None:
+        """Give the pages back to the system."""
+        name = "MADV_DONTNEED" if self._fd is None else "MADV_REMOVE"
+        self._advise(getattr(mmap, name, None), offset, size)
+
+    def _advise(self, advice: int | None, offset: int, size: int) -> None:
+        if advice is not None:
+            with contextlib.suppress(OSError):
+                self._map.madvise(advice, offset, size)
+
+
+def _sparse_file(size: int) -> int:
+    # Neither kind has a name that could be left behind, and a memfd is not bound by /dev/shm.
+    if hasattr(os, "memfd_create"):
+        fd = os.memfd_create("dataloader-shim")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    try:
+        os.ftruncate(fd, size)
+    except (OSError, OverflowError):
+        os.close(fd)
+        raise
+    return fd
+
+
+def _attach(size: int, handle: Any) -> Arena:
+    fd = handle.detach()
+    os.set_inheritable(fd, False)
+    return Arena(size, fd)

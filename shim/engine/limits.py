@@ -1,0 +1,58 @@
+"""How much memory this process may use."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+# For a system that reports nothing.
+_ASSUMED_BYTES = 4 << 30
+
+
+def available_bytes(root: Path = Path("/")) -> int:
+    """The least of the host's free memory and the room under each enclosing cgroup limit."""
+    return min([_host_bytes(root), *_cgroup_room(root)])
+
+
+def _host_bytes(root: Path) -> int:
+    if kibibytes := _table(root / "proc/meminfo").get("MemAvailable:"):
+        return kibibytes << 10
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    except (AttributeError, OSError, ValueError):
+        return _ASSUMED_BYTES
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    versions = [
+        ("", "memory.max", "memory.current", "inactive_file"),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ]
+    for controller, limit, usage, cache in versions:
+        for folder in cgroup_folders(root, controller):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or the word "max".
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                # Usage counts the page cache, which the kernel gives up on demand.
+                yield max(room + _table(folder / "memory.stat").get(cache, 0), 0)
+
+
+def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Yield this process's cgroup and its ancestors. Version 2's `controller` is the empty name."""
+    for line in _lines(root / "proc/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            for folder in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / controllers / folder
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = [line.split() for line in _lines(path)]
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []

@@ -1,0 +1,95 @@
+"""Laying a batch out in a block, in the worker, and opening it in the training process."""
+
+import pickle
+from typing import Any
+
+import torch
+
+from shim.engine import wire
+from shim.engine.arena import Bytes, address_of
+
+# A part is a (start, size) within the block, or else the bytes themselves. The pickle comes first.
+Part = tuple[int, int] | bytes
+
+# Below this, the socket is as quick as a block.
+SMALL_BATCH = 4 << 10
+# Labels and ids are what callers collect. A copy of one is cheap, and frees the block.
+_SMALL_PART = 16 << 10
+
+
+def _padded(size: int) -> int:
+    return -(-size // wire.ALIGNMENT) * wire.ALIGNMENT
+
+
+class Slab:
+    """A worker's view of the block that one job may fill."""
+
+    def __init__(self, memory: Bytes | None) -> None:
+        self._memory = memory
+        self._size = 0 if memory is None else len(memory)
+        self._used = 0
+
+    def _take(self, size: int) -> int | None:
+        start = self._used
+        if start + size > self._size:
+            return None
+        self._used += _padded(size)
+        return start
+
+    def tensor(self, dtype: torch.dtype, shape: tuple[int, ...], size: int) -> torch.Tensor | None:
+        """Return an empty tensor in the block, or None if it does not fit."""
+        start = self._take(size)
+        if start is None or self._memory is None:
+            return None
+        return wire.tensor_over(self._memory[start : start + size], dtype, shape)
+
+    def place(self, parcel: "Parcel") -> list[Part] | None:
+        """Copy in the parts that are not here yet. Return None if they do not fit."""
+        if self._memory is None:
+            return None
+        base, block = address_of(self._memory), self._memory.data
+        parts: list[Part] = []
+        copies = []
+        for view in parcel.views:
+            size = len(view)
+            if size == 0 or (not parts and size <= SMALL_BATCH):
+                parts.append(bytes(view))
+                continue
+            start: int | None = -1 if view.readonly else address_of(view) - base
+            if start is not None and not 0 <= start < self._size:
+                start = self._take(size)
+                copies.append((start, view))
+            if start is None:
+                return None
+            parts.append((start, size))
+        for start, view in copies:
+            assert start is not None
+            block[start : start + len(view)] = view
+        return parts
+
+
+class Parcel:
+    """A pickled batch that has yet to be given a place."""
+
+    def __init__(self, batch: object) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self.views = [memoryview(wire.dumps(batch, buffers)), *(each.raw() for each in buffers)]
+        self.size = sum([_padded(len(view)) for view in self.views])
+
+    def as_bytes(self) -> list[Part]:
+        return [bytes(view) for view in self.views]
+
+
+def unpack(parts: list[Part], memory: Bytes | None, lend: bool, lend_small: bool) -> Any:
+    """Rebuild a batch. Its tensors use `memory` itself if `lend`, and are copies otherwise."""
+    buffers: list[Any] = []
+    for part in parts:
+        if isinstance(part, bytes):
+            buffers.append(wire.aligned_copy(part) if buffers else part)
+            continue
+        assert memory is not None
+        start, size = part
+        view = memory[start : start + size]
+        as_is = not buffers or (lend and (lend_small or size >= _SMALL_PART))
+        buffers.append(view if as_is else wire.aligned_copy(view))
+    return wire.loads(buffers[0], buffers[1:])

@@ -1,0 +1,153 @@
+"""Blocks of an arena, reused from batch to batch, and never while anybody can still read them."""
+
+import dataclasses
+import mmap
+import os
+import threading
+import weakref
+from collections import deque
+from typing import Protocol
+
+from shim.engine import forks, limits
+from shim.engine.arena import Arena, Bytes
+
+# By default the pool may take this share of the available memory. It takes only what it needs.
+_SHARE_OF_MEMORY = 4
+# A caller who holds this many batches is collecting them. Copies keep the pool from growing.
+_MAX_LOANS = 32
+
+
+class PageLock(Protocol):
+    """Makes host memory fit for a device to copy from."""
+
+    def lock(self, address: int, size: int) -> None: ...
+
+    def unlock(self, address: int) -> None: ...
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Block:
+    offset: int
+    size: int
+    writer: int = -1
+    guards: list[forks.Guard] = dataclasses.field(default_factory=list)
+
+
+class Pool:
+    """Hands out blocks. One comes back by `release`, or by itself at the end of a `lend`."""
+
+    def __init__(self, limit: int | None, shared: bool, page_lock: PageLock | None = None) -> None:
+        self.limit = limit
+        self.arena = Arena.create(limit or limits.available_bytes() // _SHARE_OF_MEMORY, shared)
+        self.capacity = self.arena.size - self.arena.size % mmap.PAGESIZE if self.arena else 0
+        self._page_lock = page_lock
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._blocks: list[Block] = []  # By offset.
+        self._free: list[Block] = []  # Oldest first.
+        self._guarded: list[Block] = []
+        # Finalizers run in any thread and at any point, so they take no lock and only append here.
+        self._returned: deque[Block] = deque()
+        self._loans: dict[Block, weakref.ref[Bytes]] = {}
+        if shared:
+            forks.lenders.add(self)
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(block.size for block in self._blocks)
+
+    def acquire(self, size: int, writer: int = -1) -> Block | None:
+        """Return a block of at least `size` bytes, or None if there is no room just now."""
+        with self._lock:
+            self._collect()
+            fitting = [block for block in reversed(self._free) if block.size >= size]
+            if not fitting:
+                block = self._grow(size)
+            else:
+                # A writer has already mapped the pages of its own blocks, and may have them cached.
+                block = min(
+                    fitting, key=lambda each: (each.size // (2 * size), each.writer != writer)
+                )
+                self._free.remove(block)
+            if block is not None:
+                block.writer = writer
+            return block
+
+    def release(self, block: Block) -> None:
+        self._returned.append(block)
+
+    def lend(self, block: Block) -> Bytes:
+        """Return the block's bytes. It is released when they, and all views of them, are gone."""
+        assert self.arena is not None
+        memory = self.arena.view(block.offset, block.size)
+        loans, returned = self._loans, self._returned
+
+        def end_loan(_: object) -> None:
+            del loans[block]
+            returned.append(block)
+
+        loans[block] = weakref.ref(memory, end_loan)
+        return memory
+
+    def can_lend(self, block_size: int) -> bool:
+        """Whether one more loan would leave room for the batches to come."""
+        loans = list(self._loans)
+        on_loan = sum(block.size for block in loans) + block_size
+        return len(loans) < _MAX_LOANS and 2 * on_loan <= self.capacity
+
+    def guard_lists(self) -> list[list[forks.Guard]]:
+        return [block.guards for block in list(self._loans)]
+
+    def _collect(self) -> None:
+        while self._returned:
+            block = self._returned.popleft()
+            (self._guarded if block.guards else self._free).append(block)
+        for block in list(self._guarded):
+            # See Note [Forked readers].
+            block.guards[:] = filter(None, block.guards)
+            if not block.guards:
+                self._guarded.remove(block)
+                self._free.append(block)
+
+    def _grow(self, size: int) -> Block | None:
+        if self.arena is None or size > self.capacity:
+            return None
+        # Every free block is too small. Keeping them would let memory creep up as batches grow.
+        self._discard_free()
+        size = min(_size_class(size), self.capacity)
+        offset = index = 0
+        for block in self._blocks:
+            if block.offset - offset >= size:
+                break
+            offset, index = block.offset + block.size, index + 1
+        if offset + size > self.capacity or not self.arena.reserve(offset, size):
+            return None
+        block = Block(offset, size)
+        self._blocks.insert(index, block)
+        if self._page_lock is not None:
+            self._page_lock.lock(self.arena.address + offset, size)
+        return block
+
+    def _discard_free(self) -> None:
+        while self._free and self.arena is not None:
+            block = self._free.pop()
+            self._blocks.remove(block)
+            if self._page_lock is not None:
+                self._page_lock.unlock(self.arena.address + block.offset)
+            self.arena.discard(block.offset, block.size)
+
+    def __del__(self) -> None:
+        # Batches that the caller still holds keep the mapping, so free the rest of it now.
+        if getattr(self, "_pid", None) != os.getpid() or self.arena is None:
+            return
+        self._collect()
+        self._discard_free()
+        if self._page_lock is not None:
+            for block in self._blocks:
+                self._page_lock.unlock(self.arena.address + block.offset)
+
+
+def _size_class(size: int) -> int:
+    """Round up by at most an eighth, so that batches of nearly one size share blocks."""
+    step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
+    return -(-size // step) * step

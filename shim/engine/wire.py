@@ -1,0 +1,112 @@
+"""Turning a batch into a small pickle and a list of raw buffers, and back."""
+
+import io
+import math
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from shim.engine.arena import Bytes, address_of
+from shim.patches.torch_data import is_plain
+
+# torch aligns its own tensors like this, and BLAS results can depend on alignment.
+ALIGNMENT = 64
+
+_NATIVE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+_AS_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NATIVE}
+# NumPy has no bfloat16 or float8, so they pass through it as another type of the same width.
+_STAND_INS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_AS_NUMPY[torch.complex128] = np.dtype("complex128")
+
+
+def tensor_over(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return a tensor, with a storage of its own, that uses `buffer` and keeps it alive."""
+    if dtype in _AS_NUMPY:
+        return torch.from_numpy(np.ndarray(shape, _AS_NUMPY[dtype], buffer))
+    return tensor_over(buffer, _STAND_INS[dtype.itemsize], shape).view(dtype)
+
+
+def aligned_copy(buffer: Any) -> Bytes:
+    source = np.frombuffer(buffer, np.uint8)
+    room = np.empty(len(source) + ALIGNMENT, np.uint8)
+    start = -address_of(room) % ALIGNMENT
+    copy = room[start : start + len(source)]
+    copy[:] = source
+    return copy
+
+
+def _tensor(
+    buffer: Any, dtype_name: str, shape: tuple[int, ...], axes: list[int] | None, grad: bool
+) -> torch.Tensor:
+    dtype = getattr(torch, dtype_name)
+    if math.prod(shape):
+        tensor = tensor_over(buffer, dtype, shape)
+    else:
+        tensor = torch.empty(shape, dtype=dtype)
+    if axes is not None:
+        tensor = tensor.permute(axes).detach()
+    return tensor.requires_grad_() if grad else tensor
+
+
+def _subclass(data: torch.Tensor, cls: type[torch.Tensor], attributes: dict[str, Any]) -> Any:
+    tensor = torch.Tensor.as_subclass(data.detach(), cls)
+    vars(tensor).update(attributes)
+    return tensor.requires_grad_() if data.requires_grad else tensor
+
+
+def _reduce_plain(tensor: torch.Tensor) -> tuple[Any, ...]:
+    grad = tensor.requires_grad
+    if grad:
+        if not tensor.is_leaf:
+            raise pickle.PicklingError("autograd cannot cross processes, so detach() the tensor")
+        tensor = tensor.detach()
+    axes = None
+    if not tensor.is_contiguous():
+        # Keep the order of the axes in memory: channels_last must arrive as channels_last.
+        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+        axes = [order.index(axis) for axis in range(tensor.dim())]
+        tensor = tensor.permute(order).contiguous()
+    dtype, shape = tensor.dtype, tuple(tensor.shape)
+    buffer = None
+    if tensor.numel():
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        if dtype not in _AS_NUMPY:
+            tensor = tensor.view(_STAND_INS[dtype.itemsize])
+        buffer = pickle.PickleBuffer(tensor.numpy())  # type: ignore[arg-type, unused-ignore]
+    return _tensor, (buffer, str(dtype).removeprefix("torch."), shape, axes, grad)
+
+
+def _only_adds_behaviour(cls: type[torch.Tensor]) -> bool:
+    """Whether a subclass's whole state is its data and its instance dict."""
+    hooks = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
+    return all(getattr(cls, hook) is getattr(torch.Tensor, hook) for hook in hooks)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # torch's own pickling copies a view's whole storage: for a row, the entire dataset.
+        cls = type(obj)
+        if cls is torch.Tensor and is_plain(obj):
+            return _reduce_plain(obj)
+        if cls is np.ndarray and not obj.flags.writeable:
+            return obj.copy("K").__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if issubclass(cls, torch.Tensor) and _only_adds_behaviour(cls) and is_plain(obj):
+            data = torch.Tensor.as_subclass(obj.detach(), torch.Tensor)
+            return _subclass, (data.requires_grad_(obj.requires_grad), cls, vars(obj))
+        return NotImplemented
+
+
+def dumps(value: object, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    """Pickle `value`. Given a list, the data of tensors and arrays goes there instead."""
+    file = io.BytesIO()
+    collect = None if buffers is None else buffers.append
+    _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=collect).dump(value)
+    return file.getvalue()
+
+
+def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+    return pickle.loads(data, buffers=buffers)

@@ -1,0 +1,41 @@
+"""The library's exceptions. Each is also the built-in that a caller would expect."""
+
+
+class ShimError(Exception):
+    """Base class of every error that the library itself raises."""
+
+
+class OptionsError(ShimError, ValueError):
+    """An option has a bad value, or does not suit the loader that it was given to."""
+
+
+class OptionsTypeError(OptionsError, TypeError):
+    """An option does not exist, or its value has the wrong type."""
+
+
+class TargetError(ShimError, TypeError):
+    """The object to adopt or decorate is of the wrong kind."""
+
+
+class TakeoverError(ShimError, RuntimeError):
+    """A loader could not be taken over."""
+
+
+class BackendError(ShimError, RuntimeError):
+    """The backend or device is not there."""
+
+
+class BatchError(ShimError, ValueError):
+    """The rows cannot form the batch that the options ask for."""
+
+
+class LoadingError(ShimError, RuntimeError):
+    """A batch could not be made, or could not be brought back from its worker."""
+
+
+class LoaderTimeoutError(LoadingError, TimeoutError):
+    """No batch came within the loader's `timeout`."""
+
+
+class BufferLimitError(ShimError, MemoryError):
+    """One batch is larger than `max_buffer_bytes`."""

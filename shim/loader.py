@@ -1,0 +1,139 @@
+"""`DeviceDataLoader`, and turning any DataLoader into one."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from torch.utils.data import DataLoader
+
+from shim import policy, variants
+from shim.backends import registry
+from shim.errors import TakeoverError
+from shim.options import Options, Settings, from_arguments, integer
+from shim.patches import torch_data
+from shim.runtime import Runtime, combined_size
+from shim.sampling import epochs
+from shim.sites import construction_site
+from shim.stats import Stats
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+_RUNTIME = "_shim_runtime"
+
+
+class _soft_property(Generic[T]):
+    """A property that gives way if a subclass assigns an attribute of the same name."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter = getter
+        self.__doc__ = getter.__doc__
+
+    def __get__(self, loader: object, cls: type | None = None) -> T:
+        return self if loader is None else self._getter(loader)  # type: ignore[return-value]
+
+
+class DeviceDataLoader(DataLoader[T_co]):
+    """A DataLoader that takes torch's arguments, in torch's order, plus the keyword `options`."""
+
+    def __init__(
+        self, dataset: Any, *args: Any, options: Options | None = None, **kwargs: Any
+    ) -> None:
+        own = Settings(from_arguments(options, {}))
+        super().__init__(dataset, *args, **kwargs)
+        if options is not None or _RUNTIME not in vars(self):
+            take_over(self, own)
+
+    def __shim_init__(self) -> None:
+        if _RUNTIME not in vars(self):
+            take_over(self, Settings(Options()))
+
+    @_soft_property
+    def options(self) -> Options:
+        """The options in force."""
+        return runtime_of(self).options
+
+    @_soft_property
+    def stats(self) -> Stats:
+        """Counts of what the loader has done so far."""
+        return runtime_of(self).stats
+
+    @_soft_property
+    def combined_batch_size(self) -> int | None:
+        """The rows in a full batch, or None if a caller's sampler does not say."""
+        return combined_size(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next one, and pass it to the sampler and the dataset."""
+        audience = epochs.listeners(torch_data.index_sampler(self), self.dataset)
+        runtime_of(self).clock.choose(integer("epoch", epoch, least=0), audience)
+
+    def close(self) -> None:
+        """End the workers and free the pool. The loader and its batches stay usable."""
+        runtime_of(self).close()
+
+    def terminate(self) -> None:
+        """The same as `close`."""
+        self.close()
+
+    def __iter__(self) -> Any:
+        return runtime_of(self).iterate(self)
+
+    def __len__(self) -> int:
+        return runtime_of(self).measure(self)()
+
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()
+        # Even a shallow copy counts its own epochs, and has its own workers.
+        own = {_RUNTIME: copy.copy(runtime_of(self))}
+        return (state[0] | own, state[1]) if isinstance(state, tuple) else state | own  # type: ignore[operator]
+
+
+def _signature() -> inspect.Signature:
+    # Frameworks read the signature to learn which attributes to rebuild a loader from.
+    theirs = inspect.signature(DataLoader.__init__)
+    ours = inspect.Parameter("options", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return theirs.replace(parameters=[*theirs.parameters.values(), ours])
+
+
+DeviceDataLoader.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
+
+
+def runtime_of(loader: Any) -> Runtime:
+    runtime: Runtime = vars(loader)[_RUNTIME]
+    return runtime
+
+
+def take_over(loader: Any, settings: Settings) -> Runtime:
+    """Make `loader` a DeviceDataLoader, with `settings` over those that it has.
+
+    If this raises, the loader is as it was.
+    """
+    if (reason := torch_data.obstacle(loader)) is not None:
+        raise TakeoverError(reason)
+    settings = variants.settings_of(type(loader)).under(settings)
+    registry.check(settings.options)
+    runtime = vars(loader).get(_RUNTIME) or Runtime(construction_site(type(loader)))
+
+    asked = {name: getattr(loader, name) for name in policy.ATTRIBUTES}
+    for name, (callers, ours) in runtime.changed.items():
+        if asked[name] is ours:
+            asked[name] = callers
+    attributes = policy.applied(asked, settings.resolved())
+
+    try:
+        torch_data.become(loader, variants.variant(_bases(type(loader)), settings))
+    except TypeError as error:
+        raise TakeoverError(f"its class cannot be extended ({error})") from error
+    torch_data.overwrite(loader, **attributes, **{_RUNTIME: runtime})
+    changed = {name: (asked[name], v) for name, v in attributes.items() if v is not asked[name]}
+    runtime.configure(settings, changed)
+    return runtime
+
+
+def _bases(cls: type) -> tuple[type, ...]:
+    original = variants.original(cls)
+    if issubclass(original, DeviceDataLoader):
+        return (original,)
+    # A subclass comes first, so that its overrides stay and their super() calls reach us.
+    return (DeviceDataLoader,) if original is DataLoader else (original, DeviceDataLoader)

@@ -1,0 +1,143 @@
+"""One epoch of a map-style dataset as a series of jobs, with the last-batch policy applied."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+from shim.batches.padding import filler
+from shim.options import LastBatch
+from shim.sampling import generators, samplers
+from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed
+
+
+class Job(NamedTuple):
+    """One batch to make. The last `padded` of its indices are filler. A stream's has no indices."""
+
+    position: int
+    indices: Any = None
+    padded: int = 0
+
+
+def jobs(
+    sampler: Iterable[Any],
+    batched: bool,
+    policy: LastBatch | None,
+    on_drop: Callable[[int], None],
+) -> Iterator[Job]:
+    """Start an epoch. With no `policy`, the sampler is read at the very moments torch reads it."""
+    if not batched:
+        return map(Job, itertools.count(), sampler)
+    if samplers.is_regular(sampler):
+        return _regular_jobs(sampler, policy, on_drop)
+    # A sampler may refill one list, and a job can wait a while before it is sent.
+    batches = (
+        copy.copy(batch) if isinstance(batch, list) else _sized(batch) for batch in iter(sampler)
+    )
+    if not _may_change_tail(sampler, policy):
+        return map(Job, itertools.count(), batches)
+    return _with_tail(batches, samplers.declared_size(sampler), policy, on_drop)
+
+
+def _sized(batch: Any) -> Any:
+    return batch if isinstance(batch, Sized) else list(batch)
+
+
+def _may_change_tail(sampler: Any, policy: LastBatch | None) -> bool:
+    return policy in (LastBatch.DROP, LastBatch.PAD) and not getattr(sampler, "drop_last", False)
+
+
+def _regular_jobs(
+    batch_sampler: Any, policy: LastBatch | None, on_drop: Callable[[int], None]
+) -> Iterator[Job]:
+    size = batch_sampler.batch_size
+    batches = samplers.chunks(batch_sampler.sampler, size)
+    # Reading one batch ahead counts a dropped tail even if the loop stops at len(loader).
+    ahead = policy is LastBatch.DROP
+    if policy is None and batch_sampler.drop_last:
+        policy = LastBatch.DROP
+    for position, (batch, following) in enumerate(_pairs(batches, ahead)):
+        if following is not None and len(following) < size:
+            on_drop(len(following))
+            yield Job(position, batch)
+            return
+        yield from _fitted(position, batch, size, policy, on_drop)
+
+
+def _with_tail(
+    batches: Iterator[Any],
+    declared: int | None,
+    policy: LastBatch | None,
+    on_drop: Callable[[int], None],
+) -> Iterator[Job]:
+    """Apply `policy` to the last batch, if it is shorter than all the others, which are equal."""
+    sizes: set[int] = set()
+    for position, (batch, following) in enumerate(_pairs(batches)):
+        if following is not None:
+            full = 0
+            sizes.add(len(batch))
+        elif len(sizes) == 1:
+            full = sizes.pop()
+        elif isinstance(batch, samplers.ShortBatch):
+            full = batch.full_size
+        else:
+            full = 0 if sizes else declared or 0
+        yield from _fitted(position, batch, full, policy, on_drop)
+
+
+def _pairs(batches: Iterator[Any], ahead: bool = True) -> Iterator[tuple[Any, Any]]:
+    """Pair each batch with the one after it, or with None if there is none or not `ahead`."""
+    if ahead:
+        return itertools.pairwise(itertools.chain(batches, [None]))
+    return zip(batches, itertools.repeat(None))
+
+
+def _fitted(
+    position: int, batch: Any, full: int, policy: LastBatch | None, on_drop: Callable[[int], None]
+) -> list[Job]:
+    missing = full - len(batch)
+    if missing > 0 and policy is LastBatch.DROP:
+        on_drop(len(batch))
+        return []
+    if missing > 0 and policy is LastBatch.PAD:
+        return [Job(position, [*batch, *filler(batch, missing)], missing)]
+    return [Job(position, batch)]
+
+
+def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
+    """The number of jobs in an epoch."""
+    count = len(sampler)
+    if not batched or policy is not LastBatch.DROP or not _may_change_tail(sampler, policy):
+        return count
+
+    # Only reading a caller's batch sampler shows whether its last batch is short. Read copies,
+    # so that counters inside it stay as they are, and put back every generator that it drew from.
+    def rehearse() -> int:
+        epoch = jobs(_clone(sampler), True, policy, lambda rows: None)
+        return sum(1 for _ in itertools.islice(epoch, count))
+
+    return RandomState(generators.held_by(sampler, "sampler")).call(0, rehearse)
+
+
+def _clone(sampler: Any) -> Any:
+    clones = [copy.copy(layer) for layer in samplers.layers(sampler)]
+    for outer, inner in itertools.pairwise(clones):
+        attributes = getattr(outer, "__dict__", {})
+        name = "sampler" if attributes.get("batch_sampler") is None else "batch_sampler"
+        if name in attributes:
+            attributes[name] = inner
+    return clones[0]
+
+
+def seeded(start: Callable[[], Iterator[Job]], sampler: Any, seed: EpochSeed) -> Iterator[Job]:
+    """Run a plan so that its sampler's draws from the global generators come from `seed`."""
+    call = RandomState({}).call
+    if samplers.draws_from_torch_alone(sampler):
+        call = call_with_torch_seed
+    # Ranks must agree on the order, since a framework may be dealing it out between them.
+    plan = call(seed.shared("order"), start)
+    for position in itertools.count():
+        job = call(seed.shared("order", position), next, plan, None)
+        if job is None:
+            return
+        yield job

@@ -1,0 +1,98 @@
+"""What can be told about a sampler from outside, and the samplers that combine batches."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils import data
+
+# Frameworks wrap a sampler in a few layers. The bound ends a chain that refers to itself.
+_MAX_LAYERS = 16
+_DRAW_FROM_TORCH_ALONE = (
+    data.BatchSampler,
+    data.DistributedSampler,
+    data.RandomSampler,
+    data.SequentialSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
+
+
+class CombinedBatchSampler(data.BatchSampler):
+    """A `BatchSampler` whose size is already combined, so that a rebuilt loader leaves it alone."""
+
+    holds_combined_batches = True
+
+
+class ShortBatch(list[Any]):
+    """Indices that are known to fall short of `full_size`."""
+
+    full_size: int
+
+
+class JoinedBatchSampler:
+    """Joins each run of `factor` batches from a caller's batch sampler into one."""
+
+    holds_combined_batches = True
+
+    def __init__(self, batch_sampler: Any, factor: int) -> None:
+        self.batch_sampler = batch_sampler
+        self.factor = factor
+        size = declared_size(batch_sampler)
+        self.batch_size = None if size is None else size * factor
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        for group in chunks(map(list, self.batch_sampler), self.factor):
+            rows = list(itertools.chain.from_iterable(group))
+            if len(group) < self.factor:
+                widest = max(map(len, group)) * self.factor
+                rows = ShortBatch(rows)
+                rows.full_size = self.batch_size or widest
+            yield rows
+
+    def __len__(self) -> int:
+        return -(-len(self.batch_sampler) // self.factor)
+
+
+def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    """Yield lists of `size` items, then a shorter one if any are left."""
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, size)):
+        yield chunk
+
+
+def layers(sampler: Any) -> Iterator[Any]:
+    """Yield `sampler` and each sampler that it wraps, outermost first."""
+    for _ in range(_MAX_LAYERS):
+        if sampler is None:
+            return
+        yield sampler
+        inner = getattr(sampler, "batch_sampler", None)
+        sampler = getattr(sampler, "sampler", None) if inner is None else inner
+
+
+def is_regular(batch_sampler: Any) -> bool:
+    """Whether this does no more than cut its `sampler` into runs of `batch_size`."""
+    return type(batch_sampler) in (data.BatchSampler, CombinedBatchSampler)
+
+
+def is_combined(batch_sampler: Any) -> bool:
+    return any(getattr(layer, "holds_combined_batches", False) for layer in layers(batch_sampler))
+
+
+def is_sequential(sampler: Any) -> bool:
+    """Whether the order is known to be the same in every epoch."""
+    return any(
+        isinstance(layer, data.SequentialSampler | range | list | tuple)
+        or getattr(layer, "shuffle", None) is False
+        for layer in layers(sampler)
+    )
+
+
+def draws_from_torch_alone(sampler: Any) -> bool:
+    return all(is_regular(s) or type(s) in _DRAW_FROM_TORCH_ALONE for s in layers(sampler))
+
+
+def declared_size(batch_sampler: Any) -> int | None:
+    size = getattr(batch_sampler, "batch_size", None)
+    return size if isinstance(size, int) else None

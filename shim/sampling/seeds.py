@@ -1,0 +1,106 @@
+"""Deriving seeds, and running code under them without disturbing the caller's random state."""
+
+import dataclasses
+import hashlib
+import os
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from shim.options import integer
+from shim.sampling import generators
+
+T = TypeVar("T")
+
+
+def mix(*parts: int | str) -> int:
+    """Hash `parts` to 64 bits. Changing this function changes every seeded batch."""
+    text = ",".join([part if isinstance(part, str) else hex(part) for part in parts])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def current_rank() -> int:
+    """This process's rank in a distributed run, else 0."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    # torchrun sets this, and spawned workers see it although they join no process group.
+    rank = os.environ.get("RANK", "")
+    return int(rank) if rank.isdecimal() else 0
+
+
+class EpochSeed(NamedTuple):
+    """All that the random draws of one epoch depend on."""
+
+    seed: int
+    epoch: int
+    rank: int
+
+    def shared(self, *purpose: int | str) -> int:
+        """A seed on which all ranks agree."""
+        return mix(self.seed, self.epoch, *purpose)
+
+    def own(self, *purpose: int | str) -> int:
+        """A seed that differs between ranks."""
+        return mix(self.seed, self.epoch, "rank", self.rank, *purpose)
+
+
+def seed_globals(seed: int) -> None:
+    """Seed `random`, NumPy and torch's CPU generator from 64 bits."""
+    random.seed(seed)
+    # NumPy and torch run the same Mersenne Twister from 32 bits, so each gets its own half.
+    np.random.seed(seed >> 32)
+    # torch.manual_seed would also visit every device, at a hundred times the cost.
+    torch.default_generator.manual_seed(seed)
+
+
+class RandomState:
+    """The three global generators, plus named others, seeded and restored as one."""
+
+    def __init__(self, others: Mapping[str, Any]) -> None:
+        self._others = others
+
+    def seed(self, seed: int) -> None:
+        seed_globals(seed)
+        for name, generator in self._others.items():
+            generators.reseed(generator, mix(seed, name))
+
+    def call(self, seed: int, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` under `seed`, then put every generator back as it was."""
+        everyone = (random, np.random, torch.default_generator, *self._others.values())
+        saved = [generators.snapshot(generator) for generator in everyone]
+        try:
+            self.seed(seed)
+            return function(*args)
+        finally:
+            for restore in saved:
+                restore()
+
+
+def call_with_torch_seed(seed: int, function: Callable[..., T], *args: Any) -> T:
+    """A far cheaper `RandomState.call`, for code that is known to draw from torch alone."""
+    state = torch.default_generator.get_state()
+    try:
+        torch.default_generator.manual_seed(seed)
+        return function(*args)
+    finally:
+        torch.default_generator.set_state(state)
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerInit:
+    """A picklable `worker_init_fn` that seeds `random`, NumPy and torch in a plain loader.
+
+    The draws depend on `seed`, the rank and the worker's id alone, so new workers repeat the
+    draws of the previous epoch's. Use persistent workers, or a new seed for each epoch.
+    """
+
+    seed: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", integer("seed", self.seed))
+
+    def __call__(self, worker_id: int) -> None:
+        seed_globals(mix(self.seed, "worker", current_rank(), worker_id))

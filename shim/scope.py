@@ -1,0 +1,104 @@
+"""`to_device_dataloader`, the decorator and context manager."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, overload
+
+from shim import active, instances
+from shim.backends import registry
+from shim.decorating import decorate
+from shim.errors import TargetError
+from shim.loader import DeviceDataLoader
+from shim.options import Options, Settings, flag, from_arguments, layered
+from shim.report import Record
+from shim.sampling.epochs import Ledger
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Scope:
+    """What `to_device_dataloader` returns. Use it in a `with` statement, or as a decorator."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._record = Record()
+        self._ledger = Ledger()
+        self._frames: list[active.Frame] = []
+
+    @property
+    def loaders(self) -> list[DeviceDataLoader[Any]]:
+        """The loaders taken over in the `with` block, oldest first.
+
+        One that the program has dropped is left out once its line has built a newer one.
+        """
+        return self._record.loaders
+
+    def report(self) -> str:
+        """A line for each loader built in the `with` block: what it did, or why it was left."""
+        return "dataloader-shim: off (SHIM_DISABLE)" if active.is_disabled() else str(self._record)
+
+    def __enter__(self) -> Self:
+        if not active.is_disabled():
+            # A scope that only refines the one around it goes on with that one's epochs.
+            refines = self._settings.options.seed is None and any(active.open_frames())
+            frame = active.Frame(self._settings, self._record, None if refines else self._ledger)
+            active.watch.hold()
+            self._frames.append(frame)
+            active.innermost.set(frame)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        # Threads may share this object, and a generator may be closed from another context.
+        here = [frame for frame in active.open_frames() if frame in self._frames]
+        if frames := here or self._frames[-1:]:
+            frame = frames[0]
+            self._frames.remove(frame)
+            frame.is_open = False
+            active.innermost.set(next(active.open_frames(), None))
+            active.watch.release()
+
+    def __call__(self, function: F) -> F:
+        new_frame = functools.partial(_frame_for_call, self._settings, instances.Ledgers())
+        decorated: F = decorate(function, new_frame)
+        return decorated
+
+
+def _frame_for_call(settings: Settings, ledgers: instances.Ledgers, instance: Any) -> active.Frame:
+    options, role = settings
+    if instance is not None:
+        options = layered(instances.options_of(instance, role), options)
+    inherits_seed = options.seed is None and instance is None and any(active.open_frames())
+    ledger = None if inherits_seed else ledgers.of(instance)
+    return active.Frame(Settings(options, role), Record(), ledger)
+
+
+@overload
+def to_device_dataloader(
+    options: Options | None = None, /, *, for_training: bool | None = None, **fields: Any
+) -> Scope: ...
+
+
+@overload
+def to_device_dataloader(
+    options: F, /, *, for_training: bool | None = None, **fields: Any
+) -> F: ...
+
+
+def to_device_dataloader(
+    options: Any = None, /, *, for_training: bool | None = None, **fields: Any
+) -> Any:
+    """Take over every DataLoader that is built in a `with` block or by a decorated function.
+
+    Give an `Options`, its fields as keywords, or both. `for_training=True` drops each epoch's
+    short last batch, unless `last_batch` says otherwise.
+    """
+    if callable(options) or isinstance(options, classmethod | property):
+        if options is Options:
+            raise TargetError("Options is a class. Pass an instance: shim.Options(...).")
+        return to_device_dataloader(for_training=for_training, **fields)(options)
+    if for_training is not None:
+        flag("for_training", for_training)
+    settings = Settings(from_arguments(options, fields), for_training)
+    if not active.is_disabled():
+        registry.check(settings.options)
+    return Scope(settings)

@@ -1,0 +1,15 @@
+"""What a loader has done so far."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Stats:
+    """Totals over every epoch of one loader."""
+
+    batches: int = 0
+    rows: int = 0  # Real rows: padding is counted in padded_rows alone.
+    dropped_rows: int = 0
+    padded_rows: int = 0
+    wait_seconds: float = 0.0
+    path: str = "not started"

@@ -1,0 +1,86 @@
+"""Loader classes that carry their settings.
+
+Lightning and Ignite rebuild a loader with `type(loader)(...)`, often after the scope has ended.
+With the settings on the class, the new loader has them too.
+"""
+
+import copyreg
+import functools
+import inspect
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from shim.options import Options, Settings
+
+_BY_VALUE = (int, str, type(None), torch.device)
+# A key holds ids, not objects: a device_transform often refers back to the loader, and would keep
+# its entry alive. The class holds those objects, so the ids are good for as long as the entry.
+_classes: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDictionary()
+
+
+def variant(bases: tuple[type, ...], settings: Settings) -> type:
+    """Return the subclass of `bases` that has `settings`."""
+    fields = vars(settings.options).items()
+    key = (
+        tuple(map(id, bases)),
+        settings.for_training,
+        frozenset((name, v if isinstance(v, _BY_VALUE) else id(v)) for name, v in fields),
+    )
+    cls = _classes.get(key)
+    if cls is None:
+        cls = _classes[key] = _create(bases, settings)
+    return cls
+
+
+def settings_of(cls: type) -> Settings:
+    return getattr(cls, "_shim_settings", None) or Settings(Options())
+
+
+def is_variant(cls: type) -> bool:
+    return "_shim_settings" in vars(cls)
+
+
+def original(cls: type) -> type:
+    """The class that a loader had before it was taken over."""
+    return cls.__bases__[0] if is_variant(cls) else cls
+
+
+def _create(bases: tuple[type, ...], settings: Settings) -> type:
+    first: Any = bases[0]
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        super(cls, self).__init__(*args, **kwargs)
+        # A subclass that calls DataLoader.__init__ by name has skipped DeviceDataLoader's.
+        self.__shim_init__()
+
+    __init__.__signature__ = inspect.signature(first.__init__)  # type: ignore[attr-defined]
+    namespace = {
+        "__init__": __init__,
+        "__module__": first.__module__,
+        "__qualname__": first.__qualname__,
+        "__doc__": first.__doc__,
+        "_shim_settings": settings,
+    }
+    metaclass: Any = type(first)
+    cls: Any = _picklable(metaclass)(first.__name__, bases, namespace)
+    return cls  # type: ignore[no-any-return]
+
+
+class _Variant(type):
+    """Marks the metaclasses whose classes pickle by value. accelerate pickles the class itself."""
+
+
+@functools.cache
+def _picklable(metaclass: type) -> type:
+    if issubclass(metaclass, _Variant):
+        return metaclass
+    derived = type("VariantType", (_Variant,) if metaclass is type else (_Variant, metaclass), {})
+    copyreg.pickle(derived, _reduce)
+    return derived
+
+
+def _reduce(cls: Any) -> Any:
+    return (variant, (cls.__bases__, settings_of(cls))) if is_variant(cls) else cls.__qualname__
