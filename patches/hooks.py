@@ -34,19 +34,22 @@ class Hook:
 
     def __init__(self, owner: type, name: str, wrapper: Wrapper) -> None:
         self._owner, self._name, self._wrapper = owner, name, wrapper
+        self._layer: Any = None
 
     def install(self) -> None:
         """Put the wrapper in, unless it is there. Another library's undo may have removed it."""
         top = vars(self._owner)[self._name]
-        if not _is_ours(top) and not any(_is_ours(inner) for inner, _ in _links(top, set())):
-            setattr(self._owner, self._name, _Layer(top, self._wrapper))
+        if self._layer is None or self._layer.__wrapped__ is not top:
+            if _is_ours(top) or any(_is_ours(inner) for inner, _ in _links(top, set())):
+                return
+            self._layer = _Layer(top, self._wrapper)
+        setattr(self._owner, self._name, self._layer)
 
     def remove(self) -> None:
         """Take out our wrapper alone. What we once wrapped is never written back from memory."""
         top = vars(self._owner)[self._name]
         if _is_ours(top):
-            top = _without_ours(top)
-            setattr(self._owner, self._name, top)
+            setattr(self._owner, self._name, _without_ours(top))
             return
         for inner, relink in _links(top, set()):
             if _is_ours(inner):

@@ -23,6 +23,7 @@ class Tally:
     """Counts one epoch into the loader's stats, and speaks up about rows that were dropped."""
 
     stats: Stats
+    engine: str
     batch_size: int | None
     must_yield: bool  # An option, not the caller's own drop_last, is what drops rows.
     warning: str | None
@@ -81,6 +82,10 @@ class BatchIterator:
             held = generators.held_by(self._transform, "device_transform")
             self._random = RandomState(held | placer.generators())
         placer.begin_epoch()
+        self._note_path()
+
+    def _note_path(self) -> None:
+        self._tally.stats.path = f"{self._tally.engine} -> {self._placer.describe()}"
 
     def __iter__(self) -> Self:
         return self
@@ -165,6 +170,7 @@ class BatchIterator:
             self._staged.clear()
             self._source.close()
             self._placer.close()
+            self._note_path()  # The placer may have had to fall back since the start.
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and hasattr(self, "_closed"):

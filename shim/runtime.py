@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from shim.backends import registry
-from shim.engine.crew import Crew
 from shim.engine.dispatch import Pace, WorkerSource
 from shim.engine.inline import InlineSource
 from shim.engine.producer import Producer, Recipe, Source
@@ -23,7 +23,7 @@ from shim.patches import torch_data
 from shim.resources import Resources
 from shim.sampling import epochs, plan, samplers
 from shim.sampling.plan import Job
-from shim.sampling.seeds import EpochSeed, call_with_torch_seed, current_rank, mix
+from shim.sampling.seeds import EpochSeed, call_with_torch_seed, current_rank
 from shim.stats import Stats
 
 
@@ -58,7 +58,7 @@ class Runtime:
         for iterator in list(self._iterators):
             iterator.close()
         if self._resources is not None:
-            self._resources.close()
+            self._resources.roster.close()
         self._resources = self._base_seed = None
 
     def measure(self, loader: Any) -> Callable[[], int]:
@@ -82,7 +82,13 @@ class Runtime:
 
         source: Source
         if loader.num_workers:
-            contract = Contract(recipe, loader.num_workers, base_seed, loader.worker_init_fn)
+            contract = Contract(
+                recipe,
+                loader.num_workers,
+                base_seed,
+                loader.worker_init_fn,
+                loader.persistent_workers,
+            )
             start = EpochStart(seed, epoch if announce else None)
             source = self._worker_source(loader, resources, contract, start, jobs)
         else:
@@ -91,9 +97,6 @@ class Runtime:
                 producer.open_stream()
             source = InlineSource(producer, jobs or map(Job, itertools.count()), resources.pool)
 
-        engine = {0: "inline", 1: "1 worker"}.get(loader.num_workers)
-        engine = engine or f"{loader.num_workers} workers"
-        self.stats.path = f"{engine} -> {resources.placer.describe()}"
         length = self.measure(loader)
         iterator = BatchIterator(source, resources.placer, options, seed, tally, length)
         self._iterators.add(iterator)
@@ -136,7 +139,9 @@ class Runtime:
                 f"in each epoch of the unshuffled loader built at {self.site}. If it is for "
                 "evaluation, build it with for_training=False. If not, pass last_batch='drop'."
             )
-        return Tally(self.stats, combined_size(loader), must_yield, warning)
+        engine = {0: "inline", 1: "1 worker"}.get(loader.num_workers)
+        engine = engine or f"{loader.num_workers} workers"
+        return Tally(self.stats, engine, combined_size(loader), must_yield, warning)
 
     def _draw_plan(
         self, loader: Any, recipe: Recipe, seed: EpochSeed | None, tally: Tally
@@ -153,10 +158,7 @@ class Runtime:
 
         # A sampler may draw when it is started, so this is torch's sequence, step for step.
         jobs = start()
-        if loader.persistent_workers and self._base_seed is not None:
-            # torch draws nothing here. This serves only if a second crew is needed.
-            self._base_seed = mix(self._base_seed) >> 2
-        else:
+        if not loader.persistent_workers or self._base_seed is None:
             self._base_seed = torch_data.draw_base_seed(loader.generator)
             jobs = start() if loader.num_workers else jobs
         return None if recipe.is_stream else jobs, self._base_seed
@@ -170,10 +172,9 @@ class Runtime:
         jobs: Iterator[Job] | None,
     ) -> Source:
         in_order = start.seed is not None or getattr(loader, "in_order", True)
-        pace = Pace(loader.prefetch_factor or 2, loader.timeout, in_order)
-        crew = resources.crew(contract, loader.multiprocessing_context)
-        hand_back = resources.keep if loader.persistent_workers else Crew.stop
-        source = WorkerSource(crew, start, jobs, pace, hand_back)
+        context = loader.multiprocessing_context or torch.multiprocessing
+        pace = Pace(context, loader.prefetch_factor or 2, loader.timeout, in_order)
+        source = WorkerSource(resources.roster, contract, start, jobs, pace)
         recipe = contract.recipe
         if recipe.loose_rows is None:
             return source

@@ -14,34 +14,35 @@ MAX_DEPTH = 64
 
 def map_leaves(
     function: Callable[[Any], Any],
-    batch: Any,
+    node: Any,
     is_leaf: Callable[[Any], bool] = lambda node: False,
+    depth: int = 0,
 ) -> Any:
-    """Return a copy of `batch`, with the same container types, and `function` of each leaf."""
-
-    def visit(node: Any, depth: int) -> Any:
-        if depth > MAX_DEPTH:
-            raise BatchError(
-                f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep, at a "
-                f"{type(node).__name__}. Return a flatter batch from the dataset or collate_fn."
-            )
-        if is_leaf(node):
-            return function(node)
-        if isinstance(node, Mapping):
-            return with_items(node, {key: visit(item, depth + 1) for key, item in node.items()})
-        if isinstance(node, list | tuple | deque):
-            return _like(node, [visit(item, depth + 1) for item in node])
-        if dataclasses.is_dataclass(node) and not isinstance(node, type):
-            clone = copy.copy(node)
-            for field in dataclasses.fields(node):
-                if hasattr(node, field.name):
-                    # This also works on a frozen class, and does not run __post_init__ again.
-                    value = visit(getattr(node, field.name), depth + 1)
-                    object.__setattr__(clone, field.name, value)
-            return clone
+    """Return a copy of `node`, with the same container types, and `function` of each leaf."""
+    if is_leaf(node):
         return function(node)
+    if depth > MAX_DEPTH:
+        raise BatchError(
+            f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep, at a "
+            f"{type(node).__name__}. Return a flatter batch from the dataset or collate_fn."
+        )
 
-    return visit(batch, 0)
+    # This must not call itself: such a cycle would hold device memory until the next collection.
+    def visit(child: Any) -> Any:
+        return map_leaves(function, child, is_leaf, depth + 1)
+
+    if isinstance(node, Mapping):
+        return with_items(node, {key: visit(item) for key, item in node.items()})
+    if isinstance(node, list | tuple | deque):
+        return _like(node, [visit(item) for item in node])
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        clone = copy.copy(node)
+        for field in dataclasses.fields(node):
+            if hasattr(node, field.name):
+                # This also works on a frozen class, and does not run __post_init__ again.
+                object.__setattr__(clone, field.name, visit(getattr(node, field.name)))
+        return clone
+    return function(node)
 
 
 def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:

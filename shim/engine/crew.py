@@ -9,7 +9,6 @@ import os
 import selectors
 import sys
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from shim.engine import failures, parcel, process, wire, worker
@@ -43,23 +42,19 @@ class Ticket:
 class Crew:
     """The workers start with the first epoch, and serve one epoch at a time."""
 
-    def __init__(
-        self, contract: worker.Contract, context: Any, pool: Callable[[], Pool], lend_small: bool
-    ) -> None:
+    def __init__(self, contract: worker.Contract, context: Any, pool: Pool, lend_small: bool):
         self.contract = contract
         self.stopped = False
-        self._context, self._get_pool, self._lend_small = context, pool, lend_small
+        self._context, self._pool, self._lend_small = context, pool, lend_small
         self._pid = os.getpid()
         self._workers: list[process.WorkerProcess] = []
         self._queues: list[deque[Ticket]] = [deque() for _ in range(contract.count)]
         self._needy: list[Ticket] = []
         self._selector = _Selector()
         self._block_size = 0
-        self._pool: Pool
 
     def begin(self, start: worker.EpochStart) -> None:
         if not self._workers:
-            self._pool = self._get_pool()
             for index in range(self.contract.count):
                 self._hire(index)
         for index in range(self.contract.count):
@@ -191,13 +186,8 @@ class Crew:
         if ticket.done:
             self._release(ticket)
 
-    @property
-    def is_ours(self) -> bool:
-        """False in a process that has inherited this crew through a fork."""
-        return self._pid == os.getpid()
-
     def stop(self) -> None:
-        if self.stopped or not self.is_ours:
+        if self.stopped or self._pid != os.getpid():
             return
         self.stopped = True
         busy = any(self._queues)

@@ -1,13 +1,17 @@
 """One epoch through a crew: which worker gets which job, and in what order outcomes come."""
 
 import dataclasses
+import os
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 from shim.engine.crew import Crew, Ticket
 from shim.engine.producer import Kind, Outcome
-from shim.engine.worker import EpochStart
+from shim.engine.roster import Roster
+from shim.engine.worker import Contract, EpochStart
 from shim.errors import LoaderTimeoutError, LoadingError
 from shim.sampling.plan import Job
 
@@ -17,6 +21,9 @@ _CHECK_SECONDS = 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Pace:
+    """The arguments of torch's loader that say how workers are run."""
+
+    context: Any
     prefetch_factor: int
     timeout: float
     in_order: bool
@@ -31,21 +38,25 @@ class WorkerSource:
 
     def __init__(
         self,
-        crew: Crew,
+        roster: Roster,
+        contract: Contract,
         start: EpochStart,
         jobs: Iterator[Job] | None,
         pace: Pace,
-        hand_back: Callable[[Crew], None],
     ) -> None:
-        self._crew, self._start, self._jobs, self._pace = crew, start, jobs, pace
-        self._hand_back = hand_back
-        count = crew.contract.count
+        self._roster, self._contract, self._start = roster, contract, start
+        self._jobs, self._pace = jobs, pace
+        # Hired at the first `take`: accelerate makes iterators on ranks that never read them.
+        self._crew: Crew | None = None
+        self._pid = os.getpid()
+        self._reader: int | None = None  # The thread that last hired.
+        count = contract.count
         self._tickets: deque[Ticket] = deque()
         self._active = [True] * count
         self._sent = [0] * count
         self._turn = 0
         self._dropped = 0
-        self._started = self._closed = self._stalled = False
+        self._closed = self._stalled = False
         self._broken: str | None = None
         for _ in range(pace.prefetch_factor * count):
             self._draw()
@@ -62,7 +73,7 @@ class WorkerSource:
         if job is not None:
             self._sent[worker] += 1
             self._tickets.append(Ticket(job, worker))
-            if self._started:
+            if self._crew is not None:
                 self._crew.submit(self._tickets[-1])
 
     def _next_worker(self) -> int | None:
@@ -88,7 +99,7 @@ class WorkerSource:
         return self._take(wait=False) if self._tickets else None
 
     def _take(self, wait: bool) -> Outcome | None:
-        if not self._crew.is_ours:
+        if self._pid != os.getpid():
             raise LoadingError("An iterator cannot be used across a fork. Start a new loop.")
         if self._broken is not None:
             raise LoadingError(f"{self._broken} This epoch cannot go on. Start a new loop.")
@@ -97,7 +108,8 @@ class WorkerSource:
         except BaseException as error:
             # A message may be half handled, so these workers cannot be trusted again.
             self._broken = str(error) or f"It was interrupted by {type(error).__name__}."
-            self._crew.stop()
+            if self._crew is not None:
+                self._crew.stop()
             raise
         if outcome is None and wait:
             self._stalled = True
@@ -106,22 +118,16 @@ class WorkerSource:
         return outcome
 
     def _next_outcome(self, wait: bool) -> Outcome | None:
-        crew = self._crew
-        if self._tickets and not self._started:
-            self._started = True
-            crew.begin(self._start)
-            for ticket in self._tickets:
-                if not ticket.done:
-                    crew.submit(ticket)
         while self._tickets:
-            ready = self._wait() if wait else self._poll()
+            crew = self._crew or self._hire()
+            ready = self._wait(crew) if wait else self._poll(crew)
             if ready is None:
                 return None
             self._tickets.remove(ready)
             outcome = crew.open(ready)
             if outcome.kind is Kind.END:
                 self._dropped += outcome.dropped
-                self._retire(ready.worker)
+                self._retire(crew, ready.worker)
                 continue
             if self._jobs is None:
                 self._draw()
@@ -130,27 +136,51 @@ class WorkerSource:
         dropped, self._dropped = self._dropped, 0
         return Outcome(Kind.END, dropped=dropped)
 
-    def _poll(self, seconds: float = 0, urgent: Ticket | None = None) -> Ticket | None:
-        self._crew.pump(seconds, urgent)
+    def _hire(self) -> Crew:
+        is_newest, self._reader = self._reader is None, threading.get_ident()
+        crew = self._crew = self._roster.hire(self._contract, self._pace.context, self, is_newest)
+        crew.begin(self._start)
+        for ticket in self._tickets:
+            if not ticket.done:
+                crew.submit(ticket)
+        return crew
+
+    def vacate(self) -> bool:
+        # A stream's position is inside its workers, and another thread may be using them now.
+        if self._crew is None or self._jobs is None or self._reader != threading.get_ident():
+            return False
+        crew, self._crew = self._crew, None
+        for index, ticket in enumerate(list(self._tickets)):
+            if ticket.error is None or not ticket.done:
+                self._tickets[index] = Ticket(ticket.job, ticket.worker)
+                crew.abandon(ticket)
+        return True
+
+    def _poll(self, crew: Crew, seconds: float = 0, urgent: Ticket | None = None) -> Ticket | None:
+        crew.pump(seconds, urgent)
+        return self._ready()
+
+    def _ready(self) -> Ticket | None:
         if self._pace.in_order:
             return self._tickets[0] if self._tickets[0].done else None
         return next((ticket for ticket in self._tickets if ticket.done), None)
 
-    def _wait(self) -> Ticket | None:
+    def _wait(self, crew: Crew) -> Ticket | None:
         """Return the next finished ticket, or None on a timeout."""
-        ready = self._poll()
+        # Even with a batch at hand, a worker may be asking for a block.
+        ready = self._ready() and self._poll(crew)
         deadline = time.monotonic() + (self._pace.timeout or float("inf"))
         while ready is None and (left := deadline - time.monotonic()) > 0:
-            ready = self._poll(min(left, _CHECK_SECONDS), urgent=self._tickets[0])
+            ready = self._poll(crew, min(left, _CHECK_SECONDS), urgent=self._tickets[0])
         return ready
 
-    def _retire(self, worker: int) -> None:
+    def _retire(self, crew: Crew, worker: int) -> None:
         """Pass the turns of a worker whose stream has ended to the others."""
         self._active[worker] = False
         spare = [ticket for ticket in self._tickets if ticket.worker == worker]
         for ticket in spare:
             self._tickets.remove(ticket)
-            self._crew.abandon(ticket)
+            crew.abandon(ticket)
         for _ in range(len(spare) + 1):
             self._draw()
 
@@ -159,11 +189,14 @@ class WorkerSource:
             self._draw()
 
     def close(self) -> None:
-        if self._closed or not self._crew.is_ours:
+        if self._closed or self._pid != os.getpid():
             return
         self._closed = True
-        while self._tickets:
-            self._crew.abandon(self._tickets.pop())
-        if self._stalled:
-            self._crew.stop()
-        self._hand_back(self._crew)
+        crew, self._crew = self._crew, None
+        if crew is not None:
+            for ticket in self._tickets:
+                crew.abandon(ticket)
+            if self._stalled:
+                crew.stop()
+            self._roster.hand_back(crew)
+        self._tickets.clear()

@@ -42,6 +42,7 @@ class Contract:
     count: int
     base_seed: int
     init_fn: Callable[[int], None] | None
+    persistent: bool
 
 
 class EpochStart(NamedTuple):

@@ -28,27 +28,26 @@ _LONG = 64
 
 def held_by(root: object, name: str) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
-    found: dict[str, Any] = {}
-    seen: dict[int, object] = {}
+    return dict(_search(root, name, 0, {}))
 
-    def visit(node: object, path: str, depth: int) -> None:
-        if issubclass(type(node), _NOT_SEARCHED) or id(node) in seen or depth > _MAX_DEPTH:
-            return
-        seen[id(node)] = node
-        if issubclass(type(node), _KINDS):
-            found[path] = node
-            return
-        for label, child in _attributes(node):
-            visit(child, f"{path}.{label}", depth + 1)
-        if isinstance(node, list | tuple | dict):
-            before = len(found)
-            for index, child in enumerate(node.values() if isinstance(node, dict) else node):
-                visit(child, f"{path}[{index}]", depth + 1)
-                if len(node) > _LONG and len(found) == before:
-                    break
 
-    visit(root, name, 0)
-    return found
+def _search(
+    node: object, path: str, depth: int, seen: dict[int, object]
+) -> Iterator[tuple[str, object]]:
+    if issubclass(type(node), _NOT_SEARCHED) or id(node) in seen or depth > _MAX_DEPTH:
+        return
+    seen[id(node)] = node
+    if issubclass(type(node), _KINDS):
+        yield path, node
+        return
+    for label, child in _attributes(node):
+        yield from _search(child, f"{path}.{label}", depth + 1, seen)
+    if isinstance(node, list | tuple | dict):
+        for index, child in enumerate(node.values() if isinstance(node, dict) else node):
+            found = list(_search(child, f"{path}[{index}]", depth + 1, seen))
+            if index == 0 and len(node) > _LONG and not found:
+                return
+            yield from found
 
 
 def _attributes(node: object) -> Iterator[tuple[str, object]]:

@@ -1,0 +1,125 @@
+"""`python -m benchmarks [workload ...]`"""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import timeit
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import shim
+from benchmarks import measure
+from benchmarks.contenders import PEERS, contenders, missing_peers
+from benchmarks.workloads import WORKLOADS
+
+Row = dict[str, Any]
+
+
+def _arguments() -> argparse.Namespace:
+    cores = os.cpu_count() or 1
+    counts = sorted({0, 1, 2} if cores <= 4 else {0, 2, cores // 4, cores // 2, cores - 2})
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--workers", type=int, nargs="+", default=counts, help="counts to try")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2.0, help="least length of a round")
+    parser.add_argument("--json", type=Path, help="save the results here")
+    parser.add_argument("--tiny", action="store_true", help="only show that everything runs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is called {unknown.pop()!r}; use {', '.join(WORKLOADS)}")
+    if arguments.tiny:
+        arguments.rounds, arguments.seconds = 1, 0
+    return arguments
+
+
+def _run(name: str, arguments: argparse.Namespace) -> list[Row]:
+    torch.manual_seed(0)
+    device = arguments.device
+    workload = WORKLOADS[name](arguments.tiny, device)
+    field = contenders(workload, arguments.workers, device)
+    for contender in field:
+        measure.check(contender, workload, device)
+    # Taking turns spreads the machine's slow spells over everybody.
+    rounds = [
+        [measure.time_round(contender, workload, device, arguments.seconds) for contender in field]
+        for _ in range(arguments.rounds)
+    ]
+    rows = []
+    for contender, results in zip(field, zip(*rounds, strict=True), strict=True):
+        medians = map(statistics.median, zip(*results, strict=True))
+        rates = [result.samples_per_second for result in results]
+        row = dict(zip(measure.Round._fields, medians, strict=True))
+        rows.append({"name": str(contender), **vars(contender), **row, "rounds": rates})
+    return rows
+
+
+def _ratios(rows: list[Row]) -> dict[str, float]:
+    def best(libraries: tuple[str, ...], workers: int | None = None) -> float:
+        chosen = [r for r in rows if r["library"] in libraries and workers in (None, r["workers"])]
+        return float(max((row["samples_per_second"] for row in chosen), default=0))
+
+    ratios = {"best against best peer": best(("shim",)) / best(PEERS)}
+    for count in sorted({row["workers"] for row in rows if row["library"] == "shim"}):
+        ratios[f"{count} workers each"] = best(("shim",), count) / best(PEERS, count)
+    if limit := best(("limit",)):
+        ratios["against the limit"] = best(("shim",)) / limit
+        ratios["best peer against the limit"] = best(PEERS) / limit
+    return ratios
+
+
+def _print(name: str, rows: list[Row], ratios: dict[str, float]) -> None:
+    print(f"\n{name:<30} samples/s  spread    GB/s  CPU s/M  peak MB  first batch")
+    for row in rows:
+        rate = row["samples_per_second"]
+        spread = (max(row["rounds"]) - min(row["rounds"])) / rate
+        print(
+            f"  {row['name']:<28}{rate:>10,.0f}{spread:>8.0%}{row['gigabytes_per_second']:>8.2f}"
+            f"{row['cpu_seconds_per_million']:>9.0f}{row['peak_megabytes']:>9,.0f}"
+            f"{row['first_batch_seconds']:>11.3f} s"
+        )
+    print("  " + "; ".join(f"{label}: {ratio:.2f}x" for label, ratio in ratios.items()), flush=True)
+
+
+def _scope_microseconds() -> float:
+    def enter_and_leave() -> None:
+        with shim.to_device_dataloader(seed=0):
+            pass
+
+    return min(timeit.repeat(enter_and_leave, number=1000, repeat=5)) * 1000
+
+
+def _hardware(device: torch.device) -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    cpu = f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
+    return f"{torch.cuda.get_device_name(device)}, {cpu}" if device.type == "cuda" else cpu
+
+
+def main() -> None:
+    arguments = _arguments()
+    warnings.filterwarnings("ignore", message=".*set_vital.*")  # torchdata's, for every loader.
+    saved: dict[str, Any] = {"hardware": _hardware(arguments.device), "torch": torch.__version__}
+    print(f"{saved['hardware']}; torch {saved['torch']}")
+    if missing := missing_peers():
+        print(f"Not installed, so not compared: {', '.join(missing)}. Install the 'bench' extra.")
+    saved["scope_microseconds"] = _scope_microseconds()
+    print(f"Entering and leaving a scope: {saved['scope_microseconds']:.0f} us")
+    saved["workloads"] = {}
+    for name in arguments.workloads or WORKLOADS:
+        rows = _run(name, arguments)
+        saved["workloads"][name] = {"rows": rows, "ratios": _ratios(rows)}
+        _print(name, rows, _ratios(rows))
+        if arguments.json:
+            arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""The loaders that are compared."""
+
+import dataclasses
+import importlib.util
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+import shim
+from benchmarks.workloads import Workload, tensors
+
+PEERS = ("torch", "torchdata", "spdl")
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    library: str  # One of PEERS, "shim", or "limit" for no loader at all.
+    workers: int = 0
+    pinned: bool = False
+
+    def __str__(self) -> str:
+        if self.library == "limit":
+            return "no loader (the limit)"
+        return f"{self.library}, {self.workers} workers{', pinned' * self.pinned}"
+
+    def loader(self, workload: Workload, device: torch.device, shuffle: bool) -> Iterable[Any]:
+        arguments: dict[str, Any] = {
+            "batch_size": workload.batch_size,
+            "shuffle": shuffle,
+            "collate_fn": workload.collate_fn,
+            "num_workers": self.workers,
+            "pin_memory": self.pinned,
+        }
+        if self.library == "spdl":
+            from spdl.dataloader import get_pytorch_dataloader
+
+            # SPDL is quickest out of order. Only the check of its batches needs them in order.
+            spdl: Iterable[Any] = get_pytorch_dataloader(
+                workload.dataset, in_order=not shuffle, **arguments
+            )
+            return spdl
+        arguments["persistent_workers"] = self.workers > 0
+        if self.library == "torchdata":
+            from torchdata.stateful_dataloader import StatefulDataLoader
+
+            stateful: Iterable[Any] = StatefulDataLoader(workload.dataset, **arguments)
+            return stateful
+        loader = DataLoader(workload.dataset, **arguments)
+        if self.library == "limit":
+            return itertools.repeat([part.to(device) for part in tensors(next(iter(loader)))])
+        return shim.adopt(loader, device=device) if self.library == "shim" else loader
+
+
+def missing_peers() -> list[str]:
+    return [peer for peer in PEERS if importlib.util.find_spec(peer) is None]
+
+
+def contenders(workload: Workload, counts: list[int], device: torch.device) -> list[Contender]:
+    pinning = (False, True) if device.type == "cuda" else (False,)
+    found = [
+        Contender(peer, count, pinned)
+        for peer, count, pinned in itertools.product(PEERS, counts, pinning)
+        if peer not in missing_peers() and (count or peer != "spdl")
+    ]
+    found += [Contender("shim", count) for count in counts]
+    return [*found, Contender("limit")] if workload.has_limit else found

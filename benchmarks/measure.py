@@ -1,0 +1,99 @@
+"""Checking one contender's batches, and timing one round of it."""
+
+import contextlib
+import gc
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from benchmarks.contenders import Contender
+from benchmarks.workloads import Workload, tensors
+
+
+class Round(NamedTuple):
+    samples_per_second: float
+    gigabytes_per_second: float
+    cpu_seconds_per_million: float
+    peak_megabytes: float
+    first_batch_seconds: float
+
+
+def _forever(
+    loader: Iterable[Any], device: torch.device
+) -> Generator[list[torch.Tensor], None, None]:
+    while True:
+        for batch in loader:
+            yield [part.to(device, non_blocking=True) for part in tensors(batch)]
+
+
+def check(contender: Contender, workload: Workload, device: torch.device) -> None:
+    """Raise unless the first batches equal torch's. Ours must match in shuffle and draws too."""
+    is_ours = contender.library == "shim"
+
+    def first_batches(who: Contender) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        with contextlib.closing(_forever(who.loader(workload, device, is_ours), device)) as batches:
+            return [part for batch in itertools.islice(batches, 3) for part in batch]
+
+    if contender.library in ("torch", "limit"):
+        return
+    oracle = Contender("torch", contender.workers if is_ours else 0)
+    for expected, got in zip(first_batches(oracle), first_batches(contender), strict=True):
+        same_kind = (expected.shape, expected.dtype) == (got.shape, got.dtype)
+        if not same_kind or not ((workload.is_random and not is_ours) or expected.equal(got)):
+            raise AssertionError(f"{contender} gives other batches than torch.")
+
+
+def _over_tree(read: Callable[[psutil.Process], float]) -> float:
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += read(process)
+    return total
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    return float(sum(process.cpu_times()[:2]))
+
+
+def _megabytes(process: psutil.Process) -> float:
+    memory = process.memory_full_info()
+    return float(getattr(memory, "pss", memory.uss)) / 1e6
+
+
+def time_round(
+    contender: Contender, workload: Workload, device: torch.device, seconds: float
+) -> Round:
+    def run(batches: Any, least_batches: int, least_seconds: float) -> tuple[int, int, float]:
+        count = rows = size = 0
+        started = time.perf_counter()
+        while count < least_batches or time.perf_counter() - started < least_seconds:
+            batch = next(batches)
+            workload.consume(batch)
+            count += 1
+            rows += len(batch[0])
+            size += sum([part.nbytes for part in batch])
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return rows, size, time.perf_counter() - started
+
+    gc.collect()
+    started = time.perf_counter()
+    with contextlib.closing(_forever(contender.loader(workload, device, True), device)) as batches:
+        next(batches)
+        first = time.perf_counter() - started
+        # Reading memory use is slow enough to let the queues fill, so it stays off the clock.
+        queued = 2 * contender.workers + 2
+        run(batches, queued, 0)
+        peak = _over_tree(_megabytes)
+        cpu = -_over_tree(_cpu_seconds)
+        drained_rows, _, _ = run(batches, 2 * queued, seconds / 4)
+        rows, size, elapsed = run(batches, 2 * queued, seconds)
+        cpu += _over_tree(_cpu_seconds)
+        peak = max(peak, _over_tree(_megabytes))
+    cpu_per_million = 1e6 * cpu / (drained_rows + rows)
+    return Round(rows / elapsed, size / elapsed / 1e9, cpu_per_million, peak, first)

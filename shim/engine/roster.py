@@ -1,0 +1,55 @@
+"""Which crew an iterator gets. A loader keeps at most one between epochs."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from shim.engine.crew import Crew
+from shim.engine.pool import Pool
+from shim.engine.worker import Contract
+from shim.sampling.seeds import mix
+
+
+class Tenant(Protocol):
+    def vacate(self) -> bool:
+        """Give up the crew, if the rest of the epoch can be done by another."""
+
+
+class Roster:
+    """Persistent workers go to the newest iterator, as in torch. An older one gets its own."""
+
+    def __init__(self, pool: Callable[[], Pool], lend_small: bool) -> None:
+        self._pool, self._lend_small = pool, lend_small
+        self._kept: Crew | None = None
+        self._tenant: Callable[[], Tenant | None] = lambda: None
+        self._hired = 0
+
+    def hire(self, contract: Contract, context: Any, tenant: Tenant, is_newest: bool) -> Crew:
+        if not contract.persistent:
+            return Crew(contract, context, self._pool(), self._lend_small)
+        crew = self._kept
+        if crew is None or crew.stopped:
+            crew = self._kept = self._another(contract, context)
+        elif (holder := self._tenant()) is not None and not (is_newest and holder.vacate()):
+            return self._another(contract, context)
+        self._tenant = weakref.ref(tenant)
+        return crew
+
+    def _another(self, contract: Contract, context: Any) -> Crew:
+        if self._hired:
+            # torch draws one base seed for a persistent loader, and its draws must not repeat.
+            base_seed = mix(contract.base_seed, self._hired) >> 2
+            contract = dataclasses.replace(contract, base_seed=base_seed)
+        self._hired += 1
+        return Crew(contract, context, self._pool(), self._lend_small)
+
+    def hand_back(self, crew: Crew) -> None:
+        if crew is self._kept:
+            self._tenant = lambda: None
+        else:
+            crew.stop()
+
+    def close(self) -> None:
+        if self._kept is not None:
+            self._kept.stop()

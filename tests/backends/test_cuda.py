@@ -1,0 +1,89 @@
+"""The CUDA backend on a real GPU."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from shim.backends.cuda import CudaPageLock
+from tests.backends.test_placement import assorted, check_assorted
+from tests.support import Filled, Noisy, draws, holds, make, seed_all
+
+pytestmark = pytest.mark.cuda
+GPU = {"backend": "gpu"}
+
+
+def keep_busy():
+    work = torch.ones(4096, 4096, device="cuda")
+    for _ in range(4):
+        work = work @ work
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_and_draws_equal_torchs(workers):
+    def run(loader):
+        seed_all(0)
+        return [(batch.tolist(), draws()) for _ in range(2) for batch in loader]
+
+    ours = make(Noisy(30), 4, True, num_workers=workers, options={"backend": None})
+    assert run(ours) == run(DataLoader(Noisy(30), 4, True, num_workers=workers))
+    assert next(iter(ours)).is_cuda
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("prefetch", [0, 2, 8])
+def test_a_slow_consumer_never_sees_a_reused_buffer(workers, prefetch):
+    loader = make(
+        Filled(240, 1 << 19), 4, num_workers=workers, options=GPU | {"prefetch": prefetch}
+    )
+    copies = []
+    for batch in loader:
+        keep_busy()
+        copies.append(batch[:, ::1000].clone())
+    assert holds(torch.cat(copies).cpu(), range(240))
+    assert "staged" not in loader.stats.path
+
+
+def test_a_slow_transform_runs_on_the_copy_stream_and_is_waited_for():
+    def transform(batch):
+        assert torch.cuda.current_stream() != torch.cuda.default_stream()
+        keep_busy()
+        return batch + 1
+
+    loader = make(
+        Filled(80, 1 << 18), 4, num_workers=2, options=GPU | {"device_transform": transform}
+    )
+    assert holds(torch.cat([batch - 1 for batch in loader]).cpu(), range(80))
+
+
+def test_a_seed_covers_the_transforms_draws_on_the_device():
+    def run(workers):
+        options = GPU | {"seed": 0, "device_transform": torch.rand_like}
+        return torch.cat(list(make(torch.zeros(16), 4, num_workers=workers, options=options)))
+
+    before = torch.cuda.get_rng_state()
+    assert torch.equal(run(0), run(2))
+    assert len(run(0).unique()) == 16
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_every_kind_of_batch_moves(workers):
+    batches = list(make(range(6), num_workers=workers, collate_fn=assorted, options=GPU))
+    assert len(batches) == 6
+    for batch in batches:
+        check_assorted(batch, "cuda")
+
+
+def test_a_failed_page_lock_is_harmless(monkeypatch):
+    register = CudaPageLock._register  # noqa: SLF001
+    monkeypatch.setattr(
+        CudaPageLock, "_register", lambda self, address, size: register(self, 0, size)
+    )
+    loader = make(Filled(40, 1 << 18), 4, num_workers=1, options=GPU)
+    with pytest.warns(UserWarning, match="staged"):
+        assert holds(torch.cat([batch + 0 for batch in loader]).cpu(), range(40))
+    assert "staged" in loader.stats.path
+
+
+def test_pin_memory_is_honoured_on_the_cpu_backend():
+    assert next(iter(make(range(4), 2, pin_memory=True, num_workers=1))).is_pinned()

@@ -1,0 +1,109 @@
+"""Every kind of batch comes back from a worker as it was."""
+
+import dataclasses
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from shim.engine.arena import Arena
+from tests.support import Filled, Pair, assert_same, holds, make
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    values: torch.Tensor
+    name: str
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def ramp(size):
+    return torch.arange(size, dtype=torch.float32)
+
+
+def encoding(size):
+    return pytest.importorskip("transformers").BatchEncoding({"input_ids": ramp(size).long()})
+
+
+BATCHES = {
+    "nested": lambda n: {"a": [Pair(ramp(n), (1, None))], 2: Record(ramp(n), "r")},
+    "text": lambda n: ["word" * n, b"\0" * n, bytearray(n)],
+    "arrays": lambda n: [np.arange(n), np.ones((n, 2), order="F"), np.arange(n)[::2], np.zeros(0)],
+    "odd arrays": lambda n: [np.array(["a"] * n), np.array([{}] * n), np.zeros(n, "M8[s]")],
+    "dtypes": lambda n: [
+        (ramp(n) % 100).to(dtype)
+        for dtype in (torch.bfloat16, torch.half, torch.bool, torch.uint16, torch.complex64)
+    ],
+    "views": lambda n: [ramp(2 * n)[::2], ramp(2 * n).view(2, n).T, ramp(1).expand(n), ramp(n)[-1]],
+    "lazy bits": lambda n: [(ramp(n) * 1j).conj(), (ramp(n) * 1j).conj().imag],
+    "empty": lambda n: [torch.zeros(0, n), torch.zeros(n, 0, dtype=torch.bfloat16), [], {}],
+    "sparse": lambda n: [ramp(n).to_sparse(), ramp(n).view(1, n).to_sparse_csr()],
+    "grad": lambda n: [ramp(n).requires_grad_(), torch.nn.Parameter(ramp(n))],
+    "subclass": lambda n: ramp(n).as_subclass(Tagged),
+    "encoding": encoding,
+}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("kind", BATCHES)
+def test_batches_of_changing_size_survive_the_trip(kind):
+    sizes = [3, 5000, 1, 40_000, 5000, 5000, 90_000, 2]
+    build = BATCHES[kind]
+    build(1)
+    got = list(make(sizes, None, num_workers=2, collate_fn=build))
+    assert_same(got, [build(size) for size in sizes])
+
+
+def test_delivered_tensors_act_like_ordinary_ones(tmp_path):
+    def build(size):
+        shared, frozen = ramp(size), np.arange(size)
+        frozen.flags.writeable = False
+        image = torch.rand(2, 3, 50, 50).contiguous(memory_format=torch.channels_last)
+        return shared, shared, ramp(size).long(), image, frozen
+
+    for first, again, other, image, array in make(
+        [9000] * 4, None, num_workers=1, collate_fn=build
+    ):
+        assert first is again
+        assert first.untyped_storage().nbytes() == first.nbytes
+        assert all(part.data_ptr() % 64 == 0 for part in (first, other, image))
+        assert image.is_contiguous(memory_format=torch.channels_last)
+        assert array.flags.writeable
+        loss = (first * torch.ones(9000, requires_grad=True)).sum()
+        other.add_(1)  # With a shared version counter, this would break the backward pass.
+        loss.backward()
+        torch.save([first, other], tmp_path / "both.pt")
+        assert_same(torch.load(tmp_path / "both.pt", weights_only=True), [first, other])
+
+
+def test_a_collate_fn_may_reuse_its_own_buffer():
+    buffer = torch.zeros(2, 5000, dtype=torch.int32)
+    loader = make(
+        Filled(20, 5000), 2, num_workers=1, collate_fn=lambda r: torch.stack(r, out=buffer)
+    )
+    assert all(holds(batch, [2 * i, 2 * i + 1]) for i, batch in enumerate(list(loader)))
+
+
+def test_huge_jobs_and_replies_do_not_deadlock_without_shared_memory(monkeypatch):
+    monkeypatch.setattr(Arena, "create", lambda size, shared: None)
+    loader = make(range(1_200_000), 200_000, num_workers=2, collate_fn=torch.tensor)
+    assert torch.equal(torch.cat(list(loader)), torch.arange(1_200_000))
+
+
+def test_a_system_without_memfd_uses_an_unnamed_file(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    batches = list(make(Filled(40, 5000), 4, num_workers=2))
+    assert holds(torch.cat(batches), range(40))
+
+
+def test_indices_may_be_tensors_or_keys():
+    order = torch.tensor([2, 0, 1])
+    assert [b.tolist() for b in make(torch.arange(3), 2, sampler=order, num_workers=1)] == [
+        [2, 0],
+        [1],
+    ]
+    assert list(make({"a": 1, "b": 2}, None, sampler=["b", "a"], num_workers=1)) == [2, 1]

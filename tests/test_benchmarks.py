@@ -1,0 +1,15 @@
+import json
+
+from benchmarks.workloads import WORKLOADS
+from tests.support import ROOT
+from tests.test_packaging import python
+
+
+def test_every_workload_runs_at_a_tiny_size(tmp_path):
+    saved = tmp_path / "results.json"
+    python("-m", "benchmarks", "--tiny", "--workers", "0", "1", "--json", saved, cwd=ROOT)
+    results = json.loads(saved.read_text())["workloads"]
+    assert list(results) == list(WORKLOADS)
+    for result in results.values():
+        assert {"torch", "torchdata", "spdl", "shim"} <= {row["library"] for row in result["rows"]}
+        assert all(row["samples_per_second"] > 0 for row in result["rows"])

@@ -1,0 +1,57 @@
+"""The wheel, built from an sdist as a release would be, and run far from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import shim
+from tests.support import ROOT
+
+
+def python(*arguments, **keywords):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **keywords)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = tmp_path_factory.mktemp("build") / "source"
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    shutil.copytree(ROOT, source, symlinks=True, ignore=ignore)
+    python("-m", "build", "--no-isolation", cwd=source)
+    return next((source / "dist").glob("*.whl"))
+
+
+def test_the_wheel_holds_every_module_and_no_other_package(wheel):
+    expected = {"shim/py.typed"}
+    for package, prefix in (("shim", "shim"), ("patches", "shim/patches")):
+        for folder, _, names in os.walk(ROOT / package):
+            place = folder.replace(str(ROOT / package), prefix)
+            expected |= {f"{place}/{name}" for name in names if name.endswith(".py")}
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name for name in names if ".dist-info/" not in name} == expected
+
+
+def test_the_demo_runs_from_the_installed_wheel_with_equal_losses(wheel, tmp_path):
+    site = tmp_path / "site"
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)
+    environment = os.environ | {"PYTHONPATH": str(site), "CUDA_VISIBLE_DEVICES": ""}
+    output = python("-m", "shim", "demo", "--steps", "40", cwd=tmp_path, env=environment)
+    table = [
+        line.split() for line in output.splitlines() if line.endswith(" s") and "[" not in line
+    ]
+    assert [row[0] for row in table[:2]] == ["torch", "shim"]
+    assert table[0][1] == table[1][1]
+    assert f"{site}/shim/demo.py" in output
+
+
+def test_the_public_names():
+    assert set(shim.__all__) == {
+        *("to_device_dataloader", "adopt", "DeviceDataLoader", "Options", "WorkerInit"),
+        *("DataLoaderMode", "LastBatch", "OptionsError", "ShimError"),
+    }
