@@ -10,7 +10,7 @@ demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
 
 test: lint
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import shim
-from benchmarks import measure
+from benchmarks import measure, trainer
 from benchmarks.contenders import PEERS, contenders, missing_peers
 from benchmarks.workloads import WORKLOADS
 
@@ -46,9 +46,10 @@ def _run(name: str, arguments: argparse.Namespace) -> list[Row]:
     field = contenders(workload, arguments.workers, device)
     for contender in field:
         measure.check(contender, workload, device)
+    time_round = trainer.time_round if workload.in_trainer else measure.time_round
     # Taking turns spreads the machine's slow spells over everybody.
     rounds = [
-        [measure.time_round(contender, workload, device, arguments.seconds) for contender in field]
+        [time_round(contender, workload, device, arguments.seconds) for contender in field]
         for _ in range(arguments.rounds)
     ]
     rows = []

@@ -60,9 +60,10 @@ def missing_peers() -> list[str]:
 
 def contenders(workload: Workload, counts: list[int], device: torch.device) -> list[Contender]:
     pinning = (False, True) if device.type == "cuda" else (False,)
+    peers = ("torch",) if workload.in_trainer else PEERS
     found = [
         Contender(peer, count, pinned)
-        for peer, count, pinned in itertools.product(PEERS, counts, pinning)
+        for peer, count, pinned in itertools.product(peers, counts, pinning)
         if peer not in missing_peers() and (count or peer != "spdl")
     ]
     found += [Contender("shim", count) for count in counts]

@@ -56,13 +56,19 @@ def _over_tree(read: Callable[[psutil.Process], float]) -> float:
     return total
 
 
-def _cpu_seconds(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
+def cpu_seconds() -> float:
+    """Of the whole process tree, children that have ended included."""
+    return _over_tree(lambda process: sum(process.cpu_times()[:4]))
 
 
-def _megabytes(process: psutil.Process) -> float:
-    memory = process.memory_full_info()
-    return float(getattr(memory, "pss", memory.uss)) / 1e6
+def megabytes() -> float:
+    """Proportional memory of the whole process tree."""
+
+    def read(process: psutil.Process) -> float:
+        memory = process.memory_full_info()
+        return float(getattr(memory, "pss", memory.uss)) / 1e6
+
+    return _over_tree(read)
 
 
 def time_round(
@@ -89,11 +95,11 @@ def time_round(
         # Reading memory use is slow enough to let the queues fill, so it stays off the clock.
         queued = 2 * contender.workers + 2
         run(batches, queued, 0)
-        peak = _over_tree(_megabytes)
-        cpu = -_over_tree(_cpu_seconds)
+        peak = megabytes()
+        cpu = -cpu_seconds()
         drained_rows, _, _ = run(batches, 2 * queued, seconds / 4)
         rows, size, elapsed = run(batches, 2 * queued, seconds)
-        cpu += _over_tree(_cpu_seconds)
-        peak = max(peak, _over_tree(_megabytes))
+        cpu += cpu_seconds()
+        peak = max(peak, megabytes())
     cpu_per_million = 1e6 * cpu / (drained_rows + rows)
     return Round(rows / elapsed, size / elapsed / 1e9, cpu_per_million, peak, first)

@@ -40,6 +40,7 @@ class Workload:
     consume: Callable[[list[torch.Tensor]], None] = touch
     is_random: bool = False
     has_limit: bool = False  # Also time `consume` alone, on a batch that is already in place.
+    in_trainer: bool = False
 
 
 class _Repeated(Dataset[Any]):
@@ -110,6 +111,16 @@ class Jpegs(_Repeated):
         return torch.from_numpy(crop).permute(2, 0, 1).contiguous().float().div_(255), index % 1000
 
 
+def _arrow(tiny: bool, in_trainer: bool) -> Workload:
+    import datasets
+    import transformers
+
+    ids = np.random.default_rng(0).integers(50_000, size=(256 if tiny else 50_000, 512), dtype="i4")
+    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids, "i1"), "label": ids[:, 0] % 2}
+    dataset = datasets.Dataset.from_dict(columns)
+    return Workload(dataset, 32, transformers.default_data_collator, in_trainer=in_trainer)
+
+
 def _resnet18(tiny: bool, device: torch.device) -> Workload:
     # A CPU would take most of a minute over a batch of 256.
     size = 2 if tiny else 256 if device.type == "cuda" else 8
@@ -122,4 +133,5 @@ WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
     "tokens-ragged": lambda tiny, device: Workload(RaggedTokens(tiny), 32, pad_tokens),
     "jpeg": lambda tiny, device: Workload(Jpegs(tiny), 2 if tiny else 64, is_random=True),
     "resnet18": _resnet18,
+    "hf-trainer": lambda tiny, device: _arrow(tiny, in_trainer=True),
 }

@@ -1,17 +1,19 @@
 """Which scopes are open in this thread or task, and what happens to a loader built there."""
 
 import contextvars
+import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shim import variants
 from shim.errors import TakeoverError
-from shim.loader import take_over
+from shim.loader import is_ours, link, runtime_of, take_over
 from shim.options import Options, Settings
-from shim.patches import torch_data
+from shim.patches import accelerate, torch_data
 from shim.report import Entry, Record
+from shim.runtime import Runtime
 from shim.sampling import samplers
 from shim.sampling.epochs import Ledger
 from shim.sites import construction_site
@@ -24,14 +26,40 @@ def is_disabled() -> bool:
 class Frame:
     """One entry into a scope."""
 
-    def __init__(self, settings: Settings, record: Record, ledger: Ledger | None) -> None:
+    def __init__(
+        self, settings: Settings, record: Record, ledger: Ledger | None, method: str | None = None
+    ) -> None:
         """With no `ledger`, epochs are counted together with the enclosing scope's."""
+        self.own = settings
+        self.method = method  # The name of the decorated function, if it is one.
+        self.cleanups: list[Callable[[Frame], None]] = []
         self.parent = parent = next(open_frames(), None)
         self.settings: Settings = settings if parent is None else parent.settings.under(settings)
         self.record = record
         self.ledger: Ledger = ledger or (Ledger() if parent is None else parent.ledger)
         self.is_open = True
         self.pid = os.getpid()
+
+    def close(self) -> None:
+        self.is_open = False
+        while self.cleanups:
+            self.cleanups.pop()(self)
+
+
+@dataclasses.dataclass
+class Request:
+    """How a new loader is to be taken over. Integrations may change it."""
+
+    frames: list[Frame]
+    settings: Settings
+    name: str
+    records: list[Record]
+    ledger: Ledger
+    then: Callable[[Runtime], None] | None = None
+
+
+# Each is called for every loader that is built in a scope.
+integrations: list[Callable[[Request], None]] = []
 
 
 innermost: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("shim", default=None)
@@ -63,20 +91,32 @@ def _built(loader: Any) -> None:
     frames = list(open_frames())
     if not frames:
         return
-    settings, name = frames[0].settings, type(loader).__name__
+    records = [frame.record for frame in frames]
+    request = Request(frames, frames[0].settings, type(loader).__name__, records, frames[0].ledger)
     try:
+        for integration in integrations:
+            integration(request)
+        prepared, source = accelerate.building()
         # A rebuild of one of ours keeps its own settings, whatever scope it happens in.
-        is_rebuild = variants.is_variant(type(loader))
-        runtime = take_over(loader, Settings(Options()) if is_rebuild else settings)
+        if is_ours(source):
+            runtime = take_over(loader, runtime_of(source).settings)
+            runtime.succeed(runtime_of(source))
+        elif variants.is_variant(type(loader)):
+            runtime = take_over(loader, Settings(Options()))
+        else:
+            runtime = take_over(loader, request.settings)
     except TakeoverError as error:
-        refuse(loader, str(error), settings.options.strict, frames)
+        refuse(loader, str(error), request.settings.options.strict, frames)
         return
+    if prepared is not None:
+        link(loader, prepared)
+    if request.then is not None:
+        request.then(runtime)
     # One helper often builds both the training and the evaluation loader.
-    place = (runtime.site, samplers.is_sequential(torch_data.index_sampler(loader)))
-    ledger = frames[0].ledger
-    runtime.clock.join(ledger, ledger.keys(place, loader.dataset))
-    for frame in frames:
-        frame.record.add(Entry(name, runtime.site, runtime.stats), loader, place)
+    place = (runtime.site, request.name, samplers.is_sequential(torch_data.index_sampler(loader)))
+    runtime.clock.join(request.ledger, request.ledger.keys(place, loader.dataset))
+    for record in request.records:
+        record.add(Entry(request.name, runtime.site, runtime.stats), loader, place)
 
 
 def _bypassed(loader: Any) -> None:

@@ -5,28 +5,48 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from shim import active
+from shim.backends import registry
 from shim.errors import TakeoverError, TargetError
-from shim.loader import take_over
+from shim.integrations import trainer
+from shim.loader import link, take_over
 from shim.options import Options, Settings, from_arguments
+from shim.patches import accelerate, transformers
 
 T = TypeVar("T")
 
 
 def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
-    """Take over an existing DataLoader, in place, and return it.
+    """Take over an existing DataLoader or Hugging Face Trainer, in place, and return it.
 
     Adopting it again changes the fields that are given, and keeps the others.
     """
     settings = Settings(from_arguments(options, fields))
     if active.is_disabled():
         return target
-    if not issubclass(type(target), DataLoader):
+    if transformers.is_trainer(target):
+        registry.check(settings.options)
+        trainer.adopt(target, settings)
+        return target
+    is_prepared = accelerate.is_prepared(target)
+    if is_prepared:
+        accelerate.check_version()
+    loader: Any = accelerate.base_of(target)
+    if not isinstance(loader, DataLoader):
         raise TargetError(
-            f"adopt takes a torch DataLoader, not a {type(target).__name__}. For code that builds "
-            "its own loaders, use `with shim.to_device_dataloader():` around it."
+            "adopt takes a torch DataLoader or a Hugging Face Trainer, not a "
+            f"{type(target).__name__}. For other code that builds its own loaders, use "
+            "`with shim.to_device_dataloader():` around it."
         )
     try:
-        take_over(target, settings)
+        _adopt_loader(loader, target if is_prepared else None, settings)
     except TakeoverError as error:
-        active.refuse(target, str(error), settings.options.strict, list(active.open_frames()))
+        active.refuse(loader, str(error), settings.options.strict, list(active.open_frames()))
     return target
+
+
+def _adopt_loader(loader: Any, prepared: Any, settings: Settings) -> None:
+    runtime = take_over(loader, settings)
+    if prepared is not None:
+        link(loader, prepared)
+        assert runtime.host is not None
+        runtime.host.remember(runtime.state_dict(loader))

@@ -44,7 +44,7 @@ class _Visit:
 
     def close(self) -> None:
         if self._frame is not None:
-            self._frame.is_open = False
+            self._frame.close()
 
     def drive(self, generator: Any) -> Generator[Any, Any, Any]:
         """`yield from generator`, with each resumption in the scope."""

@@ -29,6 +29,10 @@ class BatchError(ShimError, ValueError):
     """The rows cannot form the batch that the options ask for."""
 
 
+class StateError(ShimError, ValueError):
+    """A saved state is damaged, or belongs to another loader."""
+
+
 class LoadingError(ShimError, RuntimeError):
     """A batch could not be made, or could not be brought back from its worker."""
 

@@ -1,61 +1,20 @@
 """What `iter(loader)` returns: outcomes from the engine, placed on the device and counted."""
 
-import dataclasses
 import functools
 import sys
 import time
-import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 from shim.backends.base import Placer, Transform
-from shim.engine.producer import Kind, Outcome, Source
-from shim.errors import BatchError, LoadingError
-from shim.options import Options
+from shim.engine.outcome import Kind, Outcome, Source
+from shim.errors import LoadingError
+from shim.layout import Layout
 from shim.sampling import generators
+from shim.sampling.position import Progress
 from shim.sampling.seeds import EpochSeed, RandomState
-from shim.stats import Stats
-
-
-@dataclasses.dataclass
-class Tally:
-    """Counts one epoch into the loader's stats, and speaks up about rows that were dropped."""
-
-    stats: Stats
-    engine: str
-    batch_size: int | None
-    must_yield: bool  # An option, not the caller's own drop_last, is what drops rows.
-    warning: str | None
-    batches: int = 0
-    dropped: int = 0
-
-    def drop(self, rows: int) -> None:
-        self.dropped += rows
-        self.stats.dropped_rows += rows
-
-    def deliver(self, outcome: Outcome) -> None:
-        self.batches += 1
-        self.stats.batches += 1
-        self.stats.rows += outcome.rows
-        self.stats.padded_rows += outcome.padded
-        if self.dropped and self.warning:
-            self._warn()
-
-    def finish(self) -> None:
-        if self.dropped and not self.batches and self.must_yield:
-            raise BatchError(
-                f"The epoch would be empty: its {self.dropped} rows do not fill a batch of "
-                f"{self.batch_size}, and a short batch is dropped. Use a smaller batch, or "
-                "last_batch='keep' or 'pad'."
-            )
-        if self.dropped and self.warning:
-            self._warn()
-
-    def _warn(self) -> None:
-        warning, self.warning = self.warning, None
-        if self.stats.dropped_rows == self.dropped:  # Only in the first epoch that drops any.
-            warnings.warn(f"for_training=True drops {self.dropped} rows {warning}", stacklevel=4)
+from shim.tally import Tally
 
 
 class BatchIterator:
@@ -65,17 +24,19 @@ class BatchIterator:
         self,
         source: Source,
         placer: Placer,
-        options: Options,
+        layout: Layout,
         seed: EpochSeed | None,
         tally: Tally,
+        progress: Progress,
         length: Callable[[], int],
     ) -> None:
         self._source, self._placer, self._seed, self._tally = source, placer, seed, tally
-        self._length = length
+        self._progress, self._length, self._is_stream = progress, length, layout.is_stream
+        options = layout.options
         self._transform = options.device_transform
         self._ahead = options.prefetch if placer.overlaps else 0
         self._staged: deque[Outcome] = deque()
-        self._position = 0
+        self._sent = progress.start.batches
         self._finished = self._closed = False
         self._random: RandomState | None = None
         if seed is not None and self._transform is not None:
@@ -103,7 +64,7 @@ class BatchIterator:
             raise LoadingError(
                 "The loader was closed in the middle of this epoch. Start a new loop."
             )
-        tally = self._tally
+        tally, self._progress.was_read = self._tally, True
         started = time.perf_counter()
         try:
             outcome = self._next_outcome()
@@ -117,9 +78,8 @@ class BatchIterator:
         if outcome.kind is Kind.BATCH:
             tally.deliver(outcome)
             return outcome.value
-        self._finished = True
+        self._finished = self._progress.finished = True
         self.close()
-        tally.drop(outcome.dropped)
         tally.finish()
         raise StopIteration
 
@@ -127,6 +87,7 @@ class BatchIterator:
         outcome = self._staged.popleft() if self._staged else self._send(self._source.take())
         if outcome.kind is Kind.END:
             return outcome
+        self._progress.advance(None if self._is_stream else outcome.job, outcome.mark)
         self._source.delivered()
         if outcome.kind is Kind.ERROR:
             try:
@@ -151,17 +112,18 @@ class BatchIterator:
             staged.append(self._send(outcome))
 
     def _send(self, outcome: Outcome) -> Outcome:
-        self._position += 1
+        self._sent += 1
         if outcome.kind is not Kind.BATCH:
             return outcome
         transform: Transform | None = self._transform
         if self._random is not None and self._seed is not None and transform is not None:
-            seed = self._seed.own("device_transform", self._position)
+            position = self._sent if self._is_stream or not outcome.job else outcome.job.position
+            seed = self._seed.own("device_transform", position)
             transform = functools.partial(self._random.call, seed, transform)
         try:
             outcome.value = self._placer.send(outcome.value, transform)
         except Exception as error:
-            return Outcome(Kind.ERROR, error)
+            outcome.kind, outcome.value = Kind.ERROR, error
         return outcome
 
     def close(self) -> None:
@@ -175,3 +137,28 @@ class BatchIterator:
     def __del__(self) -> None:
         if not sys.is_finalizing() and hasattr(self, "_closed"):
             self.close()
+
+
+class RollingIterator:
+    """The rest of a resumed epoch, or the next epoch if nothing of it turns out to be left."""
+
+    def __init__(self, rest: BatchIterator, next_epoch: Callable[[], Iterator[Any]]) -> None:
+        self._current: Iterator[Any] = rest
+        self._next_epoch: Callable[[], Iterator[Any]] | None = next_epoch
+        self._length = rest.__len__
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        next_epoch, self._next_epoch = self._next_epoch, None
+        try:
+            return next(self._current)
+        except StopIteration:
+            if next_epoch is None:
+                raise
+        self._current = next_epoch()
+        return next(self._current)

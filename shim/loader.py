@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 from shim import policy, variants
 from shim.backends import registry
 from shim.errors import TakeoverError
+from shim.layout import combined_size
 from shim.options import Options, Settings, from_arguments, integer
-from shim.patches import torch_data
-from shim.runtime import Runtime, combined_size
-from shim.sampling import epochs
+from shim.patches import accelerate, torch_data
+from shim.runtime import Runtime
 from shim.sites import construction_site
 from shim.stats import Stats
 
@@ -65,8 +65,15 @@ class DeviceDataLoader(DataLoader[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next one, and pass it to the sampler and the dataset."""
-        audience = epochs.listeners(torch_data.index_sampler(self), self.dataset)
-        runtime_of(self).clock.choose(integer("epoch", epoch, least=0), audience)
+        runtime_of(self).set_epoch(self, integer("epoch", epoch, least=0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, as small, plain data."""
+        return runtime_of(self).state_dict(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next loop go on from a saved position. If this raises, nothing has changed."""
+        runtime_of(self).load_state_dict(self, state_dict)
 
     def close(self) -> None:
         """End the workers and free the pool. The loader and its batches stay usable."""
@@ -80,7 +87,7 @@ class DeviceDataLoader(DataLoader[T_co]):
         return runtime_of(self).iterate(self)
 
     def __len__(self) -> int:
-        return runtime_of(self).measure(self)()
+        return runtime_of(self).length(self)
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()
@@ -102,6 +109,15 @@ DeviceDataLoader.__init__.__signature__ = _signature()  # type: ignore[attr-defi
 def runtime_of(loader: Any) -> Runtime:
     runtime: Runtime = vars(loader)[_RUNTIME]
     return runtime
+
+
+def is_ours(loader: object) -> bool:
+    return _RUNTIME in getattr(loader, "__dict__", ())
+
+
+def link(loader: Any, prepared: Any) -> None:
+    """Tie a loader to the accelerate wrapper that iterates over it."""
+    runtime_of(loader).host = accelerate.Host(prepared)
 
 
 def take_over(loader: Any, settings: Settings) -> Runtime:

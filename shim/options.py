@@ -57,6 +57,9 @@ class Options:
     device_iterations: int = 1
     replication_factor: int = 1
     gradient_accumulation: int = 1
+    partition: bool = False
+    process_id: int | None = None
+    num_processes: int | None = None
     prefetch: int = 2
     max_buffer_bytes: int | None = None
     device_transform: Callable[[Any], Any] | None = None
@@ -194,6 +197,9 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "device_iterations": _positive,
     "replication_factor": _positive,
     "gradient_accumulation": _positive,
+    "partition": flag,
+    "process_id": _not_negative,
+    "num_processes": _positive,
     "prefetch": _not_negative,
     "max_buffer_bytes": _positive,
     "device_transform": _function,
@@ -218,4 +224,7 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
                 "Pass only one of them."
             )
         checked["last_batch"] = policy
+    rank, world = checked.get("process_id"), checked.get("num_processes")
+    if rank is not None and world is not None and rank >= world:
+        raise OptionsError(f"process_id={rank} is not one of {world} processes. They count from 0.")
     return checked

@@ -16,9 +16,10 @@ class Entry:
     site: str
     stats: Stats | None = None
     reason: str | None = None
+    count: int = 1
 
     def __str__(self) -> str:
-        heading = f"{self.name} at {self.site}"
+        heading = f"{self.name} at {self.site}" + f" ({self.count} of them)" * (self.count > 1)
         if self.stats is None:
             return f"{heading}: not taken over, because {self.reason}"
         stats = self.stats
@@ -28,29 +29,60 @@ class Entry:
         return f"{heading}: {stats.path}; {', '.join(counts)}; waited {stats.wait_seconds:.2f} s"
 
 
+@dataclasses.dataclass(eq=False)
+class _Row:
+    entry: Entry
+    loader: weakref.ref[Any] | None
+
+
 class Record:
     """The entries of one scope, and those of its loaders that are still worth holding."""
 
     def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self._taken: list[weakref.ref[Any]] = []
+        self._rows: list[_Row] = []
         # Holding every loader would keep the dataset and workers of each past epoch, in a program
         # that builds a loader for each. The latest from each place is enough to inspect.
         self._latest: dict[Hashable, Any] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, ()
+
     def add(self, entry: Entry, loader: Any, place: Hashable) -> None:
-        self.entries.append(entry)
-        if entry.stats is not None:
-            self._taken.append(weakref.ref(loader))
-            self._latest[place] = loader
+        if entry.stats is None:
+            self._rows.append(_Row(entry, None))
+            return
+        self._latest[place] = loader
+        for row in self._rows:
+            if row.entry.stats is entry.stats:  # A framework's copy stands in for the original.
+                row.loader = weakref.ref(loader)
+                return
+        self._fold()
+        self._rows.append(_Row(entry, weakref.ref(loader)))
+
+    def _fold(self) -> None:
+        """Sum up loaders that are gone, so that a long run's report does not grow for ever."""
+        totals: dict[Hashable, _Row] = {}
+        for row in list(self._rows):
+            stats = row.entry.stats
+            if stats is not None and (row.loader is None or row.loader() is None):
+                total = totals.setdefault((row.entry.name, row.entry.site, stats.path), row)
+                if total is not row and total.entry.stats is not None:
+                    total.entry = dataclasses.replace(
+                        total.entry,
+                        stats=total.entry.stats + stats,
+                        count=total.entry.count + row.entry.count,
+                    )
+                    self._rows.remove(row)
 
     @property
     def loaders(self) -> list[Any]:
-        return [loader for ref in self._taken if (loader := ref()) is not None]
+        alive = (row.loader() for row in self._rows if row.loader is not None)
+        return [loader for loader in alive if loader is not None]
 
     def __str__(self) -> str:
-        taken, left = len(self._taken), len(self.entries) - len(self._taken)
+        entries = [row.entry for row in self._rows]
+        taken = sum(entry.count for entry in entries if entry.stats is not None)
         heading = f"dataloader-shim: {taken} loader{'s' * (taken != 1)} taken over"
-        if left:
+        if left := sum(entry.stats is None for entry in entries):
             heading += f", {left} not taken over"
-        return "\n".join([heading, *(f"  {entry}" for entry in self.entries)])
+        return "\n".join([heading, *(f"  {entry}" for entry in entries)])

@@ -1,30 +1,26 @@
-"""The state that a loader gains when it is taken over, and how it starts an epoch."""
+"""The state that a loader gains when it is taken over: its epochs, position and resources."""
 
 import dataclasses
 import functools
-import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch.utils.data import IterableDataset
-
+from shim import state as state_format
 from shim.backends import registry
-from shim.engine.dispatch import Pace, WorkerSource
-from shim.engine.inline import InlineSource
-from shim.engine.producer import Producer, Recipe, Source
-from shim.engine.regroup import RegroupedSource
-from shim.engine.worker import Contract, EpochStart
+from shim.engine import streams
+from shim.epoch import Epoch, Memory
 from shim.errors import OptionsError
-from shim.iterator import BatchIterator, Tally
-from shim.options import DataLoaderMode, LastBatch, Options, Settings, batch_factor
-from shim.patches import torch_data
+from shim.iterator import BatchIterator, RollingIterator
+from shim.layout import Layout
+from shim.options import LastBatch, Options, Settings, batch_factor
+from shim.patches import accelerate, lightning
 from shim.resources import Resources
-from shim.sampling import epochs, plan, samplers
-from shim.sampling.plan import Job
-from shim.sampling.seeds import EpochSeed, call_with_torch_seed, current_rank
+from shim.sampling import epochs, generators, samplers
+from shim.sampling.position import Position, Progress
+from shim.sampling.seeds import mix
 from shim.stats import Stats
+from shim.tally import Tally
 
 
 class Runtime:
@@ -38,102 +34,167 @@ class Runtime:
         self.options = Options()
         # For each attribute that the options changed: the caller's value, and ours.
         self.changed: dict[str, tuple[Any, Any]] = {}
-        self._base_seed: int | None = None
+        self.host: accelerate.Host | None = None
+        # What an integration wants to know again when it next meets this loader, or its rebuild.
+        self.tags: set[str] = set()
+        self._warned: set[str] = set()
+        self._memory = Memory(site)
+        self._identity: state_format.Identity | None = None
+        self._loaded: Position | None = None
+        self._progress: Progress | None = None
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"stats": dataclasses.replace(self.stats), "_base_seed": None}
-        state["clock"] = self.clock.detached()
-        return state | {"_resources": None, "_iterators": None}
+        own = {"stats": dataclasses.replace(self.stats), "clock": self.clock.detached()}
+        left_behind = dict.fromkeys(["host", "_progress", "_resources", "_iterators"])
+        return vars(self) | own | left_behind | {"_memory": Memory(self.site)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _iterators=weakref.WeakSet())
 
     def configure(self, settings: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
         self.settings, self.options, self.changed = settings, settings.resolved(), changed
-        self._resources = self._base_seed = None
+        self._resources = self._memory.base_seed = None
+
+    def succeed(self, source: "Runtime") -> None:
+        """Count as the same loader as `source`, of which a framework has made this copy."""
+        self.site, self.stats, self.tags = source.site, source.stats, source.tags
+        self._warned = source._warned  # noqa: SLF001
 
     def close(self) -> None:
         for iterator in list(self._iterators):
             iterator.close()
         if self._resources is not None:
             self._resources.roster.close()
-        self._resources = self._base_seed = None
+        self._resources = self._memory.base_seed = None
 
-    def measure(self, loader: Any) -> Callable[[], int]:
-        """Return a function that counts an epoch's batches, and does not hold the loader."""
-        if isinstance(loader.dataset, IterableDataset):
-            size = combined_size(loader) or 1
-            return functools.partial(_stream_length, loader.dataset, size, loader.drop_last)
-        sampler, batched = torch_data.index_sampler(loader), torch_data.is_batched(loader)
-        return functools.partial(plan.length, sampler, batched, self.options.last_batch)
+    def layout(self, loader: Any) -> Layout:
+        return Layout.of(loader, self.options, self.host)
 
-    def iterate(self, loader: Any) -> BatchIterator:
+    def length(self, loader: Any) -> int:
+        return self.layout(loader).length(self._memory.stream_is_dealt)
+
+    def set_epoch(self, loader: Any, epoch: int) -> None:
+        pending, progress = self._pending_resume(), self._progress
+        self._loaded = (
+            pending if pending and pending.is_mid_epoch and pending.epoch == epoch else None
+        )
+        is_running = progress and progress.start.epoch == epoch and len(self._iterators)
+        self._progress = progress if is_running else None
+        self.clock.choose(epoch, self.layout(loader).audience())
+
+    def iterate(self, loader: Any) -> Iterator[Any]:
         _check_pace(loader)
-        options = self.options
+        layout = self.layout(loader)
         resources = self._resources_for(loader)
-        audience = epochs.listeners(torch_data.index_sampler(loader), loader.dataset)
-        epoch, announce = self.clock.begin(audience, seeded=options.seed is not None)
-        seed = None if options.seed is None else EpochSeed(options.seed, epoch, current_rank())
-        recipe = self._recipe(loader)
-        tally = self._tally(loader)
-        jobs, base_seed = self._draw_plan(loader, recipe, seed, tally)
-
-        source: Source
-        if loader.num_workers:
-            contract = Contract(
-                recipe,
-                loader.num_workers,
-                base_seed,
-                loader.worker_init_fn,
-                loader.persistent_workers,
-            )
-            start = EpochStart(seed, epoch if announce else None)
-            source = self._worker_source(loader, resources, contract, start, jobs)
-        else:
-            producer = Producer(recipe, seed)
-            if jobs is None:
-                producer.open_stream()
-            source = InlineSource(producer, jobs or map(Job, itertools.count()), resources.pool)
-
-        length = self.measure(loader)
-        iterator = BatchIterator(source, resources.placer, options, seed, tally, length)
+        reader = lightning.reader()
+        if reader is not None:
+            self._catch_up(reader.epoch)
+        start, begun = self._begin(layout)
+        tally = self._tally(loader, layout, start)
+        self._identity = None
+        epoch = Epoch(loader, layout, start, self._memory, tally)
+        source = epoch.source(resources, begun.announce)
+        workers = loader.num_workers if layout.is_stream else None
+        start = dataclasses.replace(start, base_seed=self._memory.base_seed, workers=workers)
+        progress = Progress(start, layout.skipped, epoch.order, reader and reader.lag)
+        self._progress = progress
+        length = functools.partial(layout.length, self._memory.stream_is_dealt)
+        iterator = BatchIterator(
+            source, resources.placer, layout, epoch.seed, tally, progress, length
+        )
         self._iterators.add(iterator)
+        if start.is_mid_epoch and not begun.is_callers:
+            return RollingIterator(iterator, functools.partial(self.iterate, loader))
         return iterator
 
+    def _catch_up(self, epoch: int) -> None:
+        """Be at no earlier epoch than the framework that is asking for one."""
+        pending, last = self._pending_resume(), self._progress
+        if pending is not None and pending.epoch < epoch:
+            self._loaded = self._progress = None
+        is_unused = last is not None and not last.was_read
+        self.clock.rewind(
+            max(last.start.epoch if last and is_unused else self.clock.upcoming, epoch)
+        )
+
+    def _pending_resume(self) -> Position | None:
+        last = self._progress
+        # Frameworks make iterators that they never read, which must not use up a resume.
+        is_unread = last is not None and last.start.is_mid_epoch and not last.was_read
+        return last.start if last and is_unread else self._loaded
+
+    def _begin(self, layout: Layout) -> tuple[Position, epochs.Begun]:
+        audience, pending = layout.audience(), self._pending_resume()
+        if pending is not None:
+            self.clock.rewind(pending.epoch)
+        insistent = layout.host if layout.host and (layout.skipped or layout.host.skips) else None
+        begun = self.clock.begin(audience, self.options.seed is not None, insistent)
+        self._loaded = None
+        told = epochs.told(audience)
+        if pending is not None and pending.is_mid_epoch and self._resumes(pending, begun, told):
+            return pending, begun
+        return _epoch_start(begun.epoch, layout, told), begun
+
+    def _resumes(self, loaded: Position, begun: epochs.Begun, told: list[int | None]) -> bool:
+        """False if the caller has asked for another epoch since the state was loaded."""
+        if self.options.seed is None and len(told) == len(loaded.told):
+            return told == loaded.told
+        return begun.epoch == loaded.epoch
+
+    def state_dict(self, loader: Any) -> dict[str, Any]:
+        layout = self.layout(loader)
+        position = self._loaded
+        if position is None and self._progress is not None:
+            position = self._progress.position(layout.host.batches_per_step if layout.host else 1)
+        if position is None:
+            held = {} if layout.is_stream else layout.sampler_generators()
+            epoch, told = self.clock.upcoming, epochs.told(layout.audience())
+            position = dataclasses.replace(
+                # A prepared loader counts the epoch only after it has asked for this state.
+                _epoch_start(epoch, layout, [epoch, *told[1:]] if layout.host else told),
+                draws={"before": generators.encoded(generators.states(held))},
+                base_seed=self._memory.base_seed,
+            )
+        if position.stream is not None:
+            position = dataclasses.replace(position, stream=streams.stored(position.stream))
+        # accelerate asks for the state at every batch, and a stream's length can be slow to find.
+        self._identity = self._identity if self._identity and layout.is_stream else layout.identity
+        return state_format.encode(self._identity, position)
+
+    def load_state_dict(self, loader: Any, state: object) -> None:
+        layout = self.layout(loader)
+        position = _fitted(state_format.decode(state, layout.identity), layout, loader.num_workers)
+        audience = layout.audience()
+        same_listeners = self.options.seed is None and len(position.told) == len(audience)
+        self.clock.resume(position.epoch, audience, position.told if same_listeners else None)
+        if not position.is_mid_epoch and not layout.is_stream:
+            generators.restore(layout.sampler_generators(), position.draws.get("before", {}))
+        if loader.persistent_workers and position.base_seed is not None:
+            # torch's persistent loader draws this once in its life, and the run has done so.
+            self._memory.base_seed = mix(position.base_seed, position.epoch) >> 2
+        self._loaded, self._progress = position, None
+        if layout.host:
+            layout.host.remember(self.state_dict(loader))
+
     def _resources_for(self, loader: Any) -> Resources:
-        needs = (registry.current_device(self.options), loader.num_workers, loader.pin_memory)
+        device = registry.current_device(self.options, self.host.device if self.host else None)
+        needs = (device, loader.num_workers, loader.pin_memory)
         if self._resources is None or not self._resources.suit(*needs):
             self._resources = Resources(*needs, self.options.max_buffer_bytes)
         return self._resources
 
-    def _recipe(self, loader: Any) -> Recipe:
-        options = self.options
-        is_stream, size = isinstance(loader.dataset, IterableDataset), combined_size(loader)
-        last_batch = options.last_batch or (LastBatch.DROP if loader.drop_last else LastBatch.KEEP)
-        regroups = options.mode is DataLoaderMode.ASYNC_REBATCHED and loader.num_workers > 0
-        return Recipe(
-            loader.dataset,
-            loader.collate_fn,
-            is_stream,
-            torch_data.is_batched(loader),
-            size or 1,
-            last_batch,
-            options.mask_key if last_batch is LastBatch.PAD else None,
-            (options.rebatched_worker_size or size) if regroups and is_stream and size else None,
-        )
-
-    def _tally(self, loader: Any) -> Tally:
+    def _tally(self, loader: Any, layout: Layout, start: Position) -> Tally:
         options = self.options
         must_yield = options.last_batch is LastBatch.DROP or batch_factor(options) > 1
-        sampler = torch_data.index_sampler(loader)
-        callers_sampler = self.changed.get("batch_sampler", (sampler,))[0]
+        must_yield = must_yield and not (start.is_mid_epoch or layout.skipped)
+        callers_sampler = self.changed.get("batch_sampler", (layout.sampler,))[0]
         warning = None
         if (
             self.settings.forces_drop
             and not getattr(callers_sampler, "drop_last", False)
-            and (isinstance(loader.dataset, IterableDataset) or samplers.is_sequential(sampler))
+            and (layout.is_stream or samplers.is_sequential(layout.sampler))
         ):
             warning = (
                 f"in each epoch of the unshuffled loader built at {self.site}. If it is for "
@@ -141,54 +202,47 @@ class Runtime:
             )
         engine = {0: "inline", 1: "1 worker"}.get(loader.num_workers)
         engine = engine or f"{loader.num_workers} workers"
-        return Tally(self.stats, engine, combined_size(loader), must_yield, warning)
+        return Tally(self.stats, engine, layout.batch_size, must_yield, warning, self._warned)
 
-    def _draw_plan(
-        self, loader: Any, recipe: Recipe, seed: EpochSeed | None, tally: Tally
-    ) -> tuple[Iterator[Job] | None, int]:
-        """Return the epoch's jobs, None for a stream, and the workers' base seed."""
-        sampler = torch_data.index_sampler(loader)
-        start = functools.partial(
-            plan.jobs, sampler, recipe.batched, self.options.last_batch, tally.drop
+
+def _epoch_start(epoch: int, layout: Layout, told: list[int | None]) -> Position:
+    rank, world = layout.share
+    presharded = layout.given_share is not None and world > 1
+    return Position(epoch, world_size=world, rank=rank, presharded=presharded, told=told)
+
+
+def _fitted(position: Position, layout: Layout, workers: int) -> Position:
+    """Return `position` as this process sees it, or raise if it cannot go on from there."""
+    share = layout.share
+    if not position.is_mid_epoch:
+        return position
+    if layout.is_stream:
+        why = " Each worker has its own place in a stream."
+        state_format.require_equal(
+            "num_workers", max(position.workers or 0, 1), max(workers, 1), why
         )
-        if seed is not None:
-            # The draw moves the caller's generator, so that it gives the order it gives torch.
-            call_with_torch_seed(0, torch_data.draw_base_seed, loader.generator)
-            return None if recipe.is_stream else plan.seeded(start, sampler, seed), 0
-
-        # A sampler may draw when it is started, so this is torch's sequence, step for step.
-        jobs = start()
-        if not loader.persistent_workers or self._base_seed is None:
-            self._base_seed = torch_data.draw_base_seed(loader.generator)
-            jobs = start() if loader.num_workers else jobs
-        return None if recipe.is_stream else jobs, self._base_seed
-
-    def _worker_source(
-        self,
-        loader: Any,
-        resources: Resources,
-        contract: Contract,
-        start: EpochStart,
-        jobs: Iterator[Job] | None,
-    ) -> Source:
-        in_order = start.seed is not None or getattr(loader, "in_order", True)
-        context = loader.multiprocessing_context or torch.multiprocessing
-        pace = Pace(context, loader.prefetch_factor or 2, loader.timeout, in_order)
-        source = WorkerSource(resources.roster, contract, start, jobs, pace)
-        recipe = contract.recipe
-        if recipe.loose_rows is None:
-            return source
-        return RegroupedSource(source, Producer(recipe, start.seed), recipe.batch_size)
-
-
-def combined_size(loader: Any) -> int | None:
-    """The rows in a full batch. See Note [Rebuilt loaders]."""
-    sizes = map(samplers.declared_size, samplers.layers(loader.batch_sampler))
-    return next((size for size in sizes if size is not None), None)
-
-
-def _stream_length(dataset: Any, size: int, drop: bool) -> int:
-    return len(dataset) // size if drop else -(-len(dataset) // size)
+        if position.stream and position.rank != share.rank:
+            # A dataset's state is one rank's. The others count their way to the same batch.
+            position = dataclasses.replace(position, stream=None)
+    if position.world_size == share.world:
+        is_own = position.rank == share.rank
+        return (
+            position
+            if is_own
+            else dataclasses.replace(position, rank=share.rank, last_indices=None)
+        )
+    if layout.is_stream or layout.given_share is not None or position.ahead or position.presharded:
+        why = " Only a map-style epoch that partition=True deals out can change hands."
+        state_format.require_equal("world_size", position.world_size, share.world, why)
+    earlier = [*position.earlier, [position.world_size, position.batches]]
+    return dataclasses.replace(
+        position,
+        batches=0,
+        world_size=share.world,
+        rank=share.rank,
+        earlier=earlier,
+        last_indices=None,
+    )
 
 
 def _check_pace(loader: Any) -> None:

@@ -53,23 +53,26 @@ class Scope:
         if frames := here or self._frames[-1:]:
             frame = frames[0]
             self._frames.remove(frame)
-            frame.is_open = False
+            frame.close()
             active.innermost.set(next(active.open_frames(), None))
             active.watch.release()
 
     def __call__(self, function: F) -> F:
-        new_frame = functools.partial(_frame_for_call, self._settings, instances.Ledgers())
+        name = getattr(function, "__name__", "")
+        new_frame = functools.partial(_frame_for_call, self._settings, instances.Ledgers(), name)
         decorated: F = decorate(function, new_frame)
         return decorated
 
 
-def _frame_for_call(settings: Settings, ledgers: instances.Ledgers, instance: Any) -> active.Frame:
+def _frame_for_call(
+    settings: Settings, ledgers: instances.Ledgers, name: str, instance: Any
+) -> active.Frame:
     options, role = settings
     if instance is not None:
         options = layered(instances.options_of(instance, role), options)
     inherits_seed = options.seed is None and instance is None and any(active.open_frames())
     ledger = None if inherits_seed else ledgers.of(instance)
-    return active.Frame(Settings(options, role), Record(), ledger)
+    return active.Frame(Settings(options, role), Record(), ledger, name)
 
 
 @overload

@@ -5,7 +5,7 @@ import traceback
 
 _PLUMBING = {
     *("shim", "wrapt", "torch", "typing"),
-    *("accelerate", "lightning", "lightning_fabric", "pytorch_lightning"),
+    *("accelerate", "transformers", "lightning", "lightning_fabric", "pytorch_lightning"),
 }
 
 

@@ -13,3 +13,7 @@ class Stats:
     padded_rows: int = 0
     wait_seconds: float = 0.0
     path: str = "not started"
+
+    def __add__(self, other: "Stats") -> "Stats":
+        mine = {name: value for name, value in vars(self).items() if name != "path"}
+        return Stats(**{name: mine[name] + vars(other)[name] for name in mine}, path=self.path)

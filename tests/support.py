@@ -1,8 +1,11 @@
 """Datasets and checks that several test files share. Spawned workers import them from here."""
 
 import dataclasses
+import io
+import json
 import os
 import random
+import socket
 import subprocess
 import sys
 import textwrap
@@ -172,3 +175,49 @@ def run_script(folder, source, *launcher, **environment):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def torchrun(folder, *arguments, ranks=2):
+    """Run `arguments` under a real torchrun, with gloo on loopback. Return its output."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1"
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), f"--master_port={port}", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=280,
+        cwd=folder,
+        env=script_environment(**environment),
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def on_two_ranks(folder, module):
+    """Run each `check_*` function of `module` on both ranks. Return the failures, by name."""
+    torchrun(folder, "-m", "tests.two_ranks", module)
+    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+    return {name: results[0][name] + results[1][name] for name in results[0]}
+
+
+def checks_in(namespace):
+    return [name for name in namespace if name.startswith("check_")]
+
+
+def gathered(value):
+    """Every rank's `value`."""
+    if not torch.distributed.is_initialized():
+        return [value]
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)

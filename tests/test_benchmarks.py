@@ -1,5 +1,6 @@
 import json
 
+from benchmarks.contenders import PEERS
 from benchmarks.workloads import WORKLOADS
 from tests.support import ROOT
 from tests.test_packaging import python
@@ -10,6 +11,6 @@ def test_every_workload_runs_at_a_tiny_size(tmp_path):
     python("-m", "benchmarks", "--tiny", "--workers", "0", "1", "--json", saved, cwd=ROOT)
     results = json.loads(saved.read_text())["workloads"]
     assert list(results) == list(WORKLOADS)
+    assert {row["library"] for row in results["frames"]["rows"]} == {*PEERS, "shim"}
     for result in results.values():
-        assert {"torch", "torchdata", "spdl", "shim"} <= {row["library"] for row in result["rows"]}
         assert all(row["samples_per_second"] > 0 for row in result["rows"])

@@ -64,8 +64,10 @@ def _accelerator() -> str | None:
     return found.type if found is not None and _count(found.type) else None
 
 
-def current_device(options: Options) -> torch.device:
-    """The device that an epoch which starts now delivers to."""
+def current_device(options: Options, frameworks: torch.device | None = None) -> torch.device:
+    """The device that an epoch which starts now delivers to. A framework's is the default."""
+    if options.backend is None and options.device is None and frameworks is not None:
+        options = options.replace(device=frameworks)
     if options.backend is None and options.device is None and torch.utils.data.get_worker_info():
         return torch.device("cpu")  # A dataset may use a loader, but a forked worker has no CUDA.
     kind, index = _requested(options)

@@ -30,3 +30,10 @@ def with_mask(batch: Any, key: str, rows: int, padded: int) -> Any:
     if type(batch) is tuple:
         return (*batch, mask)
     return [batch, mask]
+
+
+def blanked(batch: Any, key: str) -> Any:
+    """Return a batch that `with_mask` made, with every row marked as filler."""
+    if isinstance(batch, Mapping):
+        return with_items(batch, {key: torch.zeros_like(batch[key])})
+    return type(batch)([*batch[:-1], torch.zeros_like(batch[-1])])

@@ -12,8 +12,8 @@ from collections import deque
 from typing import Any
 
 from shim.engine import failures, parcel, process, wire, worker
+from shim.engine.outcome import Kind, Outcome
 from shim.engine.pool import Block, Pool
-from shim.engine.producer import Kind, Outcome
 from shim.errors import BufferLimitError, LoadingError
 from shim.sampling.plan import Job
 
@@ -167,10 +167,15 @@ class Crew:
 
     def open(self, ticket: Ticket) -> Outcome:
         """Turn a finished ticket into its outcome."""
+        outcome = self._unpack(ticket)
+        outcome.job, outcome.worker = ticket.job, ticket.worker
+        return outcome
+
+    def _unpack(self, ticket: Ticket) -> Outcome:
         if ticket.error is not None:
             error, ticket.error = ticket.error, None
             return Outcome(Kind.ERROR, error)
-        kind, rows, padded, dropped, parts = ticket.reply
+        kind, rows, padded, facts, parts = ticket.reply
         block, ticket.block = ticket.block, None
         lend = block is not None and self._pool.can_lend(block.size)
         memory = None if block is None else self._pool.lend(block)
@@ -179,7 +184,7 @@ class Crew:
         except Exception as error:
             error.add_note("Raised while unpickling a batch from a DataLoader worker.")
             return Outcome(Kind.ERROR, error)
-        return Outcome(Kind(kind), value, rows, padded, dropped)
+        return Outcome(Kind(kind), value, rows, padded, facts)
 
     def abandon(self, ticket: Ticket) -> None:
         ticket.abandoned = True

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shim.engine.crew import Crew, Ticket
-from shim.engine.producer import Kind, Outcome
+from shim.engine.outcome import Kind, Outcome
 from shim.engine.roster import Roster
+from shim.engine.streams import PROBE, StreamBook
 from shim.engine.worker import Contract, EpochStart
 from shim.errors import LoaderTimeoutError, LoadingError
 from shim.sampling.plan import Job
@@ -33,7 +34,7 @@ class WorkerSource:
     """Jobs go round the workers in turn, and one is drawn for each delivery, as in torch.
 
     Both matter: unseeded, a batch's draws depend on its worker, and a sampler may share the
-    global generators with the model. A stream has no `jobs`: each worker is asked for its next.
+    global generators with the model. A stream's jobs come from its book.
     """
 
     def __init__(
@@ -41,40 +42,49 @@ class WorkerSource:
         roster: Roster,
         contract: Contract,
         start: EpochStart,
-        jobs: Iterator[Job] | None,
+        jobs: Iterator[Job] | StreamBook,
         pace: Pace,
     ) -> None:
         self._roster, self._contract, self._start = roster, contract, start
         self._jobs, self._pace = jobs, pace
+        self._book = jobs if isinstance(jobs, StreamBook) else None
         # Hired at the first `take`: accelerate makes iterators on ranks that never read them.
         self._crew: Crew | None = None
         self._pid = os.getpid()
         self._reader: int | None = None  # The thread that last hired.
         count = contract.count
         self._tickets: deque[Ticket] = deque()
-        self._active = [True] * count
-        self._sent = [0] * count
-        self._turn = 0
-        self._dropped = 0
+        self._active = list(self._book.active) if self._book else [True] * count
+        self._turn = self._book.turn if self._book else 0
         self._closed = self._stalled = False
         self._broken: str | None = None
-        for _ in range(pace.prefetch_factor * count):
+        # A stream's first jobs wait until its rank's share has been settled.
+        self._primed = False
+        if self._book is None:
+            self._prime()
+
+    def _prime(self) -> None:
+        self._primed = True
+        for _ in range(self._pace.prefetch_factor * self._contract.count):
             self._draw()
 
     def _draw(self) -> None:
         worker = self._next_worker()
         if worker is None:
             return
+        jobs = self._jobs
         try:
-            job = Job(self._sent[worker]) if self._jobs is None else next(self._jobs, None)
+            job = jobs.job_for(worker) if isinstance(jobs, StreamBook) else next(jobs, None)
         except Exception as error:
             self._tickets.append(Ticket(Job(-1), worker, error=error, done=True))
             return
         if job is not None:
-            self._sent[worker] += 1
-            self._tickets.append(Ticket(job, worker))
-            if self._crew is not None:
-                self._crew.submit(self._tickets[-1])
+            self._add(Ticket(job, worker))
+
+    def _add(self, ticket: Ticket) -> None:
+        self._tickets.append(ticket)
+        if self._crew is not None:
+            self._crew.submit(ticket)
 
     def _next_worker(self) -> int | None:
         count, active = len(self._active), self._active
@@ -90,6 +100,15 @@ class WorkerSource:
         return worker
 
     def take(self) -> Outcome:
+        if not self._primed:
+            self._prime()
+        return self._take_surely()
+
+    def probe(self) -> Outcome:
+        self._add(Ticket(Job(PROBE), 0))
+        return self._take_surely()
+
+    def _take_surely(self) -> Outcome:
         outcome = self._take(wait=True)
         assert outcome is not None
         return outcome
@@ -125,16 +144,15 @@ class WorkerSource:
                 return None
             self._tickets.remove(ready)
             outcome = crew.open(ready)
-            if outcome.kind is Kind.END:
-                self._dropped += outcome.dropped
-                self._retire(crew, ready.worker)
-                continue
-            if self._jobs is None:
+            if self._book is None or not self._primed:
+                return outcome
+            self._book.note(outcome)
+            if outcome.kind is not Kind.END:
                 self._draw()
-            return outcome
+                return outcome
+            self._retire(crew, ready.worker)
         self.close()
-        dropped, self._dropped = self._dropped, 0
-        return Outcome(Kind.END, dropped=dropped)
+        return Outcome(Kind.END)
 
     def _hire(self) -> Crew:
         is_newest, self._reader = self._reader is None, threading.get_ident()
@@ -147,7 +165,7 @@ class WorkerSource:
 
     def vacate(self) -> bool:
         # A stream's position is inside its workers, and another thread may be using them now.
-        if self._crew is None or self._jobs is None or self._reader != threading.get_ident():
+        if self._crew is None or self._book or self._reader != threading.get_ident():
             return False
         crew, self._crew = self._crew, None
         for index, ticket in enumerate(list(self._tickets)):
@@ -185,7 +203,7 @@ class WorkerSource:
             self._draw()
 
     def delivered(self) -> None:
-        if self._jobs is not None and not self._closed and self._broken is None:
+        if self._book is None and not self._closed and self._broken is None:
             self._draw()
 
     def close(self) -> None:

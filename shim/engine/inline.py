@@ -1,12 +1,15 @@
 """Making batches in the training process, each at the moment that it is asked for."""
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
 
 from shim.engine import wire
+from shim.engine.outcome import Kind, Outcome
 from shim.engine.pool import Pool
-from shim.engine.producer import Kind, Outcome, Producer
+from shim.engine.producer import Producer
+from shim.engine.streams import PROBE, StreamBook
 from shim.sampling.plan import Job
 
 # malloc reuses smaller allocations well enough. Larger ones come as fresh pages, a fault for each.
@@ -16,15 +19,33 @@ _WORTH_A_BLOCK = 1 << 20
 class InlineSource:
     """It never reads ahead: unseeded, the dataset shares the global generators with the model."""
 
-    def __init__(self, producer: Producer, jobs: Iterator[Job], pool: Callable[[], Pool]) -> None:
+    def __init__(
+        self, producer: Producer, jobs: Iterator[Job] | StreamBook, pool: Callable[[], Pool]
+    ) -> None:
         self._producer, self._jobs = producer, jobs
-        self._allocate = _Allocator(pool)
+        self._allocate = functools.partial(_allocate, pool)
 
     def take(self) -> Outcome:
-        job = next(self._jobs, None)
-        if job is None:
+        jobs = self._jobs
+        if not isinstance(jobs, StreamBook):
+            job = next(jobs, None)
+            return Outcome(Kind.END) if job is None else self._make(job)
+        if not jobs.active[0]:
             return Outcome(Kind.END)
-        return self._producer.make(job, self._allocate)
+        outcome = self._make(jobs.job_for(0))
+        jobs.note(outcome)
+        return outcome
+
+    def probe(self) -> Outcome:
+        return self._make(Job(PROBE))
+
+    def _make(self, job: Job) -> Outcome:
+        try:
+            outcome = self._producer.make(job, self._allocate)
+        except Exception as error:
+            return Outcome(Kind.ERROR, error, job=job)
+        outcome.job = job
+        return outcome
 
     def take_if_ready(self) -> None:
         return None
@@ -36,15 +57,11 @@ class InlineSource:
         self._jobs = iter(())
 
 
-class _Allocator:
-    def __init__(self, pool: Callable[[], Pool]) -> None:
-        self._pool = pool
-
-    def __call__(
-        self, dtype: torch.dtype, shape: tuple[int, ...], size: int
-    ) -> torch.Tensor | None:
-        if size < _WORTH_A_BLOCK:
-            return None
-        pool = self._pool()
-        block = pool.acquire(size) if pool.can_lend(size) else None
-        return None if block is None else wire.tensor_over(pool.lend(block)[:size], dtype, shape)
+def _allocate(
+    get_pool: Callable[[], Pool], dtype: torch.dtype, shape: tuple[int, ...], size: int
+) -> torch.Tensor | None:
+    if size < _WORTH_A_BLOCK:
+        return None
+    pool = get_pool()
+    block = pool.acquire(size) if pool.can_lend(size) else None
+    return None if block is None else wire.tensor_over(pool.lend(block)[:size], dtype, shape)

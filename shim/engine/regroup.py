@@ -1,40 +1,65 @@
-"""Joining the workers' partial batches of a stream, so that an epoch has one tail."""
+"""Stages for streams: joining partial batches into one tail, and replaying to resume."""
 
 from typing import Any
 
-from shim.engine.producer import Kind, Outcome, Producer, Source
+from shim.engine.outcome import Kind, Outcome, Source, Stage
+from shim.engine.reader import StreamReader
+from shim.engine.streams import StreamBook
+from shim.sampling.plan import Job
 
 
-class RegroupedSource:
+class RegroupedSource(Stage):
     """Full batches pass through. Loose rows are collated here, as soon as there are enough.
 
     Joining rows, not finished batches, is what makes this right for a collate_fn that pads.
     """
 
-    def __init__(self, source: Source, producer: Producer, batch_size: int) -> None:
-        self._source, self._producer, self._batch_size = source, producer, batch_size
+    def __init__(self, source: Source, producer: StreamReader, book: StreamBook, size: int) -> None:
+        super().__init__(source)
+        self._producer, self._book, self._size = producer, book, size
         self._rows: list[Any] = []
         self._joined = 0
 
     def take(self) -> Outcome:
-        while len(self._rows) < self._batch_size:
+        share = self._book.share
+        step = self._size * (share.world if share else 1)
+        while len(self._rows) < step:
             outcome = self._source.take()
             if outcome.kind is Kind.ROWS:
                 self._rows += outcome.value
             elif outcome.kind is Kind.END and self._rows:
                 break
             else:
+                outcome.mark = None  # It knows nothing of the rows that are waiting here.
                 return outcome
-        rows, self._rows = self._rows[: self._batch_size], self._rows[self._batch_size :]
+        rows, self._rows = self._rows[:step], self._rows[step:]
         self._joined += 1
-        return self._producer.join(rows, self._joined)
-
-    def take_if_ready(self) -> None:
-        return None
-
-    def delivered(self) -> None:
-        self._source.delivered()
+        try:
+            outcome = self._producer.join(rows, Job(self._joined, share))
+        except Exception as error:
+            return Outcome(Kind.ERROR, error)
+        self._book.count(outcome)
+        return outcome
 
     def close(self) -> None:
         self._rows = []
-        self._source.close()
+        super().close()
+
+
+class ReplayedSource(Stage):
+    """Resumes a stream that has no state of its own, by reading past what was delivered."""
+
+    def __init__(self, source: Source, batches: int) -> None:
+        super().__init__(source)
+        self._to_skip = batches
+
+    def take(self) -> Outcome:
+        while self._to_skip:
+            self._to_skip -= 1
+            if (outcome := self._source.take()).kind is Kind.END:
+                self._to_skip = 0
+                return outcome
+        return self._source.take()
+
+    def take_if_ready(self) -> Outcome | None:
+        return None if self._to_skip else self._source.take_if_ready()

@@ -22,6 +22,7 @@ from shim.engine.arena import Arena
 from shim.engine.channel import Channel
 from shim.engine.parcel import SMALL_BATCH, Parcel, Part, Slab
 from shim.engine.producer import Producer, Recipe
+from shim.engine.reader import producer_for
 from shim.engine.stacking import Stacker
 from shim.errors import LoadingError
 from shim.patches import torch_data
@@ -48,6 +49,7 @@ class Contract:
 class EpochStart(NamedTuple):
     seed: EpochSeed | None
     announce: int | None  # The epoch to pass to the dataset's set_epoch, if any.
+    states: list[bytes | None]  # For each worker, the state that its stream resumes from.
 
 
 def main(contract: Contract, index: int, end: socket.socket, arena: Arena | None) -> None:
@@ -100,10 +102,7 @@ class _Worker:
         if start.announce is not None:
             for dataset in epochs.dataset_listeners(recipe.dataset):
                 dataset.set_epoch(start.announce)
-        producer = Producer(recipe, seed, self._index)
-        if recipe.is_stream:
-            producer.open_stream()
-        return producer
+        return producer_for(recipe, seed, self._index, start.states[self._index])
 
     def _reply(self, job: tuple[Any, ...], extent: Extent | None) -> tuple[Any, ...]:
         reply = self._producer
@@ -122,7 +121,7 @@ class _Worker:
                 "Return tensors, arrays or other picklable objects, or use num_workers=0."
             ) from error
         parts = self._place(parcel, slab)
-        return int(outcome.kind), outcome.rows, outcome.padded, outcome.dropped, parts
+        return int(outcome.kind), outcome.rows, outcome.padded, outcome.facts, parts
 
     def _place(self, parcel: Parcel, slab: Slab) -> list[Part]:
         parts = slab.place(parcel)

@@ -2,8 +2,8 @@
 
 import numbers
 import weakref
-from collections.abc import Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
@@ -60,12 +60,25 @@ class Ledger:
         return [site, key]
 
 
+def told(audience: list[Any]) -> list[int | None]:
+    """The epoch that each listener is at, where it shows."""
+    values = [getattr(listener, "epoch", None) for listener in audience]
+    return [int(value) if isinstance(value, numbers.Integral) else None for value in values]
+
+
+class Begun(NamedTuple):
+    epoch: int
+    announce: int | None  # What the workers' copies of the dataset should be told, if anything.
+    is_callers: bool  # The caller has named this epoch.
+
+
 class EpochClock:
     """Counts one loader's epochs."""
 
     def __init__(self) -> None:
         self._next: int | None = None
         self._chosen = False
+        self._unannounced: int | None = None
         self._left: dict[int, int] = {}
         self._ledger = Ledger()
         self._keys: list[Hashable] = []
@@ -88,31 +101,42 @@ class EpochClock:
 
     def choose(self, epoch: int, audience: list[Any]) -> None:
         """The caller's `set_epoch`."""
-        self._next, self._chosen = epoch, True
-        self._announce(epoch, audience)
+        self._next, self._chosen, self._unannounced = epoch, True, epoch
+        self._tell(audience, [epoch] * len(audience))
 
-    def begin(self, audience: list[Any], seeded: bool) -> tuple[int, bool]:
-        """Start an epoch. Return its number, and whether the dataset's copies should be told."""
-        epoch, chosen = self.upcoming, self._chosen
-        if seeded:
-            # Most scripts and frameworks call set_epoch on the sampler, not on the loader.
-            theirs = [each for each in audience if self._set_by_caller(each)]
-            if theirs and not chosen:
-                epoch = int(theirs[0].epoch)
-            self._announce(epoch, audience)
-        self._next, self._chosen = epoch + 1, False
+    def resume(self, epoch: int, audience: list[Any], values: list[int | None] | None) -> None:
+        """Go to a saved `epoch`. Without a seed, the listeners have saved `values` of their own."""
+        self._next, self._chosen = epoch, False
+        self._tell(audience, values or [epoch] * len(audience))
+
+    def rewind(self, epoch: int) -> None:
+        self._next = epoch
+
+    def begin(self, audience: list[Any], seeded: bool, insistent: Any = None) -> Begun:
+        """Start an epoch. An `insistent` listener's epoch counts even if nobody has changed it."""
+        # Most scripts and frameworks call set_epoch on the sampler, not on the loader.
+        theirs = [
+            value
+            for each, value in zip(audience, told(audience), strict=True)
+            if value is not None and (each is insistent or self._set_by_caller(each))
+        ]
+        epoch = theirs[0] if theirs else self.upcoming
+        # Without a seed, torch's behaviour stands: only the caller moves the sampler.
+        self._tell(audience, [epoch if seeded else None] * len(audience))
+        begun = Begun(epoch, epoch if seeded else self._unannounced, self._chosen or bool(theirs))
+        self._next, self._chosen, self._unannounced = epoch + 1, False, None
         self._ledger.next_epoch.update(dict.fromkeys(self._keys, epoch + 1))
-        return epoch, seeded or chosen
+        return begun
 
     def _set_by_caller(self, listener: Any) -> bool:
-        value = getattr(listener, "epoch", None)
-        if isinstance(value, _Ours) or not isinstance(value, numbers.Integral):
+        value, left = listener.epoch, self._left.get(id(listener), 0)
+        if isinstance(value, _Ours) or value < 0:
             return False
-        left = self._left.get(id(listener), 0)
-        return int(value) >= 0 and (isinstance(left, _Ours) or int(value) != left)
+        return isinstance(left, _Ours) or bool(value != left)
 
-    def _announce(self, epoch: int, audience: list[Any]) -> None:
-        for listener in audience:
-            # An int of our own type must not find its way into somebody's checkpoint.
-            listener.set_epoch(epoch if hasattr(listener, "state_dict") else _Ours(epoch))
-            self._left[id(listener)] = getattr(listener, "epoch", 0)
+    def _tell(self, audience: list[Any], values: Sequence[int | None]) -> None:
+        for listener, value in zip(audience, values, strict=True):
+            if value is not None:
+                # An int of our own type must not find its way into somebody's checkpoint.
+                listener.set_epoch(value if hasattr(listener, "state_dict") else _Ours(value))
+        self._left = {id(listener): getattr(listener, "epoch", 0) for listener in audience}

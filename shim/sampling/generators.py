@@ -1,17 +1,21 @@
 """Finding, reseeding and restoring the random generators that a user's objects hold."""
 
+import base64
 import contextlib
 import functools
 import itertools
+import json
 import logging
 import random
 import types
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _NOT_SEARCHED = (
     *(str, bytes, int, float, types.NoneType, np.ndarray, np.generic, torch.Tensor),
@@ -26,9 +30,9 @@ _MAX_DEPTH = 16
 _LONG = 64
 
 
-def held_by(root: object, name: str) -> dict[str, Any]:
+def held_by(root: object, name: str, avoid: object = None) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
-    return dict(_search(root, name, 0, {}))
+    return dict(_search(root, name, 0, {id(avoid): avoid}))
 
 
 def _search(
@@ -96,3 +100,57 @@ def _quick(state: Any) -> Any:
     if state["bit_generator"] == "MT19937":
         state["state"]["key"] = state["state"]["key"].tolist()
     return state
+
+
+@contextlib.contextmanager
+def preserved(generators: Mapping[str, Any]) -> Iterator[None]:
+    saved = [snapshot(generator) for generator in generators.values()]
+    try:
+        yield
+    finally:
+        for put_back in saved:
+            put_back()
+
+
+def states(generators: Mapping[str, Any]) -> dict[str, Any]:
+    """Each generator's state, as plain data that can be compared."""
+    return {path: _plain_state(generator) for path, generator in generators.items()}
+
+
+def _plain_state(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes().hex()
+    if isinstance(generator, np.random.Generator):
+        return _without_arrays(generator.bit_generator.state)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return _without_arrays(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _without_arrays(value) for name, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def encoded(plain: Mapping[str, Any]) -> dict[str, str]:
+    """Pack `states` as text. Loader states hold this, so its form is fixed."""
+    packed = {path: zlib.compress(json.dumps(state).encode(), 1) for path, state in plain.items()}
+    return {path: base64.b64encode(data).decode() for path, data in packed.items()}
+
+
+def restore(generators: Mapping[str, Any], texts: Mapping[str, str]) -> None:
+    """Give each generator the state that `encoded` has for its path, if there is one."""
+    for path in generators.keys() & texts.keys():
+        generator, state = (
+            generators[path],
+            json.loads(zlib.decompress(base64.b64decode(texts[path]))),
+        )
+        if isinstance(generator, torch.Generator):
+            generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        elif isinstance(state, dict):
+            generator.set_state(state)
+        else:
+            generator.setstate((state[0], tuple(state[1]), state[2]))

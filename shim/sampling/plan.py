@@ -1,9 +1,11 @@
 """One epoch of a map-style dataset as a series of jobs, with the last-batch policy applied."""
 
 import copy
+import hashlib
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shim.batches.padding import filler
 from shim.options import LastBatch
@@ -12,31 +14,62 @@ from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed
 
 
 class Job(NamedTuple):
-    """One batch to make. The last `padded` of its indices are filler. A stream's has no indices."""
+    """One batch to make. The last `padded` of its indices are filler."""
 
     position: int
     indices: Any = None
     padded: int = 0
 
 
+class Listener(Protocol):
+    """Hears of what the caller cannot see in the batches."""
+
+    def drop(self, rows: int, of_any_rank: int | None = None) -> None:
+        """This process leaves out `rows`, and all processes together `of_any_rank`."""
+
+    def notify(self, text: str) -> None: ...
+
+
+class Counter:
+    """A listener that only counts."""
+
+    dropped = 0
+
+    def drop(self, rows: int, of_any_rank: int | None = None) -> None:
+        self.dropped += rows
+
+    def notify(self, text: str) -> None:
+        pass
+
+
+def digest(indices: Any) -> str:
+    """A short fingerprint that is the same in every process. Loader states hold it."""
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+    text = json.dumps(indices, default=plain, skipkeys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
 def jobs(
     sampler: Iterable[Any],
     batched: bool,
     policy: LastBatch | None,
-    on_drop: Callable[[int], None],
+    listener: Listener,
 ) -> Iterator[Job]:
     """Start an epoch. With no `policy`, the sampler is read at the very moments torch reads it."""
     if not batched:
         return map(Job, itertools.count(), sampler)
     if samplers.is_regular(sampler):
-        return _regular_jobs(sampler, policy, on_drop)
+        return _regular_jobs(sampler, policy, listener)
     # A sampler may refill one list, and a job can wait a while before it is sent.
     batches = (
         copy.copy(batch) if isinstance(batch, list) else _sized(batch) for batch in iter(sampler)
     )
     if not _may_change_tail(sampler, policy):
         return map(Job, itertools.count(), batches)
-    return _with_tail(batches, samplers.declared_size(sampler), policy, on_drop)
+    return _with_tail(batches, samplers.declared_size(sampler), policy, listener)
 
 
 def _sized(batch: Any) -> Any:
@@ -48,7 +81,7 @@ def _may_change_tail(sampler: Any, policy: LastBatch | None) -> bool:
 
 
 def _regular_jobs(
-    batch_sampler: Any, policy: LastBatch | None, on_drop: Callable[[int], None]
+    batch_sampler: Any, policy: LastBatch | None, listener: Listener
 ) -> Iterator[Job]:
     size = batch_sampler.batch_size
     batches = samplers.chunks(batch_sampler.sampler, size)
@@ -58,17 +91,17 @@ def _regular_jobs(
         policy = LastBatch.DROP
     for position, (batch, following) in enumerate(_pairs(batches, ahead)):
         if following is not None and len(following) < size:
-            on_drop(len(following))
+            listener.drop(len(following))
             yield Job(position, batch)
             return
-        yield from _fitted(position, batch, size, policy, on_drop)
+        yield from _fitted(position, batch, size, policy, listener)
 
 
 def _with_tail(
     batches: Iterator[Any],
     declared: int | None,
     policy: LastBatch | None,
-    on_drop: Callable[[int], None],
+    listener: Listener,
 ) -> Iterator[Job]:
     """Apply `policy` to the last batch, if it is shorter than all the others, which are equal."""
     sizes: set[int] = set()
@@ -82,7 +115,7 @@ def _with_tail(
             full = batch.full_size
         else:
             full = 0 if sizes else declared or 0
-        yield from _fitted(position, batch, full, policy, on_drop)
+        yield from _fitted(position, batch, full, policy, listener)
 
 
 def _pairs(batches: Iterator[Any], ahead: bool = True) -> Iterator[tuple[Any, Any]]:
@@ -93,11 +126,11 @@ def _pairs(batches: Iterator[Any], ahead: bool = True) -> Iterator[tuple[Any, An
 
 
 def _fitted(
-    position: int, batch: Any, full: int, policy: LastBatch | None, on_drop: Callable[[int], None]
+    position: int, batch: Any, full: int, policy: LastBatch | None, listener: Listener
 ) -> list[Job]:
     missing = full - len(batch)
     if missing > 0 and policy is LastBatch.DROP:
-        on_drop(len(batch))
+        listener.drop(len(batch))
         return []
     if missing > 0 and policy is LastBatch.PAD:
         return [Job(position, [*batch, *filler(batch, missing)], missing)]
@@ -113,7 +146,7 @@ def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
     # Only reading a caller's batch sampler shows whether its last batch is short. Read copies,
     # so that counters inside it stay as they are, and put back every generator that it drew from.
     def rehearse() -> int:
-        epoch = jobs(_clone(sampler), True, policy, lambda rows: None)
+        epoch = jobs(_clone(sampler), True, policy, Counter())
         return sum(1 for _ in itertools.islice(epoch, count))
 
     return RandomState(generators.held_by(sampler, "sampler")).call(0, rehearse)
@@ -135,9 +168,28 @@ def seeded(start: Callable[[], Iterator[Job]], sampler: Any, seed: EpochSeed) ->
     if samplers.draws_from_torch_alone(sampler):
         call = call_with_torch_seed
     # Ranks must agree on the order, since a framework may be dealing it out between them.
-    plan = call(seed.shared("order"), start)
+    plan = lazily(start)
     for position in itertools.count():
         job = call(seed.shared("order", position), next, plan, None)
         if job is None:
             return
         yield job
+
+
+def lazily(start: Callable[[], Iterator[Job]]) -> Iterator[Job]:
+    yield from start()
+
+
+def resumed(
+    plan: Iterator[Job], first: int, done: set[int], last_digest: str | None, listener: Listener
+) -> Iterator[Job]:
+    """Leave out the jobs before `first`, and those in `done`."""
+    for job in plan:
+        if last_digest and job.position == first - 1 and digest(job.indices) != last_digest:
+            listener.notify(
+                "The sampler has not repeated the order that the state was saved in, so this "
+                "epoch may repeat some rows and miss others. Pass a seed, and use a sampler whose "
+                "order depends only on its generators and on set_epoch."
+            )
+        if job.position >= first and job.position not in done:
+            yield job

@@ -21,7 +21,10 @@ _DRAW_FROM_TORCH_ALONE = (
 class CombinedBatchSampler(data.BatchSampler):
     """A `BatchSampler` whose size is already combined, so that a rebuilt loader leaves it alone."""
 
-    holds_combined_batches = True
+    def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
+        super().__init__(sampler, batch_size, drop_last)
+        # On the instance, because Lightning's wrapper for prediction copies only those attributes.
+        self.holds_combined_batches = True
 
 
 class ShortBatch(list[Any]):
@@ -33,11 +36,10 @@ class ShortBatch(list[Any]):
 class JoinedBatchSampler:
     """Joins each run of `factor` batches from a caller's batch sampler into one."""
 
-    holds_combined_batches = True
-
     def __init__(self, batch_sampler: Any, factor: int) -> None:
         self.batch_sampler = batch_sampler
         self.factor = factor
+        self.holds_combined_batches = True
         size = declared_size(batch_sampler)
         self.batch_size = None if size is None else size * factor
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import os
 import random
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from shim.options import integer
-from shim.sampling import generators
+from shim.sampling import generators, partition
 
 T = TypeVar("T")
 
@@ -22,21 +21,13 @@ def mix(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def current_rank() -> int:
-    """This process's rank in a distributed run, else 0."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank()
-    # torchrun sets this, and spawned workers see it although they join no process group.
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() else 0
-
-
 class EpochSeed(NamedTuple):
     """All that the random draws of one epoch depend on."""
 
     seed: int
     epoch: int
     rank: int
+    handovers: int = 0  # How often the epoch has passed to another number of processes.
 
     def shared(self, *purpose: int | str) -> int:
         """A seed on which all ranks agree."""
@@ -44,7 +35,7 @@ class EpochSeed(NamedTuple):
 
     def own(self, *purpose: int | str) -> int:
         """A seed that differs between ranks."""
-        return mix(self.seed, self.epoch, "rank", self.rank, *purpose)
+        return mix(self.seed, self.epoch, "rank", self.rank, *purpose, *["again"] * self.handovers)
 
 
 def seed_globals(seed: int) -> None:
@@ -69,14 +60,9 @@ class RandomState:
 
     def call(self, seed: int, function: Callable[..., T], *args: Any) -> T:
         """Call `function` under `seed`, then put every generator back as it was."""
-        everyone = (random, np.random, torch.default_generator, *self._others.values())
-        saved = [generators.snapshot(generator) for generator in everyone]
-        try:
+        with generators.preserved({**generators.GLOBALS, **self._others}):
             self.seed(seed)
             return function(*args)
-        finally:
-            for restore in saved:
-                restore()
 
 
 def call_with_torch_seed(seed: int, function: Callable[..., T], *args: Any) -> T:
@@ -103,4 +89,4 @@ class WorkerInit:
         object.__setattr__(self, "seed", integer("seed", self.seed))
 
     def __call__(self, worker_id: int) -> None:
-        seed_globals(mix(self.seed, "worker", current_rank(), worker_id))
+        seed_globals(mix(self.seed, "worker", partition.this_process().rank, worker_id))

@@ -82,7 +82,7 @@ def model(monkeypatch):
         torch.Tensor, "is_pinned", lambda tensor: model.is_locked(tensor.data_ptr())
     )
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(registry, "current_device", lambda options: torch.device("cuda", 0))
+    monkeypatch.setattr(registry, "current_device", lambda *options: torch.device("cuda", 0))
     yield model
     gc.collect()
 

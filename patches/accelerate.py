@@ -1,0 +1,141 @@
+"""accelerate's prepared loaders, which wrap a `base_dataloader`. accelerate >= 1.0, < 2."""
+
+import sys
+import weakref
+from collections.abc import Sized
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import BatchSampler
+
+from shim.patches import callers, versions
+
+_MODULE = "accelerate.data_loader"
+
+
+def _is(obj: object, name: str) -> bool:
+    # A prepared loader claims the class of its base, so isinstance would mislead.
+    return issubclass(type(obj), getattr(sys.modules.get(_MODULE), name, ()))
+
+
+def check_version() -> None:
+    versions.require("accelerate", (1, 0), 2)
+
+
+def is_prepared(loader: object) -> bool:
+    return _is(loader, "DataLoaderAdapter") or _is(loader, "DataLoaderStateMixin")
+
+
+def base_of(loader: Any) -> Any:
+    return loader.base_dataloader if _is(loader, "DataLoaderAdapter") else loader
+
+
+def building() -> tuple[Any, Any]:
+    """Return the wrapper that accelerate is building now, and the loader that it is copying.
+
+    Either may be None.
+    """
+    if _MODULE not in sys.modules:
+        return None, None
+    wrapper = source = None
+    for frame in callers.calls_to(
+        ("__init__", "prepare_data_loader", "skip_first_batches"), _MODULE
+    ):
+        check_version()
+        if frame.f_code.co_name != "__init__":
+            source = base_of(frame.f_locals.get("dataloader"))
+            break
+        wrapper = callers.first_argument(frame)
+    return wrapper if is_prepared(wrapper) else None, source
+
+
+def without_skip(sampler: Any) -> tuple[Any, int]:
+    """Take off the layers that `skip_first_batches` added, and say how many batches they skip."""
+    skipped = 0
+    while _is(sampler, "SkipBatchSampler"):
+        sampler, skipped = sampler.batch_sampler, skipped + sampler.skip_batches
+    return sampler, skipped
+
+
+class ShardTail(NamedTuple):
+    """The last rows of an epoch, too few to give each rank a full batch."""
+
+    position: int
+    rows: int
+    own_rows: int
+    is_dropped: bool
+
+
+def shard_tail(sampler: Any) -> ShardTail | None:
+    if not _is(sampler, "BatchSamplerShard") or not sampler.batch_size:
+        return None
+    rows = getattr(sampler.batch_sampler, "sampler", None)
+    if not isinstance(rows, Sized) or not isinstance(sampler.batch_sampler, BatchSampler):
+        return None
+    size = sampler.batch_size // (sampler.num_processes if sampler.split_batches else 1)
+    position, tail = divmod(len(rows), size * sampler.num_processes)
+    own = min(max(tail - sampler.process_index * size, 0), size)
+    return ShardTail(position, tail, own, sampler.drop_last) if tail else None
+
+
+def is_stream_shard(dataset: object) -> bool:
+    """Whether every rank reads this whole stream, and keeps its own part."""
+    return _is(dataset, "IterableDatasetShard")
+
+
+def forget(accelerator: Any, loader: object) -> None:
+    """An Accelerator holds every loader that it has prepared, for as long as it lives."""
+    accelerator._dataloaders[:] = [each for each in accelerator._dataloaders if each is not loader]
+
+
+class Host:
+    """A prepared loader, as its base sees it. To the epoch clock it is one more listener."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = weakref.ref(wrapper)
+
+    def __bool__(self) -> bool:
+        return self._wrapper() is not None
+
+    def _get(self, name: str, default: Any = None) -> Any:
+        # Its __getattr__ would pass a missing name on to the base loader.
+        return getattr(self._wrapper(), "__dict__", {}).get(name, default)
+
+    @property
+    def epoch(self) -> Any:
+        return self._get("iteration")
+
+    def set_epoch(self, epoch: int) -> None:
+        if self.epoch is not None:
+            vars(self._wrapper())["iteration"] = epoch
+
+    @property
+    def skips(self) -> bool:
+        return bool(self._get("skip_batches"))
+
+    @property
+    def _dispatches(self) -> bool:
+        return _is(self._wrapper(), "DataLoaderDispatcher")
+
+    @property
+    def device(self) -> torch.device | None:
+        device = self._get("state").device if self._dispatches else self._get("device")
+        return None if device is None else torch.device(device)
+
+    @property
+    def batches_per_step(self) -> int:
+        """A dispatcher reads a batch for each process, all on the first."""
+        if self._dispatches and not self._get("split_batches"):
+            return int(self._get("state").num_processes)
+        return 1
+
+    @property
+    def shuffler(self) -> torch.Generator | None:
+        """The generator that accelerate gave the sampler so that ranks shuffle alike, if it did."""
+        generator: torch.Generator | None = self._get("synchronized_generator")
+        # accelerate leaves no other mark on its own than a seed of 63 random bits.
+        return generator if generator and generator.initial_seed() >> 47 else None
+
+    def remember(self, state: dict[str, Any]) -> None:
+        """Set what the wrapper's own `state_dict` returns until its next batch."""
+        vars(self._wrapper())["dl_state_dict"] = state

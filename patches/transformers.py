@@ -1,0 +1,141 @@
+"""The Hugging Face Trainer. transformers >= 4.57, < 6."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shim.patches import callers, versions
+
+TRAINING_METHODS = ("get_train_dataloader", "get_resumed_dataloader")
+EVALUATION_METHODS = ("get_eval_dataloader", "get_test_dataloader")
+_MISSING = object()
+
+
+def check_version() -> None:
+    versions.require("transformers", (4, 57), 6)
+
+
+def is_trainer(obj: object) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+
+
+def building() -> tuple[Any, str] | None:
+    """Return the Trainer that is building a loader now, and the name of its method."""
+    if "transformers.trainer" in sys.modules:
+        for frame in callers.calls_to(TRAINING_METHODS + EVALUATION_METHODS):
+            if is_trainer(trainer := callers.first_argument(frame)):
+                return trainer, frame.f_code.co_name
+    return None
+
+
+class InstancePatches:
+    """Methods that are replaced on one object alone, and can be put back."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, Any] = {}
+
+    def add(self, target: Any, name: str, function: Callable[..., Any]) -> None:
+        if name not in self._before and hasattr(target, name):
+            self._before[name] = vars(target).get(name, _MISSING)
+            vars(target)[name] = types.MethodType(function, target)
+
+    def original(self, target: Any, name: str) -> Callable[..., Any]:
+        before = self._before.get(name, _MISSING)
+        return (
+            types.MethodType(getattr(type(target), name), target) if before is _MISSING else before
+        )
+
+    def undo(self, target: Any) -> None:
+        while self._before:
+            name, before = self._before.popitem()
+            if before is _MISSING:
+                vars(target).pop(name, None)
+            else:
+                vars(target)[name] = before
+
+
+def keeps_loader(trainer: Any, loader: object) -> bool:
+    """Whether the Trainer will use this evaluation loader again, for its persistent workers."""
+    return any(kept is loader for kept in getattr(trainer, "_eval_dataloaders", {}).values())
+
+
+def forget_loaders(trainer: Any) -> None:
+    """Have the Trainer build its evaluation loaders anew."""
+    getattr(trainer, "_eval_dataloaders", {}).clear()
+
+
+def shifts_labels(trainer: Any) -> bool:
+    """Whether the loss leaves out each row's first label, as a causal language model's does."""
+    # The Trainer's own answer misses models, GPT-2 among them, that name no loss type.
+    if getattr(trainer, "_loss_shifts_labels", False):
+        return True
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    causal = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+    is_seq2seq = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return not is_seq2seq and any(cls.__name__ in causal for cls in type(model).__mro__)
+
+
+@contextlib.contextmanager
+def exact_evaluation(
+    trainer: Any, step: Callable[..., Any], count: Callable[[Any], Any]
+) -> Iterator[None]:
+    """Evaluate with `step`, and make each rank's loss a mean over what `count` finds."""
+    patches, averaged = InstancePatches(), trainer.args.average_tokens_across_devices
+
+    def count_items(_: Any, batches: Any, device: Any) -> Any:
+        theirs = patches.original(trainer, "_get_num_items_in_batch")(batches, device)
+        return theirs if theirs is None or trainer.args.n_gpu > 1 else count(batches[0]).to(device)
+
+    patches.add(trainer, "prediction_step", lambda _, *args, **kwargs: step(*args, **kwargs))
+    patches.add(trainer, "_get_num_items_in_batch", count_items)
+    trainer.args.average_tokens_across_devices = False
+    # Seq2SeqTrainer chooses a gather that leaves in the rows which accelerate has repeated.
+    if trainer.gather_function == trainer.accelerator.gather:
+        trainer.gather_function = trainer.accelerator.gather_for_metrics
+    try:
+        yield
+    finally:
+        trainer.args.average_tokens_across_devices = averaged
+        patches.undo(trainer)
+
+
+class _Callback:
+    """Does what a TrainerCallback does for the events that it lacks: nothing."""
+
+    def __init__(self, **events: Callable[..., None]) -> None:
+        vars(self).update(events)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if not name.startswith("on_"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+
+def around_resuming(trainer: Any, scope: Callable[[], Any]) -> Callable[[], None]:
+    """Before transformers 5, have `scope()` open while `train` rebuilds its loader to resume.
+
+    No method covers that moment, but two events enclose it. Return a function that undoes this.
+    """
+    opened = contextlib.ExitStack()
+
+    def enter(args: Any, state: Any, control: Any, **rest: Any) -> None:
+        if state.global_step > 0:
+            opened.enter_context(scope())
+
+    def leave(*args: Any, **rest: Any) -> None:
+        opened.close()
+
+    callback = _Callback(on_train_begin=enter, on_step_begin=leave, on_train_end=leave)
+    handler = trainer.callback_handler
+    handler.callbacks = [*handler.callbacks, callback]
+
+    def undo() -> None:
+        leave()
+        handler.callbacks = [each for each in handler.callbacks if each is not callback]
+
+    return undo

@@ -1,0 +1,73 @@
+"""What passes between the stages of the engine."""
+
+import dataclasses
+import enum
+from typing import Any, Protocol
+
+from shim.sampling.plan import Job
+
+
+class Kind(enum.IntEnum):
+    BATCH = enum.auto()
+    ROWS = enum.auto()  # The value is a list of samples, still to be collated.
+    ERROR = enum.auto()  # The value is an exception.
+    END = enum.auto()
+
+
+@dataclasses.dataclass(slots=True)
+class StreamFacts:
+    """What a stream's reader knows, beyond the batch."""
+
+    digest: str | None = None  # Of its first rows.
+    exhausted: bool = False
+    uneven: bool = False  # The ranks got unequal parts of these rows.
+    dropped: int = 0
+    dropped_by_all: int = 0
+    state: bytes | None = None  # The dataset's own state_dict after these rows, pickled.
+
+
+@dataclasses.dataclass(slots=True)
+class Outcome:
+    """What came of one job."""
+
+    kind: Kind
+    value: Any = None
+    rows: int = 0
+    padded: int = 0
+    facts: StreamFacts | None = None
+    # The training process fills in the rest.
+    job: Job | None = None
+    worker: int = 0
+    mark: dict[str, Any] | None = None  # Resumes a stream just after this outcome.
+
+
+class Source(Protocol):
+    """One epoch's outcomes, in the order of delivery. After END there is only END."""
+
+    def take(self) -> Outcome:
+        """Wait for the next outcome."""
+
+    def take_if_ready(self) -> Outcome | None:
+        """Return the next outcome if that takes no waiting and runs none of the user's code."""
+
+    def delivered(self) -> None:
+        """Note that the caller has been given an outcome."""
+
+    def close(self) -> None:
+        """Give up the rest of the epoch."""
+
+
+class Stage:
+    """A source that works on the outcomes of another."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def take_if_ready(self) -> Outcome | None:
+        return None
+
+    def delivered(self) -> None:
+        self._source.delivered()
+
+    def close(self) -> None:
+        self._source.close()

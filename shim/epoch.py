@@ -1,0 +1,224 @@
+"""Putting together the plan and the engine for one epoch."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shim.engine import ranks
+from shim.engine.dispatch import Pace, WorkerSource
+from shim.engine.inline import InlineSource
+from shim.engine.outcome import Kind, Source
+from shim.engine.producer import Recipe
+from shim.engine.reader import StreamReader, producer_for
+from shim.engine.regroup import RegroupedSource, ReplayedSource
+from shim.engine.streams import StreamBook
+from shim.engine.worker import Contract, EpochStart
+from shim.layout import Layout
+from shim.options import DataLoaderMode, LastBatch
+from shim.patches import accelerate, torch_data
+from shim.resources import Resources
+from shim.sampling import generators, partition, plan
+from shim.sampling.plan import Job
+from shim.sampling.position import OrderDraws, Position
+from shim.sampling.seeds import EpochSeed, call_with_torch_seed, mix
+from shim.tally import Tally
+
+
+@dataclasses.dataclass
+class Memory:
+    """What one epoch leaves for the next."""
+
+    site: str
+    base_seed: int | None = None
+    stream_is_dealt: bool | None = None
+
+
+class Epoch:
+    """Making one draws from the generators just as making torch's iterator would."""
+
+    def __init__(
+        self, loader: Any, layout: Layout, start: Position, memory: Memory, tally: Tally
+    ) -> None:
+        self._loader, self._layout, self._start = loader, layout, start
+        self._memory, self._tally = memory, tally
+        seed = layout.options.seed
+        if seed is None and layout.is_stream and layout.own_share and layout.own_share.world > 1:
+            seed = 0  # Ranks can only deal a stream out if they all draw the same one.
+        self.seed: EpochSeed | None = None
+        if seed is not None:
+            self.seed = EpochSeed(seed, start.epoch, layout.process.rank, len(start.earlier))
+        self.order: OrderDraws | None = None
+        self._jobs: Iterator[Job] | None = None
+        if layout.is_stream:
+            self._draw_base_seed()
+        else:
+            self._jobs = self._unfinished(self._plan())
+
+    def _draw_base_seed(self) -> bool:
+        """Make torch's draw, if torch would make it now."""
+        loader, memory = self._loader, self._memory
+        if self.seed is not None:
+            # The draw moves the caller's generator, so that it gives the order it gives torch.
+            call_with_torch_seed(0, torch_data.draw_base_seed, loader.generator)
+            return False
+        if self._start.is_mid_epoch and self._start.base_seed is not None:
+            # The unbroken run drew long ago. A replay needs its draws, and anything else new ones.
+            replays = self._layout.is_stream and self._start.stream is None
+            fresh = mix(self._start.base_seed, self._start.batches) >> 2
+            memory.base_seed = self._start.base_seed if replays else fresh
+            return False
+        if loader.persistent_workers and memory.base_seed is not None:
+            return False
+        memory.base_seed = torch_data.draw_base_seed(loader.generator)
+        return True
+
+    def _plan(self) -> Iterator[Job]:
+        layout, start, seed = self._layout, self._start, self.seed
+        begin: Callable[[], Iterator[Job]]
+        if layout.own_share is not None or start.earlier:
+            check = _order_check(layout, self._memory.site, start.epoch)
+            deal = layout.deal().jobs
+            begin = functools.partial(deal, start.earlier, self._tally, check, seed is not None)
+        else:
+            policy = layout.options.last_batch
+            begin = functools.partial(
+                plan.jobs, layout.sampler, layout.batched, policy, self._tally
+            )
+        if seed is not None and layout.host and (shuffler := layout.host.shuffler):
+            generators.reseed(shuffler, seed.shared("order") | 1 << 62)
+        if seed is not None:
+            begin = functools.partial(plan.seeded, begin, layout.sampler, seed)
+        elif layout.skipped:
+            begin = functools.partial(plan.lazily, begin)
+
+        replay = start.draws if start.is_mid_epoch else {}
+        order = self.order = OrderDraws(layout.sampler_generators(), seed is not None, replay)
+        # A sampler may draw when it is started, so this is torch's sequence, step for step.
+        jobs = order.run("start", begin)
+        if self._draw_base_seed() and self._loader.num_workers:
+            jobs = order.run("start", begin)
+        tail = accelerate.shard_tail(layout.sampler)
+        return order.watch(
+            jobs if tail is None else _with_shard_tail(jobs, tail, layout, self._tally)
+        )
+
+    def _unfinished(self, jobs: Iterator[Job]) -> Iterator[Job]:
+        start, first = self._start, max(self._start.batches, self._layout.skipped)
+        if not (first or start.is_mid_epoch):
+            return jobs
+        return plan.resumed(jobs, first, set(start.ahead), start.last_indices, self._tally)
+
+    def source(self, resources: Resources, announce: int | None) -> Source:
+        loader, layout, recipe = self._loader, self._layout, self._recipe()
+        mark = self._start.stream
+        book = StreamBook(loader.num_workers or 1, mark, self._tally)
+        jobs = book if self._jobs is None else self._jobs
+        reading: InlineSource | WorkerSource
+        if loader.num_workers:
+            contract = Contract(
+                recipe,
+                loader.num_workers,
+                self._memory.base_seed or 0,
+                loader.worker_init_fn,
+                loader.persistent_workers,
+            )
+            start = EpochStart(self.seed, announce, list(book.states))
+            reading = WorkerSource(resources.roster, contract, start, jobs, self._pace())
+        else:
+            producer = producer_for(recipe, self.seed, None, book.states[0])
+            reading = InlineSource(producer, jobs, resources.pool)
+
+        source: Source = reading
+        if recipe.loose_rows is not None:
+            source = RegroupedSource(
+                source, StreamReader(recipe, self.seed), book, recipe.batch_size
+            )
+        if recipe.partitioned:
+            decide = functools.partial(
+                _decide, layout, reading, book, mark, self._memory, self._tally
+            )
+            source = ranks.PartitionedStream(
+                source, decide, recipe.last_batch, recipe.mask_key, self._tally
+            )
+        if layout.is_stream and mark is None and self._start.batches:
+            source = ReplayedSource(source, self._start.batches)
+        return source
+
+    def _pace(self) -> Pace:
+        loader = self._loader
+        in_order = self.seed is not None or getattr(loader, "in_order", True)
+        context = loader.multiprocessing_context or torch.multiprocessing
+        return Pace(context, loader.prefetch_factor or 2, loader.timeout, in_order)
+
+    def _recipe(self) -> Recipe:
+        layout, options, size = self._layout, self._layout.options, self._layout.batch_size
+        regroups = options.mode is DataLoaderMode.ASYNC_REBATCHED and self._loader.num_workers > 0
+        regroups = regroups and layout.is_stream and size is not None
+        return Recipe(
+            layout.dataset,
+            self._loader.collate_fn,
+            layout.is_stream,
+            layout.batched,
+            options.mask_key if layout.last_batch is LastBatch.PAD else None,
+            size or 1,
+            layout.last_batch,
+            (options.rebatched_worker_size or size) if regroups else None,
+            layout.is_stream and layout.own_share is not None and layout.own_share.world > 1,
+            accelerate.is_stream_shard(layout.dataset),
+        )
+
+
+def _can_talk(layout: Layout) -> bool:
+    return layout.share.world > 1 and layout.share == partition.process_group()
+
+
+def _order_check(layout: Layout, site: str, epoch: int) -> Callable[[Any], None]:
+    if not _can_talk(layout):
+        return lambda units: None
+    # Hosts may have the script in different folders.
+    name = f"{site.rpartition('/')[2]}/{layout.identity.dataset_length}/{epoch}"
+    return functools.partial(ranks.check_same_order, name)
+
+
+def _with_shard_tail(
+    jobs: Iterator[Job], tail: accelerate.ShardTail, layout: Layout, tally: Tally
+) -> Iterator[Job]:
+    """Count the rows that accelerate drops to even out the ranks, and mask those it repeats."""
+    if tail.is_dropped:
+        tally.drop(len(layout.share.of(tail.rows)), of_any_rank=tail.rows)
+    masks = layout.last_batch is LastBatch.PAD and not tail.is_dropped
+    for job in jobs:
+        is_tail = masks and job.position == tail.position
+        yield job._replace(padded=len(job.indices) - tail.own_rows) if is_tail else job
+
+
+def _decide(
+    layout: Layout,
+    reading: InlineSource | WorkerSource,
+    book: StreamBook,
+    mark: dict[str, Any] | None,
+    memory: Memory,
+    tally: Tally,
+) -> bool:
+    """Settle whether a stream's rows are dealt out. Return whether ranks must agree on its end."""
+    is_dealt = not layout.stream_shards_itself
+    if mark is not None:
+        is_dealt = mark["dealt"]
+    elif is_dealt and _can_talk(layout):
+        probe = reading.probe()
+        if probe.kind is Kind.ERROR:
+            raise probe.value
+        is_dealt = ranks.all_equal(probe.facts and probe.facts.digest)
+        if not is_dealt:
+            tally.notify(
+                "This stream begins differently on each rank, so it is taken to be sharded "
+                "already, and is not split again. If that is so, give the dataset `rank` and "
+                "`world_size` attributes: len(loader) is then right from the start. If not, make "
+                "its first rows the same on all ranks."
+            )
+    memory.stream_is_dealt = is_dealt
+    book.share = layout.own_share if is_dealt else None
+    return not is_dealt and _can_talk(layout)

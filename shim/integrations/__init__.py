@@ -1,0 +1,1 @@
+"""What makes the loader hold inside other frameworks. Nothing here imports one."""

@@ -1,0 +1,108 @@
+"""One look at a loader: how its rows are ordered, batched and split between ranks just now."""
+
+import dataclasses
+from collections.abc import Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from shim.options import LastBatch, Options
+from shim.patches import accelerate, datasets, torch_data
+from shim.sampling import dealing, epochs, generators, partition, plan, samplers
+from shim.sampling.partition import ALONE, Share
+from shim.state import Identity
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    options: Options
+    dataset: Any
+    is_stream: bool
+    sampler: Any  # It yields one item for each batch.
+    skipped: int  # Batches that accelerate's skip_first_batches leaves out.
+    batched: bool
+    batch_size: int | None
+    last_batch: LastBatch
+    process: Share
+    own_share: Share | None  # Set if it is for us to partition.
+    given_share: Share | None  # Set if the sampler or a framework has done so.
+    host: accelerate.Host | None
+
+    @classmethod
+    def of(cls, loader: Any, options: Options, host: accelerate.Host | None) -> "Layout":
+        dataset = loader.dataset
+        is_stream = isinstance(dataset, IterableDataset)
+        sampler, skipped = accelerate.without_skip(torch_data.index_sampler(loader))
+        process = partition.this_process(options)
+        given = partition.samplers_share(sampler)
+        if accelerate.is_stream_shard(dataset):
+            given = partition.declared_share(dataset)
+        elif host and is_stream:
+            given = process
+        return cls(
+            options,
+            dataset,
+            is_stream,
+            sampler,
+            skipped,
+            torch_data.is_batched(loader),
+            combined_size(loader),
+            options.last_batch or (LastBatch.DROP if loader.drop_last else LastBatch.KEEP),
+            process,
+            process if options.partition and given is None and not host else None,
+            given,
+            host or None,
+        )
+
+    @property
+    def share(self) -> Share:
+        return self.own_share or self.given_share or ALONE
+
+    @property
+    def identity(self) -> Identity:
+        length = None
+        # A stream's length may be costly, and may differ between ranks.
+        if isinstance(self.dataset, Sized) and (not self.is_stream or self.share.world == 1):
+            try:
+                length = len(self.dataset)
+            except (TypeError, NotImplementedError):
+                length = None
+        return Identity(self.options.seed, length, self.batch_size, self.is_stream)
+
+    @property
+    def stream_shards_itself(self) -> bool:
+        """Whether the dataset says so. One that does not may still show it by its first rows."""
+        declared = partition.declared_share(self.dataset)
+        return declared == self.process or datasets.is_split_by_node(self.dataset)
+
+    def deal(self) -> dealing.Deal:
+        return dealing.Deal(
+            self.sampler, self.batched, self.options.last_batch, self.own_share or ALONE
+        )
+
+    def audience(self) -> list[Any]:
+        """All that has `set_epoch`, the most trusted first."""
+        return [*filter(None, [self.host]), *epochs.listeners(self.sampler, self.dataset)]
+
+    def sampler_generators(self) -> dict[str, Any]:
+        """The generators that the order may come from, other than the global ones."""
+        *_, innermost = samplers.layers(self.sampler)
+        return generators.held_by(innermost, "sampler", avoid=self.dataset)
+
+    def length(self, stream_is_dealt: bool | None) -> int:
+        """Batches in an epoch. `stream_is_dealt` is None until a partitioned stream is read."""
+        if not self.is_stream:
+            if self.own_share is not None:
+                return self.deal().length() - self.skipped
+            return plan.length(self.sampler, self.batched, self.options.last_batch) - self.skipped
+        is_dealt = not self.stream_shards_itself if stream_is_dealt is None else stream_is_dealt
+        share = self.own_share if self.own_share and is_dealt else ALONE
+        return partition.batch_count(
+            len(self.dataset), self.batch_size or 1, share, self.last_batch
+        )
+
+
+def combined_size(loader: Any) -> int | None:
+    """The rows in a full batch. See Note [Rebuilt loaders]."""
+    sizes = map(samplers.declared_size, samplers.layers(loader.batch_sampler))
+    return next((size for size in sizes if size is not None), None)

@@ -1,0 +1,120 @@
+"""Dealing one epoch out between processes."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shim.batches.padding import filler
+from shim.errors import OptionsError
+from shim.options import LastBatch, Options
+from shim.sampling import samplers
+
+# The pairs of attributes by which samplers and datasets are known to say that they are sharded.
+_RANK_AND_SIZE = (
+    ("rank", "num_replicas"),
+    ("process_index", "num_processes"),
+    ("rank", "world_size"),
+    ("rank", "dp_size"),
+)
+
+
+class Share(NamedTuple):
+    rank: int
+    world: int
+
+    def of(self, count: int) -> range:
+        """This rank's run of `count` things. Runs differ in length by one at most."""
+        base, extra = divmod(count, self.world)
+        start = self.rank * base + min(self.rank, extra)
+        return range(start, start + base + (self.rank < extra))
+
+
+ALONE = Share(0, 1)
+
+
+def process_group() -> Share | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Share(torch.distributed.get_rank(), torch.distributed.get_world_size())
+    return None
+
+
+def this_process(options: Options | None = None) -> Share:
+    """From the options, else torch.distributed, else the variables that torchrun sets."""
+    rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    found = process_group() or Share(
+        int(rank) if rank.isdecimal() else 0, int(world) if world.isdecimal() else 1
+    )
+    if options is None or options.process_id is options.num_processes is None:
+        return found
+    if options.process_id is None and options.num_processes not in (1, found.world):
+        raise OptionsError(
+            f"num_processes={options.num_processes} does not say which one this is, and "
+            f"torch.distributed has {found.world}. Pass process_id too."
+        )
+    if options.process_id is None:
+        return found if options.num_processes == found.world else ALONE
+    share = Share(options.process_id, options.num_processes or found.world)
+    if options.partition and share.rank >= share.world:
+        raise OptionsError(
+            f"process_id={share.rank} is not one of {share.world} processes. Pass num_processes "
+            "too, or start torch.distributed first."
+        )
+    return share
+
+
+def declared_share(obj: Any) -> Share | None:
+    """The share that a sampler or dataset says it has already taken."""
+    for names in _RANK_AND_SIZE:
+        rank, world = (getattr(obj, name, None) for name in names)
+        if isinstance(rank, int) and isinstance(world, int) and 0 <= rank < world:
+            return Share(rank, world)
+    return None
+
+
+def samplers_share(sampler: Any) -> Share | None:
+    shares = filter(None, map(declared_share, samplers.layers(sampler)))
+    return max(shares, key=lambda share: share.world, default=None)
+
+
+def run_of(count: int, size: int, share: Share, policy: LastBatch) -> range:
+    """Which of `count` rows, in batches of `size`, this rank gets."""
+    if policy is LastBatch.DROP:
+        count -= count % (size * share.world)
+    return share.of(count)
+
+
+def batch_count(count: int, size: int, share: Share, policy: LastBatch) -> int:
+    longest = share._replace(rank=0) if policy is LastBatch.PAD else share
+    return -(-len(run_of(count, size, longest, policy)) // size)
+
+
+def remaining(
+    rows: Sequence[Any], size: int, world: int, done: int, policy: LastBatch
+) -> list[Any]:
+    """What is left of `rows` once each of `world` ranks has had `done` batches."""
+    runs = [run_of(len(rows), size, Share(rank, world), policy) for rank in range(world)]
+    left = [rows[index] for run in runs for index in run[done * size :]]
+    return [*left, *rows[runs[-1].stop :]]
+
+
+def batches(
+    rows: Sequence[Any], size: int, share: Share, policy: LastBatch
+) -> list[tuple[list[Any], int]]:
+    """This rank's batches, each with the number of filler rows at its end."""
+    run = run_of(len(rows), size, share, policy)
+    result = []
+    for index in range(batch_count(len(rows), size, share, policy)):
+        part = run[index * size : (index + 1) * size]
+        real = list(rows[part.start : part.stop])
+        missing = size - len(real) if policy is LastBatch.PAD else 0
+        result.append((real + filler(real or rows[-size:], missing), missing))
+    return result
+
+
+def uneven_notice(world: int) -> str:
+    return (
+        f"The {world} processes get unequal shares of this epoch under last_batch='keep'. If one "
+        "runs out of batches first, the others hang in DDP. Use last_batch='drop' or 'pad'."
+    )

@@ -1,0 +1,80 @@
+"""The format of `state_dict()`. docs/resuming.md describes it."""
+
+import copy
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shim.errors import StateError
+from shim.sampling.position import Position
+
+FORMAT = 1
+_POSITION = [field.name for field in dataclasses.fields(Position)]
+
+
+class Identity(NamedTuple):
+    """What must be the same for a position to mean the same rows."""
+
+    seed: int | None
+    dataset_length: int | None
+    batch_size: int | None
+    is_stream: bool
+
+
+def encode(identity: Identity, position: Position) -> dict[str, Any]:
+    state = {"format": FORMAT, **identity._asdict()}
+    state |= copy.deepcopy(
+        {name: getattr(position, name) for name in _POSITION if name != "stream"}
+    )
+    state["stream"] = position.stream
+    return state | {"checksum": _checksum(state)}
+
+
+def _checksum(state: Mapping[str, Any]) -> int:
+    ours = {name: state[name] for name in ("format", *Identity._fields, *_POSITION)}
+    if ours["stream"] is not None:
+        ours["stream"] = {**ours["stream"], "states": len(ours["stream"]["states"])}
+    return zlib.crc32(json.dumps(ours, sort_keys=True).encode())
+
+
+def decode(state: object, identity: Identity) -> Position:
+    """Check `state` in full, and return the position in it."""
+    if not isinstance(state, Mapping):
+        raise StateError(f"A loader state is a dict, but this is a {type(state).__name__}.")
+    version = state.get("format")
+    if type(version) is not int or version < 1:
+        raise StateError(
+            f"This is not a dataloader-shim loader state: its 'format' is {version!r}, where "
+            f"{FORMAT} was expected. Pass what loader.state_dict() returned."
+        )
+    if version > FORMAT:
+        raise StateError(
+            f"The state has format {version}, but this release reads format {FORMAT}. "
+            "Upgrade dataloader-shim."
+        )
+    if missing := [
+        name for name in (*Identity._fields, *_POSITION, "checksum") if name not in state
+    ]:
+        raise StateError(f"The state is damaged: it has {list(state)}, and lacks {missing}.")
+    for name, ours in identity._asdict().items():
+        require_equal(name, state[name], ours)
+    try:
+        checksum: object = _checksum(state)
+    except (TypeError, ValueError, KeyError):
+        checksum = "none, as a value has the wrong type"
+    if checksum != state["checksum"]:
+        raise StateError(
+            f"The state is damaged: it was saved with checksum {state['checksum']!r}, but its "
+            f"contents (epoch={state['epoch']!r}, batches={state['batches']!r}) give {checksum}."
+        )
+    return Position(**copy.deepcopy({name: state[name] for name in _POSITION}))
+
+
+def require_equal(name: str, saved: object, ours: object, why: str = "") -> None:
+    if type(saved) is not type(ours) or saved != ours:
+        raise StateError(
+            f"The state was saved with {name}={saved!r}, but this loader has {name}={ours!r}.{why} "
+            "Build the loader as it was, or call set_epoch to start at an epoch's beginning."
+        )

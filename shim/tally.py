@@ -1,0 +1,56 @@
+"""Counting one epoch into a loader's stats, and speaking up about rows that are left out."""
+
+import dataclasses
+import warnings
+
+from shim.engine.outcome import Outcome
+from shim.errors import BatchError
+from shim.stats import Stats
+
+
+@dataclasses.dataclass
+class Tally:
+    """Warnings wait for a delivery, so that one turned into an error never breaks the engine."""
+
+    stats: Stats
+    engine: str
+    batch_size: int | None
+    must_yield: bool  # An option, not the caller's own drop_last, is what drops rows.
+    drop_warning: str | None
+    warned: set[str]  # The loader's, so that nothing is said twice.
+    _pending: list[str] = dataclasses.field(default_factory=list)
+    _batches: int = 0
+    _dropped: int = 0
+
+    def drop(self, rows: int, of_any_rank: int | None = None) -> None:
+        self.stats.dropped_rows += rows
+        self._dropped += rows if of_any_rank is None else of_any_rank
+        if rows and self.drop_warning and self.drop_warning not in self.warned:
+            self.warned.add(self.drop_warning)
+            self.notify(f"for_training=True drops {rows} rows {self.drop_warning}")
+
+    def notify(self, text: str) -> None:
+        if text not in self.warned:
+            self.warned.add(text)
+            self._pending.append(text)
+
+    def deliver(self, outcome: Outcome) -> None:
+        self._batches += 1
+        self.stats.batches += 1
+        self.stats.rows += outcome.rows
+        self.stats.padded_rows += outcome.padded
+        if self._pending:
+            self._speak()
+
+    def finish(self) -> None:
+        if self._dropped and not self._batches and self.must_yield:
+            raise BatchError(
+                f"The epoch would be empty: its {self._dropped} rows do not fill a batch of "
+                f"{self.batch_size}, and a short batch is dropped. Use a smaller batch, or "
+                "last_batch='keep' or 'pad'."
+            )
+        self._speak()
+
+    def _speak(self) -> None:
+        while self._pending:
+            warnings.warn(self._pending.pop(0), stacklevel=4)

@@ -1,0 +1,100 @@
+"""partition=True on two real ranks."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import data
+
+import shim
+from tests.support import Noisy, Stream, checks_in, flat, gathered, make, on_two_ranks
+
+
+def train(loader):
+    """A DDP loop, which hangs if the ranks disagree on the number of steps. Return the rows."""
+    model, seen = DistributedDataParallel(torch.nn.Linear(1, 1)), []
+    for batch in loader:
+        rows, mask = batch if isinstance(batch, list) else (batch, torch.ones_like(batch).bool())
+        model(rows.float()[:, None]).sum().backward()
+        seen += rows[mask].tolist()
+    return seen
+
+
+def check_rank_and_size_come_from_torch_distributed(folder):
+    for dataset, shuffle in ((range(11), True), (Stream(11), None)):
+        for workers in (0, 2):
+            options = {"partition": True, "seed": 0, "last_batch": "pad"}
+            loader = make(dataset, 2, shuffle, num_workers=workers, options=options)
+            for _ in range(2):
+                first, second = gathered(train(loader))
+                assert sorted(first + second) == list(range(11))
+
+
+def check_draws_differ_between_ranks(folder):
+    first, second = gathered(torch.cat(list(make(Noisy(4), 2, options={"seed": 0}))))
+    assert len(torch.cat([first, second])[:, 1:].unique()) == 24
+
+
+def check_different_seeds_are_an_error(folder):
+    loader = make(range(40), 2, True, options={"partition": True, "seed": dist.get_rank()})
+    try:
+        list(loader)
+        message = ""
+    except shim.OptionsError as error:
+        message = str(error)
+    assert "shuffled this epoch differently" in "".join(gathered(message))
+
+
+class Own(data.IterableDataset):
+    """Each rank has rows of its own, and does not say so."""
+
+    def __init__(self, *lengths):
+        self.rows = range(100 * dist.get_rank(), 100 * dist.get_rank() + lengths[dist.get_rank()])
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def check_unequal_streams_agree_on_the_end(folder):
+    for workers in (0, 1):
+        for policy, lengths, expected in [
+            ("pad", (3, 9), (3, 9)),
+            ("pad", (5, 0), (5, 0)),
+            ("drop", (5, 9), (4, 4)),
+        ]:
+            options = {"partition": True, "last_batch": policy}
+            loader = make(Own(*lengths), 2, num_workers=workers, options=options)
+            with pytest.warns(UserWarning, match="taken to be sharded|left unread"):
+                rows = [train(loader), train(loader)]
+            assert rows == [list(Own(*expected).rows)] * 2
+
+
+def check_unequal_streams_under_keep_are_whole_and_warned_about(folder):
+    stream = Own(3, 9)
+    stream.rank, stream.world_size = dist.get_rank(), 2
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert flat(make(stream, 2, options={"partition": True})) == list(stream.rows)
+    assert ["'drop' or 'pad'" in str(each.message) for each in caught] == [True]
+
+
+def check_rank_0s_state_resumes_every_rank(folder):
+    for dataset, shuffle in ((range(21), True), (Stream(21), None), (Own(9, 13), None)):
+        options = {"partition": True, "seed": 0, "last_batch": "pad"}
+        first, second = (make(dataset, 2, shuffle, options=options) for _ in range(2))
+        iterator = iter(first)
+        next(iterator), next(iterator)
+        second.load_state_dict(gathered(first.state_dict())[0])
+        assert train(second) == train(iterator)
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return on_two_ranks(tmp_path_factory.mktemp("ranks"), __name__)
+
+
+@pytest.mark.parametrize("name", checks_in(globals()))
+def test_on_two_ranks(failures, name):
+    assert failures[name] == "", failures[name]

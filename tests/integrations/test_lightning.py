@@ -1,0 +1,160 @@
+"""Lightning. Each check runs on one rank here, and on two under torchrun."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+import shim
+from tests.support import Noisy, Stream, checks_in, gathered, on_two_ranks
+
+L = pytest.importorskip("lightning.pytorch")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+def module_for(build, **fields):
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+            self.seen, self.validated = [], []
+
+        def training_step(self, batch, index):
+            self.seen.append(
+                [part.tolist() for part in batch] if type(batch) is list else batch.tolist()
+            )
+            return self.weight.sum()
+
+        def validation_step(self, batch, index):
+            self.validated += batch.tolist()
+
+        def predict_step(self, batch, index):
+            return batch
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+        @shim.to_device_dataloader(**fields)
+        def train_dataloader(self):
+            return build()
+
+        @shim.to_device_dataloader(device_iterations=2, for_training=False)
+        def val_dataloader(self):
+            return DataLoader(range(10), batch_size=2)
+
+        predict_dataloader = val_dataloader
+
+    return Module()
+
+
+def trainer_for(folder, **arguments):
+    world = len(gathered(None))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    defaults = {"max_epochs": 2, "enable_checkpointing": "callbacks" in arguments, **quiet}
+    strategy = "ddp" if world > 1 else "auto"
+    return L.Trainer(
+        accelerator="cpu",
+        devices=world,
+        strategy=strategy,
+        default_root_dir=folder,
+        **defaults | arguments,
+    )
+
+
+def everyones(rows):
+    return sorted(itertools.chain(*gathered(list(rows))))
+
+
+def check_rebuilds_keep_the_options_and_shard_once(folder):
+    fields = {"seed": 0, "for_training": True, "partition": True, "device_iterations": 2}
+    module = module_for(lambda: DataLoader(range(26), batch_size=2, shuffle=True), **fields)
+    trainer = trainer_for(folder, num_sanity_val_steps=0)
+    trainer.fit(module)
+    half = len(module.seen) // 2
+    assert {len(batch) for batch in module.seen} == {4}
+    assert len(set(everyones(itertools.chain(*module.seen[:half])))) == 24
+    assert module.seen[:half] != module.seen[half:]
+    assert trainer.train_dataloader.stats.batches == 2 * half
+    assert everyones(module.validated) == sorted([*range(10)] * 2)
+
+    predictions = trainer.predict(module)
+    assert len(predictions[0]) == 4
+    assert everyones(torch.cat(predictions).tolist()) == list(range(10))
+    assert trainer.predict_dataloaders.stats.batches == len(predictions)
+
+
+class Unsized(data.IterableDataset):
+    def __iter__(self):
+        return iter(Stream(32, Noisy(32).__getitem__))
+
+
+LOADERS = {
+    "map": lambda: DataLoader(Noisy(32), batch_size=4, shuffle=True, num_workers=2),
+    "stream": lambda: DataLoader(Unsized(), batch_size=4),
+    "combined": lambda: L.utilities.CombinedLoader(
+        [
+            DataLoader(Noisy(32), batch_size=4, shuffle=True),
+            DataLoader(Noisy(40), batch_size=4, shuffle=True),
+        ],
+        "min_size",
+    ),
+}
+
+
+def check_a_checkpoint_resumes_with_the_unbroken_runs_batches(folder):
+    for name, build in LOADERS.items():
+        saving = L.callbacks.ModelCheckpoint(
+            folder / name, "{step}", every_n_train_steps=1, save_top_k=-1
+        )
+        whole = module_for(build, seed=0, partition=True)
+        trainer_for(folder, max_epochs=3, limit_val_batches=0, callbacks=[saving]).fit(whole)
+        per_epoch = len(whole.seen) // 3
+        assert len({str(batch) for batch in whole.seen}) == 3 * per_epoch
+        for step in (3, per_epoch - 1, per_epoch + 1):
+            module = module_for(build, seed=0, partition=True)
+            trainer = trainer_for(folder, max_epochs=3, limit_val_batches=0)
+            trainer.fit(module, ckpt_path=folder / name / f"step={step}.ckpt")
+            assert module.seen == whole.seen[step:], (name, step)
+
+
+def check_a_checkpoint_at_an_epochs_end_resumes_with_the_next(folder):
+    for name in ("map", "stream"):
+        saving = L.callbacks.ModelCheckpoint(folder / name, "{epoch}", save_top_k=-1)
+        whole, module = (module_for(LOADERS[name], seed=0, partition=True) for _ in range(2))
+        trainer_for(folder, max_epochs=3, callbacks=[saving]).fit(whole)
+        trainer_for(folder, max_epochs=3).fit(module, ckpt_path=folder / name / "epoch=0.ckpt")
+        assert module.seen == whole.seen[len(whole.seen) // 3 :], name
+
+
+def check_seed_everything_still_seeds_the_workers(folder):
+    runs, environment = [], dict(os.environ)
+    try:
+        for disabled in ("1", "0"):
+            os.environ["SHIM_DISABLE"] = disabled
+            L.seed_everything(3, workers=True)
+            module, trainer = module_for(LOADERS["map"]), trainer_for(folder, limit_val_batches=0)
+            trainer.fit(module)
+            runs.append(module.seen)
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
+    assert runs[0] == runs[1]
+    assert trainer.train_dataloader.stats.batches == len(runs[1])
+
+
+@pytest.mark.parametrize("name", checks_in(globals()))
+def test_on_one_rank(name, tmp_path):
+    globals()[name](tmp_path)
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    return on_two_ranks(tmp_path_factory.mktemp("ranks"), __name__)
+
+
+@pytest.mark.parametrize("name", checks_in(globals()))
+def test_on_two_ranks(failures, name):
+    assert failures[name] == "", failures[name]

@@ -1,0 +1,40 @@
+import dataclasses
+import re
+
+import pytest
+
+import shim
+from tests.support import ROOT, run_script, torchrun
+
+EXAMPLES = ROOT / "docs/examples"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PRINTS = {
+    "with_hf_trainer.py": "30 predictions",
+    "with_accelerate.py": "40 distinct rows",
+    "with_lightning.py": "128 rows",
+    "with_torchrun.py": "11 rows on 2 ranks",
+}
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_each_example_runs(name, tmp_path):
+    if "torchrun" in name:
+        output = torchrun(tmp_path, EXAMPLES / name)
+    else:
+        output = run_script(tmp_path, (EXAMPLES / name).read_text(), CUDA_VISIBLE_DEVICES="").stdout
+    assert PRINTS[name] in output
+
+
+def test_every_option_and_public_name_is_documented():
+    text = "".join(page.read_text() for page in PAGES)
+    names = [*shim.__all__, *(field.name for field in dataclasses.fields(shim.Options))]
+    assert [name for name in names if not re.search(rf"`[^`\n]*\b{name}\b", text)] == []
+
+
+def test_every_link_leads_somewhere():
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    ]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,29 @@
+"""What torchrun runs for `on_two_ranks`. One launch serves many checks, since starting is slow."""
+
+import datetime
+import importlib
+import json
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+
+from tests.support import checks_in
+
+if __name__ == "__main__":
+    module = importlib.import_module(sys.argv[1])
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=40))
+    failures = {}
+    for name in checks_in(vars(module)):
+        folder = Path(name).absolute()
+        folder.mkdir(exist_ok=True)
+        try:
+            getattr(module, name)(folder)
+            failures[name] = ""
+        except BaseException:
+            failures[name] = traceback.format_exc()
+    Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(failures))
+    dist.barrier()
+    dist.destroy_process_group()
