@@ -148,6 +148,8 @@ def _route_tensors(table: dict[Any, Any], stack: Stack) -> None:
         first = batch[0]
         if type(first) is torch.Tensor and is_plain(first):
             return stack(batch)
+        if is_plain(first):  # A subclass. In a worker, torch would put it in /dev/shm.
+            return torch.stack(batch)
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
 
     # An entry that the user registered stays. One of ours is replaced.

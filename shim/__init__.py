@@ -6,7 +6,7 @@ The names in `__all__` are public. Every submodule is private.
 from shim.adopting import adopt
 from shim.errors import OptionsError, ShimError
 from shim.loader import DeviceDataLoader
-from shim.options import DataLoaderMode, LastBatch, Options
+from shim.options import DataLoaderMode, LastBatch, OnError, Options
 from shim.sampling.seeds import WorkerInit
 from shim.scope import to_device_dataloader
 
@@ -14,6 +14,7 @@ __all__ = [
     "DataLoaderMode",
     "DeviceDataLoader",
     "LastBatch",
+    "OnError",
     "Options",
     "OptionsError",
     "ShimError",

@@ -14,7 +14,7 @@ from shim.options import Options, Settings
 from shim.patches import accelerate, torch_data
 from shim.report import Entry, Record
 from shim.runtime import Runtime
-from shim.sampling import samplers
+from shim.sampling import epochs, partition, samplers
 from shim.sampling.epochs import Ledger
 from shim.sites import construction_site
 
@@ -114,7 +114,16 @@ def _built(loader: Any) -> None:
         request.then(runtime)
     # One helper often builds both the training and the evaluation loader.
     place = (runtime.site, request.name, samplers.is_sequential(torch_data.index_sampler(loader)))
-    runtime.clock.join(request.ledger, request.ledger.keys(place, loader.dataset))
+    sharders = list(
+        filter(partition.declared_share, epochs.listeners(torch_data.index_sampler(loader), None))
+    )
+    if sharders and runtime.options.seed is not None:
+        runtime.clock.listen(sharders)
+    # One rank's look at the dataset must not put it an epoch ahead of the others.
+    is_sharded = bool(sharders) or runtime.options.partition
+    runtime.clock.join(
+        request.ledger, request.ledger.keys(place, None if is_sharded else loader.dataset)
+    )
     for record in request.records:
         record.add(Entry(request.name, runtime.site, runtime.stats), loader, place)
 

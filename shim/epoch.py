@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shim.engine import ranks
+from shim.engine.crew import Shift
 from shim.engine.dispatch import Pace, WorkerSource
 from shim.engine.inline import InlineSource
 from shim.engine.outcome import Kind, Source
@@ -17,7 +18,7 @@ from shim.engine.regroup import RegroupedSource, ReplayedSource
 from shim.engine.streams import StreamBook
 from shim.engine.worker import Contract, EpochStart
 from shim.layout import Layout
-from shim.options import DataLoaderMode, LastBatch
+from shim.options import DataLoaderMode, LastBatch, OnError
 from shim.patches import accelerate, torch_data
 from shim.resources import Resources
 from shim.sampling import generators, partition, plan
@@ -45,11 +46,13 @@ class Epoch:
         self._loader, self._layout, self._start = loader, layout, start
         self._memory, self._tally = memory, tally
         seed = layout.options.seed
-        if seed is None and layout.is_stream and layout.own_share and layout.own_share.world > 1:
+        if seed is None and layout.stream_is_partitioned:
             seed = 0  # Ranks can only deal a stream out if they all draw the same one.
         self.seed: EpochSeed | None = None
         if seed is not None:
             self.seed = EpochSeed(seed, start.epoch, layout.process.rank, len(start.earlier))
+            if layout.stream_is_read_by_all or (layout.host and layout.host.shuffler):
+                _order_check(layout, memory.site, start.epoch)([hex(seed)])
         self.order: OrderDraws | None = None
         self._jobs: Iterator[Job] | None = None
         if layout.is_stream:
@@ -126,7 +129,8 @@ class Epoch:
                 loader.persistent_workers,
             )
             start = EpochStart(self.seed, announce, list(book.states))
-            reading = WorkerSource(resources.roster, contract, start, jobs, self._pace())
+            shift = Shift(start, layout.options.max_restarts, self._tally.restart)
+            reading = WorkerSource(resources.roster, contract, shift, jobs, self._pace())
         else:
             producer = producer_for(recipe, self.seed, None, book.states[0])
             reading = InlineSource(producer, jobs, resources.pool)
@@ -136,7 +140,7 @@ class Epoch:
             source = RegroupedSource(
                 source, StreamReader(recipe, self.seed), book, recipe.batch_size
             )
-        if recipe.partitioned:
+        if layout.stream_is_partitioned:
             decide = functools.partial(
                 _decide, layout, reading, book, mark, self._memory, self._tally
             )
@@ -144,7 +148,7 @@ class Epoch:
                 source, decide, recipe.last_batch, recipe.mask_key, self._tally
             )
         if layout.is_stream and mark is None and self._start.batches:
-            source = ReplayedSource(source, self._start.batches)
+            source = ReplayedSource(source, self._start, self._tally)
         return source
 
     def _pace(self) -> Pace:
@@ -163,11 +167,12 @@ class Epoch:
             layout.is_stream,
             layout.batched,
             options.mask_key if layout.last_batch is LastBatch.PAD else None,
-            size or 1,
             layout.last_batch,
+            options.max_skipped if options.on_error is OnError.SKIP else None,
+            layout.share.world > 1,
+            size or 1,
             (options.rebatched_worker_size or size) if regroups else None,
-            layout.is_stream and layout.own_share is not None and layout.own_share.world > 1,
-            accelerate.is_stream_shard(layout.dataset),
+            layout.stream_is_read_by_all,
         )
 
 

@@ -34,10 +34,12 @@ class BatchIterator:
         self._progress, self._length, self._is_stream = progress, length, layout.is_stream
         options = layout.options
         self._transform = options.device_transform
-        self._ahead = options.prefetch if placer.overlaps else 0
+        # How early a batch is ready is a matter of timing, which must not order unseeded draws.
+        may_run_early = seed is not None or self._transform is None
+        self._ahead = options.prefetch if placer.overlaps and may_run_early else 0
         self._staged: deque[Outcome] = deque()
         self._sent = progress.start.batches
-        self._finished = self._closed = False
+        self._finished = self._closed = self._is_handing_over = False
         self._random: RandomState | None = None
         if seed is not None and self._transform is not None:
             held = generators.held_by(self._transform, "device_transform")
@@ -60,21 +62,26 @@ class BatchIterator:
     def __next__(self) -> Any:
         if self._finished:
             raise StopIteration
-        if self._closed:
-            raise LoadingError(
-                "The loader was closed in the middle of this epoch. Start a new loop."
-            )
+        if self._closed or self._is_handing_over:
+            what = "The loader was closed" if self._closed else "A batch was lost to an interrupt"
+            raise LoadingError(f"{what} in the middle of this epoch. Start a new loop.")
         tally, self._progress.was_read = self._tally, True
         started = time.perf_counter()
         try:
-            outcome = self._next_outcome()
+            while (outcome := self._next_outcome()).kind is Kind.EMPTY:
+                self._is_handing_over = False
         except StopIteration as error:
+            self._is_handing_over = False
             raise LoadingError(
                 "The dataset, collate_fn or device_transform raised StopIteration, which would "
                 "have cut the epoch short. Look for a bare next() in the traceback above."
             ) from error
+        except Exception:
+            self._is_handing_over = False
+            raise
         finally:
             tally.stats.wait_seconds += time.perf_counter() - started
+        self._is_handing_over = False
         if outcome.kind is Kind.BATCH:
             tally.deliver(outcome)
             return outcome.value
@@ -84,19 +91,27 @@ class BatchIterator:
         raise StopIteration
 
     def _next_outcome(self) -> Outcome:
-        outcome = self._staged.popleft() if self._staged else self._send(self._source.take())
-        if outcome.kind is Kind.END:
-            return outcome
-        self._progress.advance(None if self._is_stream else outcome.job, outcome.mark)
-        self._source.delivered()
+        is_staged = bool(self._staged)
+        outcome = self._staged.popleft() if is_staged else self._source.take()
+        self._is_handing_over = True
+        outcome = outcome if is_staged else self._send(outcome)
+        if outcome.kind is not Kind.END:
+            self._progress.advance(
+                None if self._is_stream else outcome.job, outcome.mark, outcome.fingerprint
+            )
+            self._source.delivered()
+        if outcome.skipped:
+            self._tally.skip(outcome.skipped)
         if outcome.kind is Kind.ERROR:
             try:
+                self._tally.speak()
                 raise outcome.value
             finally:
                 outcome.value = None  # Or the traceback's cycle would keep the workers alive.
-        outcome.value = self._placer.receive(outcome.value)
-        if self._ahead:
-            self._stage()
+        if outcome.kind is Kind.BATCH:
+            outcome.value = self._placer.receive(outcome.value)
+            if self._ahead:
+                self._stage()
         return outcome
 
     def _stage(self) -> None:

@@ -39,6 +39,8 @@ class Layout:
             given = partition.declared_share(dataset)
         elif host and is_stream:
             given = process
+        if given is not None and given.world == 1:
+            given = None  # Such attributes are often just left at their defaults.
         return cls(
             options,
             dataset,
@@ -74,6 +76,21 @@ class Layout:
         """Whether the dataset says so. One that does not may still show it by its first rows."""
         declared = partition.declared_share(self.dataset)
         return declared == self.process or datasets.is_split_by_node(self.dataset)
+
+    @property
+    def stream_is_partitioned(self) -> bool:
+        return self.is_stream and self.own_share is not None and self.own_share.world > 1
+
+    @property
+    def stream_is_read_by_all(self) -> bool:
+        """Whether each rank may be reading the same rows, so that all must draw alike."""
+        is_ours_to_deal = self.stream_is_partitioned and not self.stream_shards_itself
+        return is_ours_to_deal or accelerate.is_stream_shard(self.dataset)
+
+    @property
+    def rank(self) -> int:
+        """Whose position this is. A stream may shard itself without our knowing."""
+        return self.process.rank if self.is_stream else self.share.rank
 
     def deal(self) -> dealing.Deal:
         return dealing.Deal(

@@ -27,6 +27,13 @@ class LastBatch(_Choice):
     PAD = "pad"
 
 
+class OnError(_Choice):
+    """What happens when a sample raises."""
+
+    RAISE = "raise"
+    SKIP = "skip"
+
+
 class DataLoaderMode(_Choice):
     """Where batches are made."""
 
@@ -63,6 +70,9 @@ class Options:
     prefetch: int = 2
     max_buffer_bytes: int | None = None
     device_transform: Callable[[Any], Any] | None = None
+    max_restarts: int = 3
+    on_error: OnError = OnError.RAISE
+    max_skipped: int = 100
     strict: bool = False
 
     def __init__(self, **fields: Any) -> None:
@@ -203,6 +213,9 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "prefetch": _not_negative,
     "max_buffer_bytes": _positive,
     "device_transform": _function,
+    "max_restarts": _not_negative,
+    "on_error": _one_of("a way to handle errors", OnError),
+    "max_skipped": _not_negative,
     "strict": flag,
 }
 

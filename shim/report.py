@@ -25,6 +25,7 @@ class Entry:
         stats = self.stats
         counts = [f"{stats.batches:,} batches", f"{stats.rows:,} rows"]
         extras = {"dropped": stats.dropped_rows, "padded": stats.padded_rows}
+        extras |= {"skipped": len(stats.skipped), "restarts": stats.restarts}
         counts += [f"{count:,} {label}" for label, count in extras.items() if count]
         return f"{heading}: {stats.path}; {', '.join(counts)}; waited {stats.wait_seconds:.2f} s"
 

@@ -1,5 +1,6 @@
 """The state that a loader gains when it is taken over: its epochs, position and resources."""
 
+import copy
 import dataclasses
 import functools
 import weakref
@@ -46,7 +47,7 @@ class Runtime:
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"stats": dataclasses.replace(self.stats), "clock": self.clock.detached()}
+        own = {"stats": copy.deepcopy(self.stats), "clock": self.clock.detached()}
         left_behind = dict.fromkeys(["host", "_progress", "_resources", "_iterators"])
         return vars(self) | own | left_behind | {"_memory": Memory(self.site)}
 
@@ -202,18 +203,26 @@ class Runtime:
             )
         engine = {0: "inline", 1: "1 worker"}.get(loader.num_workers)
         engine = engine or f"{loader.num_workers} workers"
-        return Tally(self.stats, engine, layout.batch_size, must_yield, warning, self._warned)
+        return Tally(
+            self.stats,
+            engine,
+            layout.batch_size,
+            must_yield,
+            warning,
+            self._warned,
+            options.max_skipped,
+        )
 
 
 def _epoch_start(epoch: int, layout: Layout, told: list[int | None]) -> Position:
-    rank, world = layout.share
-    presharded = layout.given_share is not None and world > 1
+    rank, world = layout.rank, layout.share.world
+    presharded = layout.given_share is not None
     return Position(epoch, world_size=world, rank=rank, presharded=presharded, told=told)
 
 
 def _fitted(position: Position, layout: Layout, workers: int) -> Position:
     """Return `position` as this process sees it, or raise if it cannot go on from there."""
-    share = layout.share
+    share = layout.share._replace(rank=layout.rank)
     if not position.is_mid_epoch:
         return position
     if layout.is_stream:

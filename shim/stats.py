@@ -1,6 +1,7 @@
 """What a loader has done so far."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -11,6 +12,8 @@ class Stats:
     rows: int = 0  # Real rows: padding is counted in padded_rows alone.
     dropped_rows: int = 0
     padded_rows: int = 0
+    skipped: list[Any] = field(default_factory=list)  # The indices of samples that raised.
+    restarts: int = 0
     wait_seconds: float = 0.0
     path: str = "not started"
 

@@ -4,7 +4,8 @@ import dataclasses
 import warnings
 
 from shim.engine.outcome import Outcome
-from shim.errors import BatchError
+from shim.engine.skipping import Skipped
+from shim.errors import BatchError, LoadingError
 from shim.stats import Stats
 
 
@@ -18,6 +19,8 @@ class Tally:
     must_yield: bool  # An option, not the caller's own drop_last, is what drops rows.
     drop_warning: str | None
     warned: set[str]  # The loader's, so that nothing is said twice.
+    max_skipped: int
+    _skipped: int = 0
     _pending: list[str] = dataclasses.field(default_factory=list)
     _batches: int = 0
     _dropped: int = 0
@@ -34,13 +37,33 @@ class Tally:
             self.warned.add(text)
             self._pending.append(text)
 
+    def restart(self, story: str) -> None:
+        self.stats.restarts += 1
+        self._pending.append(story)
+
+    def skip(self, skipped: list[Skipped]) -> None:
+        for index, cause in skipped:
+            if self._skipped == self.max_skipped:
+                raise LoadingError(
+                    f"More than max_skipped={self.max_skipped} samples have raised in this epoch. "
+                    f"The next, at index {index!r}, raised {cause}. Mend the data, or raise "
+                    "max_skipped."
+                )
+            if not self.stats.skipped:
+                self.notify(
+                    f"The sample at index {index!r} was skipped, as it raised {cause}. "
+                    "loader.stats.skipped lists it, and any others."
+                )
+            self._skipped += 1
+            self.stats.skipped.append(index)
+
     def deliver(self, outcome: Outcome) -> None:
         self._batches += 1
         self.stats.batches += 1
         self.stats.rows += outcome.rows
         self.stats.padded_rows += outcome.padded
         if self._pending:
-            self._speak()
+            self.speak()
 
     def finish(self) -> None:
         if self._dropped and not self._batches and self.must_yield:
@@ -49,8 +72,8 @@ class Tally:
                 f"{self.batch_size}, and a short batch is dropped. Use a smaller batch, or "
                 "last_batch='keep' or 'pad'."
             )
-        self._speak()
+        self.speak()
 
-    def _speak(self) -> None:
+    def speak(self) -> None:
         while self._pending:
             warnings.warn(self._pending.pop(0), stacklevel=4)

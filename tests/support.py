@@ -23,6 +23,7 @@ import shim
 
 ROOT = Path(__file__).parent.parent
 Pair = namedtuple("Pair", "left right")
+START_METHODS = ["fork", "forkserver"]
 
 
 def make(dataset, *args, options=None, **arguments):

@@ -53,5 +53,5 @@ def test_the_demo_runs_from_the_installed_wheel_with_equal_losses(wheel, tmp_pat
 def test_the_public_names():
     assert set(shim.__all__) == {
         *("to_device_dataloader", "adopt", "DeviceDataLoader", "Options", "WorkerInit"),
-        *("DataLoaderMode", "LastBatch", "OptionsError", "ShimError"),
+        *("DataLoaderMode", "LastBatch", "OnError", "OptionsError", "ShimError"),
     }

@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import pickle
 import random
+import time
 import warnings
 
 import numpy as np
@@ -331,3 +332,56 @@ def test_states_of_format_1_still_load(name):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "The sampler")
         assert flat(loader) == stored["rest"]
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_later_epochs_of_a_resumed_hugging_face_stream_are_whole(workers):
+    datasets = pytest.importorskip("datasets")
+    first, second = (
+        make(datasets.Dataset.from_dict({"row": range(20)}).to_iterable_dataset(), 4, **workers)
+        for _ in range(2)
+    )
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    assert [len(list(second)) for _ in range(3)] == [2, 5, 5]
+
+
+class Offset(data.IterableDataset):
+    def __init__(self, first=0):
+        self.first, self.start, self.at = first, 0, 0
+
+    def __iter__(self):
+        start, self.start = self.start, 0
+        for self.at in range(start + 1, 11):
+            yield self.first + self.at - 1
+
+    def state_dict(self):
+        return {"at": self.at, "first": self.first}
+
+    def load_state_dict(self, state):
+        self.start, self.first = state["at"], state["first"]
+
+
+def test_a_stream_saved_at_its_short_last_batch_starts_its_next_epoch_afresh():
+    first, second = make(Offset(), 4), make(Offset(), 4)
+    take(first, 3)
+    second.load_state_dict(first.state_dict())
+    assert flat(second) == list(range(10))
+
+
+def test_one_ranks_dataset_state_is_never_loaded_into_another(monkeypatch):
+    first = make(Offset(), 4)
+    take(first, 1)
+    state = first.state_dict()
+    monkeypatch.setenv("RANK", "1")
+    second = make(Offset(100), 4)
+    second.load_state_dict(state)
+    assert flat(second) == list(range(104, 110))
+
+
+def test_a_stream_that_does_not_repeat_itself_gets_a_warning():
+    first, second = (make(Stream(9, lambda i: time.time()), 3, num_workers=1) for _ in range(2))
+    take(first, 2)
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="has not repeated the rows"):
+        list(second)

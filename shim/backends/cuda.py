@@ -8,12 +8,13 @@ We cannot do that for tensors inside an object that we do not walk. After meetin
 stream waits for the caller's before each copy, which is as safe and overlaps less.
 """
 
+import contextlib
 import numbers
 import os
 import sys
+import threading
 import warnings
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,8 +42,12 @@ class CudaPageLock:
             return
         # CUDA keeps an error for each host thread, and would raise it from the caller's next
         # kernel. In a thread of its own it is harmless.
-        with ThreadPoolExecutor(1) as thread:
-            code = thread.submit(self._register, address, size).result()
+        codes = [-1]
+        thread = threading.Thread(target=lambda: codes.append(self._register(address, size)))
+        with contextlib.suppress(RuntimeError):  # No thread can start once Python is exiting.
+            thread.start()
+            thread.join()
+        code = codes[-1]
         if code == 0:
             self._locked.add(address)
             return

@@ -1,5 +1,6 @@
 """Moving the tensors of a nested batch, and the objects that know how to move themselves."""
 
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,9 @@ from shim.batches.walk import map_leaves
 
 def moves_itself(node: object) -> bool:
     """True for tensors too. An object's own `to` may know better, as PackedSequence's does."""
-    return callable(getattr(type(node), "to", None))
+    # BatchEncoding and its like are plain mappings, which are quicker to walk than to ask.
+    is_encoding = isinstance(node, UserDict) and type(node).__module__.startswith("transformers.")
+    return callable(getattr(type(node), "to", None)) and not is_encoding
 
 
 def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:

@@ -1,6 +1,7 @@
 """Filling a short batch, and the mask that tells real rows from filler."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,9 +16,22 @@ def filler(rows: Iterable[Any], count: int) -> list[Any]:
     return list(itertools.islice(itertools.cycle(rows), count))
 
 
-def with_mask(batch: Any, key: str, rows: int, padded: int) -> Any:
-    """Return `batch` with a bool mask that is True for its first `rows` rows."""
-    mask = torch.arange(rows + padded) < rows
+def mask_for(rows: int, padded: int, given: list[Any] | None, samples: Any) -> torch.Tensor:
+    """True for real rows. They were first in `given`, but collate_fn may have sorted `samples`."""
+    if (
+        given is None
+        or len(given) != rows + padded
+        or sorted(map(id, given)) != sorted(map(id, samples))
+    ):
+        return torch.arange(rows + padded) < rows
+    real, flags = Counter(map(id, given[:rows])), []
+    for sample in samples:
+        flags.append(real[id(sample)] > 0)
+        real[id(sample)] -= 1
+    return torch.tensor(flags)
+
+
+def with_mask(batch: Any, key: str, mask: torch.Tensor) -> Any:
     if isinstance(batch, Mapping):
         if key in batch:
             raise BatchError(

@@ -10,6 +10,8 @@ from shim.errors import BatchError
 
 # Far deeper than any real batch, and far short of Python's recursion limit.
 MAX_DEPTH = 64
+_PLAIN = (dict, list, tuple)
+_ENDS = 4
 
 
 def map_leaves(
@@ -22,10 +24,7 @@ def map_leaves(
     if is_leaf(node):
         return function(node)
     if depth > MAX_DEPTH:
-        raise BatchError(
-            f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep, at a "
-            f"{type(node).__name__}. Return a flatter batch from the dataset or collate_fn."
-        )
+        raise _too_deep(node)
 
     # This must not call itself: such a cycle would hold device memory until the next collection.
     def visit(child: Any) -> Any:
@@ -43,6 +42,28 @@ def map_leaves(
                 object.__setattr__(clone, field.name, visit(getattr(node, field.name)))
         return clone
     return function(node)
+
+
+def check_depth(node: Any, depths: dict[int, int] | None = None, depth: int = 0) -> None:
+    """Raise if dicts, lists and tuples are nested too deeply. Only a long one's ends are read."""
+    if depth > MAX_DEPTH:
+        raise _too_deep(node)
+    if not isinstance(node, _PLAIN):
+        return
+    items = list(node.values()) if isinstance(node, dict) else node
+    for item in items if len(items) <= 2 * _ENDS else [*items[:_ENDS], *items[-_ENDS:]]:
+        if isinstance(item, _PLAIN):
+            depths = {} if depths is None else depths
+            if depths.get(id(item), -1) < depth:
+                depths[id(item)] = depth
+                check_depth(item, depths, depth + 1)
+
+
+def _too_deep(node: Any) -> BatchError:
+    return BatchError(
+        f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep, at a "
+        f"{type(node).__name__}. Return a flatter batch from the dataset or collate_fn."
+    )
 
 
 def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:

@@ -48,8 +48,11 @@ class Arena:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (self.size, reduction.DupFd(self.fileno()))
+
+    def fileno(self) -> int:
         assert self._fd is not None
-        return _attach, (self.size, reduction.DupFd(self._fd))
+        return self._fd
 
     def view(self, offset: int, size: int) -> Bytes:
         """Return a new array that every array or tensor made from it keeps alive."""

@@ -1,4 +1,4 @@
-"""A loader's workers: sending them jobs and blocks, and collecting their replies.
+"""A loader's workers: sending them jobs, collecting their replies, and replacing the dead.
 
 See Note [Worker protocol] and Note [No deadlock].
 """
@@ -9,205 +9,230 @@ import os
 import selectors
 import sys
 from collections import deque
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from shim.engine import failures, parcel, process, wire, worker
-from shim.engine.outcome import Kind, Outcome
-from shim.engine.pool import Block, Pool
-from shim.errors import BufferLimitError, LoadingError
-from shim.sampling.plan import Job
+from shim.engine import failures, process, wire, worker
+from shim.engine.board import Board
+from shim.engine.outcome import Kind
+from shim.engine.process import WorkerProcess
+from shim.engine.producer import describe_job
+from shim.engine.tickets import Stores, Ticket
+from shim.engine.trail import Trail
+from shim.errors import LoadingError
+from shim.sampling.seeds import mix
 
-# An idle worker exits at once unless the user's own clean-up is slow. torch allows it as long.
-_IDLE_GRACE_SECONDS = 5.0
-_BUSY_GRACE_SECONDS = 0.25
 # poll, unlike epoll, has no kernel object that a fork would share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class Ticket:
-    """A job, from when it is drawn until its outcome is taken."""
+class Shift(NamedTuple):
+    """One epoch's terms."""
 
-    job: Job
-    worker: int
-    block: Block | None = None
-    outgrown: Block | None = None  # Holds part of the batch until the worker has moved it.
-    need: int = 0  # The size that the worker is waiting for.
-    reply: Any = None
-    error: BaseException | None = None
-    done: bool = False
-    abandoned: bool = False
+    start: worker.EpochStart
+    max_restarts: int
+    on_restart: Callable[[str], None]
+
+
+@dataclasses.dataclass(slots=True)
+class _Post:
+    """One worker's place, which outlasts the process."""
+
+    index: int
+    process: WorkerProcess | None = None
+    queue: deque[Ticket] = dataclasses.field(default_factory=deque)
+    trail: Trail = dataclasses.field(default_factory=Trail)
+    state: bytes | None = None  # What the trail starts from.
+    lost: str = ""  # Why there is no process.
 
 
 class Crew:
     """The workers start with the first epoch, and serve one epoch at a time."""
 
-    def __init__(self, contract: worker.Contract, context: Any, pool: Pool, lend_small: bool):
-        self.contract = contract
+    def __init__(self, contract: worker.Contract, context: Any, stores: Stores) -> None:
+        self.contract, self.stores = contract, stores
         self.stopped = False
-        self._context, self._pool, self._lend_small = context, pool, lend_small
+        self.is_waiting = False  # An interrupt at this point has left nothing half done.
+        self._context = context
         self._pid = os.getpid()
-        self._workers: list[process.WorkerProcess] = []
-        self._queues: list[deque[Ticket]] = [deque() for _ in range(contract.count)]
-        self._needy: list[Ticket] = []
+        self._posts = [_Post(index) for index in range(contract.count)]
         self._selector = _Selector()
-        self._block_size = 0
+        self._board = Board(contract.count)
+        self._replaced = self._deaths = 0
+        self._shift: Shift
 
-    def begin(self, start: worker.EpochStart) -> None:
-        if not self._workers:
-            for index in range(self.contract.count):
-                self._hire(index)
-        for index in range(self.contract.count):
-            self._send(index, wire.dumps((worker.EPOCH, start)))
+    def begin(self, shift: Shift) -> None:
+        self._shift, self._deaths = shift, 0
+        for post in self._posts:
+            if post.process is not None and not post.process.is_alive():
+                shift.on_restart(f"{self._bury(post)}. It has been restarted.")
+            if post.process is None:
+                self._hire(post, same_draws=not post.lost)
+            post.trail, post.state = Trail(), shift.start.states[post.index]
+            self._send(post, (worker.EPOCH, shift.start, None))
 
-    def _hire(self, index: int) -> None:
-        hired = process.WorkerProcess(self._context, self.contract, index, self._pool.arena)
-        self._workers.append(hired)
-        self._selector.register(hired.channel.socket, selectors.EVENT_READ, index)
+    def _hire(self, post: _Post, same_draws: bool) -> None:
+        contract = self.contract
+        if not same_draws:
+            # Unseeded, a successor with the same seed would repeat the dead worker's draws.
+            self._replaced += 1
+            base_seed = mix(contract.base_seed, "restart", self._replaced) >> 2
+            contract = dataclasses.replace(contract, base_seed=base_seed)
+        arena = self.stores.pool.arena
+        post.process = WorkerProcess(self._context, contract, post.index, arena, self._board)
+        self._selector.register(post.process.channel.socket, _READ, post)
 
     def submit(self, ticket: Ticket) -> None:
-        if self._block_size and not self._needy:
-            ticket.block = self._pool.acquire(self._block_size, ticket.worker)
+        post = self._posts[ticket.worker]
+        if post.trail.ended:
+            ticket.reply, ticket.done = (Kind.END, 0, 0, None, None, [wire.dumps(None)]), True
+            return
+        if post.process is None:
+            ticket.error, ticket.is_fatal, ticket.done = LoadingError(post.lost), True, True
+            return
+        self.stores.equip(ticket)
         try:
-            message = wire.dumps((worker.JOB, tuple(ticket.job), _extent(ticket.block)))
+            message = wire.dumps((worker.JOB, tuple(ticket.job), ticket.extent))
         except Exception as error:
             ticket.error = LoadingError(
                 f"The sampler's indices cannot be pickled, so no worker can get them: {error}"
             )
-            self._finish(ticket)
+            self.stores.finish(ticket)
             return
-        self._queues[ticket.worker].append(ticket)
-        self._send(ticket.worker, message)
+        post.queue.append(ticket)
+        self._send(post, message)
 
-    def _send(self, index: int, message: bytes) -> None:
-        channel = self._workers[index].channel
+    def _send(self, post: _Post, message: bytes | tuple[Any, ...]) -> None:
+        assert post.process is not None
+        channel = post.process.channel
         # A death shows when we read, after any replies that the worker had sent.
         with contextlib.suppress(ConnectionError):
-            channel.send(message)
+            channel.send(message if isinstance(message, bytes) else wire.dumps(message))
         if channel.unsent:
-            self._selector.modify(
-                channel.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, index
-            )
+            self._selector.modify(channel.socket, _READ | _WRITE, post)
 
     def pump(self, seconds: float, urgent: Ticket | None = None) -> None:
         """Exchange messages, waiting up to `seconds` for one. `urgent` must not wait for memory."""
-        if self._needy:
-            self._serve_needs(urgent)
+        if self.stores.needs:
+            self._answer_needs(urgent)
+        self.is_waiting = True
         events = self._selector.select(seconds)
+        self.is_waiting = False
         for key, mask in events:
-            channel = self._workers[key.data].channel
-            if mask & selectors.EVENT_WRITE:
-                with contextlib.suppress(ConnectionError):
-                    channel.flush()
-                if not channel.unsent:
-                    self._selector.modify(channel.socket, selectors.EVENT_READ, key.data)
-            try:
-                messages = channel.receive() if mask & selectors.EVENT_READ else []
-            except ConnectionError:
-                self._on_death(key.data)
-            else:
-                for message in messages:
-                    self._on_message(key.data, wire.loads(message))
-        if self._needy:
-            self._serve_needs(urgent)
+            self._exchange(key.data, mask)
+        if self.stores.needs:
+            self._answer_needs(urgent)
         if seconds and not events:
             # A dead worker's socket stays open if a process that it forked lives on.
-            for index, each in enumerate(self._workers):
-                if not each.is_alive():
-                    self._on_death(index)
+            for post in self._posts:
+                if post.process is not None and not post.process.is_alive():
+                    self._on_death(post)
 
-    def _on_message(self, index: int, message: tuple[Any, ...]) -> None:
-        queue = self._queues[index]
-        if message[0] == worker.NEED:
-            queue[0].need = message[1]
-            self._needy.append(queue[0])
-            return
-        ticket = queue.popleft()
-        if message[0] == worker.FAILED:
-            ticket.error = failures.revive(message[1])
-        else:
-            ticket.reply = message[1:]
-        self._finish(ticket)
-
-    def _finish(self, ticket: Ticket) -> None:
-        ticket.done = True
-        if ticket.abandoned or ticket.error is not None:
-            self._release(ticket)
-        elif ticket.outgrown is not None:
-            self._pool.release(ticket.outgrown)
-            ticket.outgrown = None
-
-    def _release(self, ticket: Ticket) -> None:
-        for block in (ticket.block, ticket.outgrown):
-            if block is not None:
-                self._pool.release(block)
-        ticket.block = ticket.outgrown = None
-
-    def _serve_needs(self, urgent: Ticket | None) -> None:
-        pool = self._pool
-        for ticket in list(self._needy):
-            block = pool.acquire(ticket.need, ticket.worker)
-            if block is not None:
-                self._block_size = max(self._block_size, ticket.need)
-            elif pool.limit is not None and ticket.need > pool.limit:
-                ticket.error = BufferLimitError(
-                    f"One batch takes {ticket.need:,} bytes, but max_buffer_bytes is "
-                    f"{pool.limit:,}. Raise max_buffer_bytes, or use a smaller batch."
-                )
-            elif ticket.need <= pool.capacity and not (ticket is urgent or ticket.abandoned):
-                continue  # The worker waits for a block, which is how prefetching slows down.
-            self._needy.remove(ticket)
-            ticket.outgrown, ticket.block = ticket.block, block
-            self._send(ticket.worker, wire.dumps((worker.BLOCK, _extent(block))))
-
-    def _on_death(self, index: int) -> None:
-        dead = self._workers[index]
-        process.end([dead], _BUSY_GRACE_SECONDS)
-        raise LoadingError(f"DataLoader worker {index} (pid {dead.pid}) {dead.cause_of_death()}.")
-
-    def open(self, ticket: Ticket) -> Outcome:
-        """Turn a finished ticket into its outcome."""
-        outcome = self._unpack(ticket)
-        outcome.job, outcome.worker = ticket.job, ticket.worker
-        return outcome
-
-    def _unpack(self, ticket: Ticket) -> Outcome:
-        if ticket.error is not None:
-            error, ticket.error = ticket.error, None
-            return Outcome(Kind.ERROR, error)
-        kind, rows, padded, facts, parts = ticket.reply
-        block, ticket.block = ticket.block, None
-        lend = block is not None and self._pool.can_lend(block.size)
-        memory = None if block is None else self._pool.lend(block)
+    def _exchange(self, post: _Post, mask: int) -> None:
+        assert post.process is not None
+        channel = post.process.channel
+        if mask & _WRITE:
+            with contextlib.suppress(ConnectionError):
+                channel.flush()
+            if not channel.unsent:
+                self._selector.modify(channel.socket, _READ, post)
         try:
-            value = parcel.unpack(parts, memory, lend, self._lend_small)
-        except Exception as error:
-            error.add_note("Raised while unpickling a batch from a DataLoader worker.")
-            return Outcome(Kind.ERROR, error)
-        return Outcome(Kind(kind), value, rows, padded, facts)
+            messages = channel.receive() if mask & _READ else []
+        except ConnectionError:
+            self._on_death(post)
+            return
+        for message in messages:
+            self._on_message(post, wire.loads(message))
 
-    def abandon(self, ticket: Ticket) -> None:
-        ticket.abandoned = True
-        if ticket.done:
-            self._release(ticket)
+    def _on_message(self, post: _Post, message: tuple[Any, ...]) -> None:
+        if message[0] == worker.NEED:
+            self.stores.needs[post.queue[0]] = message[1]
+            return
+        ticket = post.queue.popleft()
+        kind, facts = Kind.ERROR, None
+        if message[0] == worker.DONE:
+            ticket.reply = message[1:]
+            kind, facts = message[1], message[4]
+        else:
+            ticket.error, ticket.is_fatal = failures.revive(message[1]), message[0] == worker.BROKEN
+        if self.contract.recipe.is_stream and not ticket.abandoned:
+            post.trail.extend(ticket.job, Kind(kind), facts)
+        self.stores.finish(ticket)
+
+    def _answer_needs(self, urgent: Ticket | None) -> None:
+        for ticket in self.stores.answered(urgent):
+            self._send(self._posts[ticket.worker], (worker.BLOCK, ticket.extent))
+
+    def _on_death(self, post: _Post) -> None:
+        undone = [ticket for ticket in post.queue if not ticket.abandoned]
+        story, shift = self._bury(post), self._shift
+        self._deaths += 1
+        if post.trail.ended:
+            shift.on_restart(f"{story}. Its stream had already ended.")
+        elif self._deaths > shift.max_restarts:
+            post.lost = (
+                f"{story}. That is death {self._deaths} in this epoch, and max_restarts is "
+                f"{shift.max_restarts}. If it is always this sample, load it with num_workers=0."
+            )
+        else:
+            self._restart(post)
+            shift.on_restart(f"{story}. It has been restarted, and its batches are being redone.")
+        for ticket in undone:
+            ticket.error = None
+            self.submit(ticket)
+
+    def _bury(self, post: _Post) -> str:
+        """Clear up after a dead worker, and say what became of it."""
+        dead = post.process
+        assert dead is not None
+        self._selector.unregister(dead.channel.socket)
+        process.end([dead], process.BUSY_GRACE_SECONDS)
+        story = f"DataLoader worker {post.index} (pid {dead.pid}) {dead.cause_of_death()}"
+        post.process, post.lost = None, f"{story} while {self._activity(post)}"
+        while post.queue:
+            self.stores.take_back(post.queue.pop())
+        return post.lost
+
+    def _restart(self, post: _Post) -> None:
+        """See Note [Replaying a stream]."""
+        if post.trail.state is not None:
+            post.state, post.trail = post.trail.state, Trail()
+        replay = post.trail if self.contract.recipe.is_stream else None
+        self._hire(post, same_draws=replay is not None and post.state is None)
+        start = self._shift.start._replace(states=[post.state] * self.contract.count)
+        self._send(post, (worker.EPOCH, start, replay))
+
+    def _activity(self, post: _Post) -> str:
+        if not post.queue:
+            return self._board.activity(post.index, None, "a batch")
+        recipe, job = self.contract.recipe, post.queue[0].job
+        indices = job.indices if recipe.batched and not recipe.is_stream else None
+        return self._board.activity(post.index, indices, describe_job(recipe, job))
+
+    def explain_stall(self, index: int) -> str:
+        post = self._posts[index]
+        if post.process is None:
+            return post.lost
+        pid = post.process.pid
+        return (
+            f"Worker {index} (pid {pid}) is {self._activity(post)}. {self._board.stack(index, pid)}"
+        )
 
     def stop(self) -> None:
         if self.stopped or self._pid != os.getpid():
             return
         self.stopped = True
-        busy = any(self._queues)
-        process.end(self._workers, _BUSY_GRACE_SECONDS if busy else _IDLE_GRACE_SECONDS)
-        self._workers.clear()
+        busy = any(post.queue for post in self._posts)
+        processes = [post.process for post in self._posts if post.process is not None]
+        process.end(processes, process.BUSY_GRACE_SECONDS if busy else process.IDLE_GRACE_SECONDS)
         # Only now can nobody be writing to these blocks.
-        for queue in self._queues:
-            while queue:
-                self._release(queue.pop())
+        for post in self._posts:
+            post.process = None
+            while post.queue:
+                self.stores.take_back(post.queue.pop())
 
     def __del__(self) -> None:
-        # At exit, multiprocessing has already ended the workers, as it does all daemons.
-        if not sys.is_finalizing():
+        # At exit, the workers have been ended already.
+        if not sys.is_finalizing() and hasattr(self, "_board"):
             self.stop()
-
-
-def _extent(block: Block | None) -> worker.Extent | None:
-    return None if block is None else (block.offset, block.size)

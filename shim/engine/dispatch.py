@@ -4,20 +4,24 @@ import dataclasses
 import os
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from shim.engine.crew import Crew, Ticket
+from shim.engine.crew import Crew, Shift
 from shim.engine.outcome import Kind, Outcome
 from shim.engine.roster import Roster
 from shim.engine.streams import PROBE, StreamBook
-from shim.engine.worker import Contract, EpochStart
+from shim.engine.tickets import Ticket
+from shim.engine.worker import Contract
 from shim.errors import LoaderTimeoutError, LoadingError
 from shim.sampling.plan import Job
 
 # How long a wait lasts before the workers' health is checked.
 _CHECK_SECONDS = 0.5
+# With no timeout, a wait this long gets a warning. A first batch from a cold disk can take half.
+STALL_SECONDS = 60.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +45,11 @@ class WorkerSource:
         self,
         roster: Roster,
         contract: Contract,
-        start: EpochStart,
+        shift: Shift,
         jobs: Iterator[Job] | StreamBook,
         pace: Pace,
     ) -> None:
-        self._roster, self._contract, self._start = roster, contract, start
+        self._roster, self._contract, self._shift = roster, contract, shift
         self._jobs, self._pace = jobs, pace
         self._book = jobs if isinstance(jobs, StreamBook) else None
         # Hired at the first `take`: accelerate makes iterators on ranks that never read them.
@@ -56,7 +60,7 @@ class WorkerSource:
         self._tickets: deque[Ticket] = deque()
         self._active = list(self._book.active) if self._book else [True] * count
         self._turn = self._book.turn if self._book else 0
-        self._closed = self._stalled = False
+        self._closed = self._stalled = self._has_warned = False
         self._broken: str | None = None
         # A stream's first jobs wait until its rank's share has been settled.
         self._primed = False
@@ -109,8 +113,19 @@ class WorkerSource:
         return self._take_surely()
 
     def _take_surely(self) -> Outcome:
-        outcome = self._take(wait=True)
-        assert outcome is not None
+        while (outcome := self._take(wait=True)) is None:
+            assert self._crew is not None
+            why = self._crew.explain_stall(self._tickets[0].worker)
+            if self._pace.timeout:
+                raise LoaderTimeoutError(
+                    f"DataLoader timed out after {self._pace.timeout} seconds. {why}"
+                )
+            self._has_warned = True
+            warnings.warn(
+                f"No batch has come for {STALL_SECONDS:g} seconds. Pass timeout= to make this an "
+                f"error. {why}",
+                stacklevel=2,
+            )
         return outcome
 
     def take_if_ready(self) -> Outcome | None:
@@ -125,16 +140,19 @@ class WorkerSource:
         try:
             outcome = self._next_outcome(wait)
         except BaseException as error:
-            # A message may be half handled, so these workers cannot be trusted again.
-            self._broken = str(error) or f"It was interrupted by {type(error).__name__}."
-            if self._crew is not None:
-                self._crew.stop()
+            if self._crew is not None and self._crew.is_waiting:
+                self._crew.is_waiting, self._stalled = False, True
+            else:
+                self._break(error)
             raise
-        if outcome is None and wait:
-            self._stalled = True
-            raise LoaderTimeoutError(f"DataLoader timed out after {self._pace.timeout} seconds.")
-        self._stalled = False
+        self._stalled = outcome is None and wait
         return outcome
+
+    def _break(self, error: BaseException) -> None:
+        """End the epoch. A message may be half handled, so the workers cannot be used again."""
+        self._broken = str(error) or f"It was interrupted by {type(error).__name__}."
+        if self._crew is not None:
+            self._crew.stop()
 
     def _next_outcome(self, wait: bool) -> Outcome | None:
         while self._tickets:
@@ -143,7 +161,10 @@ class WorkerSource:
             if ready is None:
                 return None
             self._tickets.remove(ready)
-            outcome = crew.open(ready)
+            outcome = crew.stores.open(ready)
+            if ready.is_fatal:
+                self._break(outcome.value)
+                return outcome
             if self._book is None or not self._primed:
                 return outcome
             self._book.note(outcome)
@@ -151,13 +172,15 @@ class WorkerSource:
                 self._draw()
                 return outcome
             self._retire(crew, ready.worker)
+            if outcome.skipped:
+                return Outcome(Kind.EMPTY, skipped=outcome.skipped)
         self.close()
         return Outcome(Kind.END)
 
     def _hire(self) -> Crew:
         is_newest, self._reader = self._reader is None, threading.get_ident()
         crew = self._crew = self._roster.hire(self._contract, self._pace.context, self, is_newest)
-        crew.begin(self._start)
+        crew.begin(self._shift)
         for ticket in self._tickets:
             if not ticket.done:
                 crew.submit(ticket)
@@ -171,7 +194,9 @@ class WorkerSource:
         for index, ticket in enumerate(list(self._tickets)):
             if ticket.error is None or not ticket.done:
                 self._tickets[index] = Ticket(ticket.job, ticket.worker)
-                crew.abandon(ticket)
+                crew.stores.abandon(ticket)
+        if self._stalled:
+            crew.stop()
         return True
 
     def _poll(self, crew: Crew, seconds: float = 0, urgent: Ticket | None = None) -> Ticket | None:
@@ -184,10 +209,11 @@ class WorkerSource:
         return next((ticket for ticket in self._tickets if ticket.done), None)
 
     def _wait(self, crew: Crew) -> Ticket | None:
-        """Return the next finished ticket, or None on a timeout."""
+        """Return the next finished ticket, or None once the wait has been too long."""
         # Even with a batch at hand, a worker may be asking for a block.
         ready = self._ready() and self._poll(crew)
-        deadline = time.monotonic() + (self._pace.timeout or float("inf"))
+        patience = self._pace.timeout or (float("inf") if self._has_warned else STALL_SECONDS)
+        deadline = time.monotonic() + patience
         while ready is None and (left := deadline - time.monotonic()) > 0:
             ready = self._poll(crew, min(left, _CHECK_SECONDS), urgent=self._tickets[0])
         return ready
@@ -198,13 +224,17 @@ class WorkerSource:
         spare = [ticket for ticket in self._tickets if ticket.worker == worker]
         for ticket in spare:
             self._tickets.remove(ticket)
-            crew.abandon(ticket)
+            crew.stores.abandon(ticket)
         for _ in range(len(spare) + 1):
             self._draw()
 
     def delivered(self) -> None:
         if self._book is None and not self._closed and self._broken is None:
-            self._draw()
+            try:
+                self._draw()
+            except BaseException as error:
+                self._break(error)
+                raise
 
     def close(self) -> None:
         if self._closed or self._pid != os.getpid():
@@ -213,7 +243,7 @@ class WorkerSource:
         crew, self._crew = self._crew, None
         if crew is not None:
             for ticket in self._tickets:
-                crew.abandon(ticket)
+                crew.stores.abandon(ticket)
             if self._stalled:
                 crew.stop()
             self._roster.hand_back(crew)

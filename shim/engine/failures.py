@@ -52,6 +52,10 @@ def revive(failure: Failure) -> BaseException:
     return error
 
 
+def can_pickle(value: object) -> bool:
+    return _pickled(value) is not None
+
+
 def _pickled(value: object) -> bytes | None:
     try:
         return wire.dumps(value)

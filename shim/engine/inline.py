@@ -10,6 +10,7 @@ from shim.engine.outcome import Kind, Outcome
 from shim.engine.pool import Pool
 from shim.engine.producer import Producer
 from shim.engine.streams import PROBE, StreamBook
+from shim.errors import LoadingError
 from shim.sampling.plan import Job
 
 # malloc reuses smaller allocations well enough. Larger ones come as fresh pages, a fault for each.
@@ -23,17 +24,28 @@ class InlineSource:
         self, producer: Producer, jobs: Iterator[Job] | StreamBook, pool: Callable[[], Pool]
     ) -> None:
         self._producer, self._jobs = producer, jobs
+        self._job: Job | None = None
         self._allocate = functools.partial(_allocate, pool)
 
     def take(self) -> Outcome:
         jobs = self._jobs
-        if not isinstance(jobs, StreamBook):
-            job = next(jobs, None)
-            return Outcome(Kind.END) if job is None else self._make(job)
-        if not jobs.active[0]:
+        if isinstance(jobs, StreamBook):
+            return self._read(jobs)
+        # After an interrupt, the job is still here to be done again.
+        self._job = job = self._job or next(jobs, None)
+        outcome = Outcome(Kind.END) if job is None else self._make(job)
+        self._job = None
+        return outcome
+
+    def _read(self, book: StreamBook) -> Outcome:
+        if self._job is not None:
+            raise LoadingError("The stream was interrupted, and cannot go on. Start a new loop.")
+        if not book.active[0]:
             return Outcome(Kind.END)
-        outcome = self._make(jobs.job_for(0))
-        jobs.note(outcome)
+        self._job = book.job_for(0)
+        outcome = self._make(self._job)
+        book.note(outcome)
+        self._job = None
         return outcome
 
     def probe(self) -> Outcome:

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from typing import Any, Protocol
 
+from shim.engine.skipping import Skipped
 from shim.sampling.plan import Job
 
 
@@ -12,6 +13,7 @@ class Kind(enum.IntEnum):
     ROWS = enum.auto()  # The value is a list of samples, still to be collated.
     ERROR = enum.auto()  # The value is an exception.
     END = enum.auto()
+    EMPTY = enum.auto()  # Every sample was skipped.
 
 
 @dataclasses.dataclass(slots=True)
@@ -23,6 +25,7 @@ class StreamFacts:
     uneven: bool = False  # The ranks got unequal parts of these rows.
     dropped: int = 0
     dropped_by_all: int = 0
+    checksum: int = 0  # See Note [Replaying a stream].
     state: bytes | None = None  # The dataset's own state_dict after these rows, pickled.
 
 
@@ -35,14 +38,23 @@ class Outcome:
     rows: int = 0
     padded: int = 0
     facts: StreamFacts | None = None
+    skipped: list[Skipped] | None = None
     # The training process fills in the rest.
     job: Job | None = None
     worker: int = 0
     mark: dict[str, Any] | None = None  # Resumes a stream just after this outcome.
 
+    @property
+    def fingerprint(self) -> str | None:
+        """Of all that this worker's stream has given so far. Only workers keep a checksum."""
+        return hex(self.facts.checksum) if self.facts and self.facts.checksum else None
+
 
 class Source(Protocol):
-    """One epoch's outcomes, in the order of delivery. After END there is only END."""
+    """One epoch's outcomes, in the order of delivery. After END there is only END.
+
+    After an interrupt, a source either goes on with nothing lost, or raises from then on.
+    """
 
     def take(self) -> Outcome:
         """Wait for the next outcome."""

@@ -1,6 +1,11 @@
 """Starting one worker process, and making sure that it ends."""
 
+import atexit
+import contextlib
+import multiprocessing
+import multiprocessing.util  # It must register its exit handler first, so that ours runs before it.
 import os
+import pickle
 import signal
 import socket
 import time
@@ -8,10 +13,16 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from shim.engine import worker
+from shim.engine import failures, lifeline, worker
 from shim.engine.arena import Arena
+from shim.engine.board import UNBORN, Board
 from shim.engine.channel import Channel
+from shim.errors import LoadingError
 from shim.patches import stdlib_multiprocessing
+
+# An idle worker exits at once unless the user's own clean-up is slow. torch allows it as long.
+IDLE_GRACE_SECONDS = 5.0
+BUSY_GRACE_SECONDS = 0.25
 
 _live: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
 
@@ -20,22 +31,27 @@ class WorkerProcess:
     """The training process's handle on a worker."""
 
     def __init__(
-        self, context: Any, contract: worker.Contract, index: int, arena: Arena | None
+        self, context: Any, contract: worker.Contract, index: int, arena: Arena | None, board: Board
     ) -> None:
+        board.cell(index)[0] = UNBORN
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
+        read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
+        links = worker.Links(theirs, read_end, arena, board)
         self._process = context.Process(
-            target=worker.main, args=(contract, index, theirs, arena), daemon=True
+            target=worker.main, args=(contract, index, links), daemon=True
         )
         _live.add(self)
-        try:
-            self._process.start()
-        except BaseException:
-            ours.close()
-            raise
-        finally:
-            theirs.close()
-        self.pid = self._process.pid
+        with theirs, read_end:
+            try:
+                self._process.start()
+            except BaseException as error:
+                self.disown()
+                if isinstance(error, pickle.PicklingError | AttributeError | TypeError):
+                    raise _unpicklable(contract, error) from error
+                raise
+            self.pid: int = self._process.pid
+            lifeline.arm(read_end, self.pid)
 
     def is_alive(self) -> bool:
         return bool(self._process.is_alive())
@@ -46,37 +62,54 @@ class WorkerProcess:
         if code is None or code >= 0:
             return f"exited with code {code}"
         known = {each.value: each.name for each in signal.Signals}
-        hint = ", which often means that memory ran out" if -code == signal.SIGKILL else ""
+        hint = " (which often means that memory ran out)" if -code == signal.SIGKILL else ""
         return f"was killed by {known.get(-code, f'signal {-code}')}{hint}"
 
     def end_by(self, deadline: float) -> None:
-        self._process.join(max(deadline - time.monotonic(), 0))
-        if self._process.is_alive():
+        try:
+            # Not one long join: that waits on a pipe which the worker's own children may hold.
+            while self.is_alive() and (left := deadline - time.monotonic()) > 0:
+                self._process.join(min(left, 0.05))
+        finally:
             self._process.kill()
-            self._process.join()
+            self._lifeline.close()
+        self._process.join()
 
     def disown(self) -> None:
+        _live.discard(self)
         self.channel.socket.close()
+        self._lifeline.close()
         stdlib_multiprocessing.disown(self._process)
+
+
+def _unpicklable(contract: worker.Contract, error: Exception) -> LoadingError:
+    recipe = contract.recipe
+    parts = {"collate_fn": recipe.collate_fn, "worker_init_fn": contract.init_fn}
+    name = next((name for name, part in parts.items() if not failures.can_pickle(part)), "dataset")
+    return LoadingError(
+        f"The {name} cannot be pickled, which this start method needs: {error}. Define it at the "
+        "top level of a module, or use multiprocessing_context='fork'."
+    )
 
 
 def end(processes: Iterable[WorkerProcess], grace_seconds: float) -> None:
     """Ask the workers to exit, and kill those that have not after `grace_seconds`."""
-    processes = list(processes)
+    processes = [process for process in processes if process in _live]
     for process in processes:
         process.channel.hang_up()
     deadline = time.monotonic() + grace_seconds
-    for process in processes:
-        process.end_by(deadline)
-        _live.discard(process)
+    with contextlib.ExitStack() as each_of:  # Ctrl-C during one wait must not spare the rest.
+        for process in processes:
+            _live.discard(process)
+            each_of.callback(process.end_by, deadline)
 
 
 def _after_fork() -> None:
-    # A copy of our end of a socket would hide our death from its worker.
+    # A copy of our end of a socket or a lifeline would hide our death from its worker.
     for process in list(_live):
         process.disown()
-    _live.clear()
 
 
+atexit.register(end, _live, BUSY_GRACE_SECONDS)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)

@@ -3,27 +3,31 @@
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from shim.batches.padding import filler
 from shim.batches.walk import map_leaves
-from shim.engine import wire
+from shim.engine import skipping, wire
 from shim.engine.outcome import Kind, Outcome, StreamFacts
 from shim.engine.producer import Producer, Recipe
 from shim.engine.streams import PROBE
 from shim.options import LastBatch
-from shim.sampling import generators
+from shim.patches import datasets
+from shim.sampling import epochs, generators
 from shim.sampling.partition import ALONE, Share
 from shim.sampling.plan import Job
-from shim.sampling.seeds import EpochSeed, mix
+from shim.sampling.seeds import EpochSeed, mix, seed_globals
+
+T = TypeVar("T")
 
 
 class StreamReader(Producer):
     """A job's `indices` is the `Share` of the rows to keep, or None to keep them all."""
 
     _stream: Iterator[Any] = iter(())
-    _has_state = False
+    _has_state = _is_resuming = False
+    _left: list[Callable[[], object]]
 
     def open(self, state: bytes | None) -> None:
         """Start iterating over the dataset, from its own saved `state` if there is one.
@@ -31,29 +35,56 @@ class StreamReader(Producer):
         Note [Generators of a stream]
         Workers often split a stream by shuffling alike, with a generator that the dataset holds,
         and then taking every n-th item. Seeding that generator for each worker would lose some
-        rows and repeat others. So it gets one new seed for each epoch, the same everywhere.
+        rows and repeat others. So it gets one new seed for each epoch, the same everywhere, unless
+        the dataset has set_epoch to see to that. For the same reason the global generators are
+        seeded once and left to run: the stream may seed them itself. Only a stream that can resume
+        from a state of its own needs them seeded for each batch.
         """
         recipe, dataset = self._recipe, self._recipe.dataset
-        if self._seed is not None:
+        if self._seed is not None and not any(True for _ in epochs.dataset_listeners(dataset)):
             for path, generator in generators.held_by(dataset, "dataset").items():
                 generators.reseed(generator, mix(self._seed.shared("stream"), path))
-        hooks = [getattr(type(dataset), name, None) for name in ("state_dict", "load_state_dict")]
-        self._has_state = all(hooks) and not recipe.loose_rows
+        self._has_state, self._is_resuming = has_own_state(recipe), state is not None
         if state is not None:
             dataset.load_state_dict(wire.loads(state))
-        common = recipe.partitioned or recipe.dealt_by_dataset
-        self._stream = self._run(("open", self._worker or 0), iter, dataset, common=common)
+        self._stream = self._reading("open", iter, dataset)
+        self._skipped: list[skipping.Skipped] = []
+        if recipe.max_skipped is not None:
+            self._stream = skipping.lenient(self._stream, self._skipped, recipe.max_skipped)
+
+    def _reading(self, step: int | str, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` with the global generators as the stream left them."""
+        if self._seed is None:
+            return function(*args)
+        is_inline = self._worker is None
+        with generators.preserved(generators.GLOBALS if is_inline else {}):
+            if step == "open" or self._has_state:
+                derive = self._seed.shared if self._recipe.read_by_all else self._seed.own
+                seed_globals(derive("stream", self._worker or 0, step))
+            else:
+                for put_back in self._left:
+                    put_back()
+            try:
+                return function(*args)
+            finally:
+                self._left = (
+                    list(map(generators.snapshot, generators.GLOBALS.values())) if is_inline else []
+                )
 
     def _make(self, job: Job) -> Outcome:
-        purpose = ("stream", self._worker or 0, job.position)
+        outcome = self._next(job)
+        if self._skipped and job.position != PROBE:
+            outcome.skipped, self._skipped[:] = list(self._skipped), []
+        return outcome
+
+    def _next(self, job: Job) -> Outcome:
         if job.position == PROBE:
-            return self._run(purpose, self._probe, common=True)
+            return self._reading(PROBE, self._probe)
         share = job.indices or ALONE
-        if job.indices is None and not self._recipe.dealt_by_dataset:
-            return self._run(purpose, lambda: self._finish(*self._read(job, share), share))
-        # Every rank must read the very same rows, and then draws its own in collation.
-        samples, facts = self._run(purpose, self._read, job, share, common=True)
-        return self._run(purpose, self._finish, samples, facts, share)
+        samples, facts = self._reading(job.position, self._read, job, share)
+        return self._run(
+            ("collate", self._worker or 0, job.position), self._finish, samples, facts, share
+        )
 
     def _probe(self) -> Outcome:
         samples = list(itertools.islice(self._stream, self._recipe.batch_size))
@@ -72,6 +103,9 @@ class StreamReader(Producer):
                 for i, row in enumerate(rows)
             )
         samples = list(rows)
+        if self._is_resuming:
+            self._is_resuming = False
+            datasets.forget_loaded_state(recipe.dataset)
         facts = StreamFacts(exhausted=len(samples) < wanted)
         if facts.exhausted:
             self._stream = iter(())  # Some iterators start again when asked after their end.
@@ -123,11 +157,20 @@ def _digest(samples: list[Any]) -> str | None:
         return None
 
 
+def has_own_state(recipe: Recipe) -> bool:
+    names = ("state_dict", "load_state_dict")
+    return all(hasattr(type(recipe.dataset), name) for name in names) and not recipe.loose_rows
+
+
 def producer_for(
-    recipe: Recipe, seed: EpochSeed | None, worker: int | None, state: bytes | None
+    recipe: Recipe,
+    seed: EpochSeed | None,
+    worker: int | None,
+    state: bytes | None,
+    step: Any = None,
 ) -> Producer:
     if not recipe.is_stream:
-        return Producer(recipe, seed, worker)
-    reader = StreamReader(recipe, seed, worker)
+        return Producer(recipe, seed, worker, step)
+    reader = StreamReader(recipe, seed, worker, step)
     reader.open(state)
     return reader

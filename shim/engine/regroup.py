@@ -5,7 +5,8 @@ from typing import Any
 from shim.engine.outcome import Kind, Outcome, Source, Stage
 from shim.engine.reader import StreamReader
 from shim.engine.streams import StreamBook
-from shim.sampling.plan import Job
+from shim.sampling.plan import Job, Listener
+from shim.sampling.position import Position
 
 
 class RegroupedSource(Stage):
@@ -27,6 +28,8 @@ class RegroupedSource(Stage):
             outcome = self._source.take()
             if outcome.kind is Kind.ROWS:
                 self._rows += outcome.value
+                if outcome.skipped:
+                    return Outcome(Kind.EMPTY, skipped=outcome.skipped)
             elif outcome.kind is Kind.END and self._rows:
                 break
             else:
@@ -49,15 +52,22 @@ class RegroupedSource(Stage):
 class ReplayedSource(Stage):
     """Resumes a stream that has no state of its own, by reading past what was delivered."""
 
-    def __init__(self, source: Source, batches: int) -> None:
+    def __init__(self, source: Source, position: Position, listener: Listener) -> None:
         super().__init__(source)
-        self._to_skip = batches
+        self._to_skip, self._expected = position.batches, position.last_indices
+        self._listener = listener
 
     def take(self) -> Outcome:
         while self._to_skip:
-            self._to_skip -= 1
-            if (outcome := self._source.take()).kind is Kind.END:
-                self._to_skip = 0
+            outcome = self._source.take()
+            self._to_skip = 0 if outcome.kind is Kind.END else self._to_skip - 1
+            if not self._to_skip and self._expected not in (None, outcome.fingerprint):
+                self._listener.notify(
+                    "The stream has not repeated the rows that the state was saved after, so this "
+                    "epoch may repeat some and miss others. Pass a seed, or give the dataset "
+                    "state_dict and load_state_dict."
+                )
+            if outcome.kind is Kind.END:
                 return outcome
         return self._source.take()
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from shim.engine.crew import Crew
 from shim.engine.pool import Pool
+from shim.engine.tickets import Stores
 from shim.engine.worker import Contract
 from shim.sampling.seeds import mix
 
@@ -27,12 +28,14 @@ class Roster:
 
     def hire(self, contract: Contract, context: Any, tenant: Tenant, is_newest: bool) -> Crew:
         if not contract.persistent:
-            return Crew(contract, context, self._pool(), self._lend_small)
+            return Crew(contract, context, Stores(self._pool(), self._lend_small))
+        holder = self._tenant()
+        is_held = holder is not None and self._kept is not None and not self._kept.stopped
+        if holder is not None and is_held and not (is_newest and holder.vacate()):
+            return self._another(contract, context)
         crew = self._kept
         if crew is None or crew.stopped:
             crew = self._kept = self._another(contract, context)
-        elif (holder := self._tenant()) is not None and not (is_newest and holder.vacate()):
-            return self._another(contract, context)
         self._tenant = weakref.ref(tenant)
         return crew
 
@@ -42,7 +45,7 @@ class Roster:
             base_seed = mix(contract.base_seed, self._hired) >> 2
             contract = dataclasses.replace(contract, base_seed=base_seed)
         self._hired += 1
-        return Crew(contract, context, self._pool(), self._lend_small)
+        return Crew(contract, context, Stores(self._pool(), self._lend_small))
 
     def hand_back(self, crew: Crew) -> None:
         if crew is self._kept:

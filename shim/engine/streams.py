@@ -29,7 +29,9 @@ class StreamBook:
         self.active: list[bool] = list(mark["active"]) if mark else [True] * readers
         self.states: list[bytes | None] = [None] * readers
         if mark:
-            self.states = [None if each is None else wire.dumps(each) for each in mark["states"]]
+            # A reader that has finished would keep its state for the next epoch.
+            saved = zip(self.active, mark["states"], strict=True)
+            self.states = [wire.dumps(s) if live and s is not None else None for live, s in saved]
         self._sent = list(self._taken)
         self._digests: dict[int, str | None] = {}
 

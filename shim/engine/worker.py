@@ -2,35 +2,39 @@
 
 Note [Worker protocol]
 The training process sends EPOCH, then JOBs, each with a block if one was free. The worker answers
-every job, in order, with DONE or FAILED. If the batch does not fit its block, the worker first
-sends NEED with the size and waits for BLOCK, which names a larger block, or none: then the bytes
-go through the socket. A worker exits when its socket closes.
+every job, in order, with DONE, with FAILED, or with BROKEN if it can do no job of this epoch. If
+the batch does not fit its block, the worker first sends NEED with the size and waits for BLOCK,
+which names a larger block, or none: then the bytes go through the socket. A worker exits when its
+socket closes.
 """
 
 import contextlib
 import dataclasses
+import reprlib
 import signal
 import socket
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from shim.engine import failures, wire
+from shim.batches.walk import map_leaves
+from shim.engine import board, failures, lifeline, trail, wire
 from shim.engine.arena import Arena
 from shim.engine.channel import Channel
 from shim.engine.parcel import SMALL_BATCH, Parcel, Part, Slab
 from shim.engine.producer import Producer, Recipe
-from shim.engine.reader import producer_for
+from shim.engine.reader import has_own_state, producer_for
 from shim.engine.stacking import Stacker
+from shim.engine.streams import PROBE
 from shim.errors import LoadingError
 from shim.patches import torch_data
-from shim.sampling import epochs
+from shim.sampling import epochs, generators
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed
 
-EPOCH, JOB, BLOCK, DONE, FAILED, NEED = range(6)
+EPOCH, JOB, BLOCK, DONE, FAILED, BROKEN, NEED = range(7)
 
 Extent = tuple[int, int]  # A block's offset and size.
 
@@ -52,26 +56,41 @@ class EpochStart(NamedTuple):
     states: list[bytes | None]  # For each worker, the state that its stream resumes from.
 
 
-def main(contract: Contract, index: int, end: socket.socket, arena: Arena | None) -> None:
+class Links(NamedTuple):
+    """A worker's ties to the training process."""
+
+    end: socket.socket
+    lifeline: Any
+    arena: Arena | None
+    board: board.Board
+
+
+def main(contract: Contract, index: int, links: Links) -> None:
     # Ctrl-C reaches the whole process group, but it is for the training process to act on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # An inherited handler, such as a trainer's that saves a checkpoint, does not belong here.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    lifeline.hold(links.lifeline)
+    links.board.answer_stack_requests()
     torch.set_num_threads(1)
-    with contextlib.suppress(ConnectionError), end:
-        _Worker(contract, index, Channel(end, blocking=True), arena).serve()
+    with contextlib.suppress(ConnectionError), links.end:
+        _Worker(contract, index, links).serve()
 
 
 class _Worker:
-    def __init__(self, contract: Contract, index: int, channel: Channel, arena: Arena | None):
-        self._contract, self._index, self._channel, self._arena = contract, index, channel, arena
+    def __init__(self, contract: Contract, index: int, links: Links) -> None:
+        self._contract, self._index, self._arena = contract, index, links.arena
+        self._channel = Channel(links.end, blocking=True)
+        self._step = links.board.cell(index)
         self._inbox: deque[Any] = deque()
         self._mapped: dict[int, int] = {}
         self._is_set_up = False
+        self._checksum = 0
         self._producer: Producer | failures.Failure
 
     def serve(self) -> None:
         while True:
+            self._step[0] = board.IDLE
             while not self._inbox:
                 self._read()
             tag, *body = self._inbox.popleft()
@@ -89,8 +108,9 @@ class _Worker:
         except Exception as error:
             return failures.capture(error, f"in DataLoader worker process {self._index}")
 
-    def _begin(self, start: EpochStart) -> Producer:
+    def _begin(self, start: EpochStart, replay: trail.Trail | None) -> Producer:
         contract, recipe, seed = self._contract, self._contract.recipe, start.seed
+        self._step[0], self._checksum = board.STARTING, 0
         if seed is not None or not self._is_set_up:
             base_seed = contract.base_seed if seed is None else seed.own("workers") >> 2
             torch_data.enter_worker(self._index, contract.count, base_seed, recipe.dataset)
@@ -102,26 +122,62 @@ class _Worker:
         if start.announce is not None:
             for dataset in epochs.dataset_listeners(recipe.dataset):
                 dataset.set_epoch(start.announce)
-        return producer_for(recipe, seed, self._index, start.states[self._index])
+
+        def open_epoch() -> Producer:
+            return producer_for(recipe, seed, self._index, start.states[self._index], self._step)
+
+        return open_epoch() if replay is None else self._replay(open_epoch, replay)
+
+    def _replay(self, open_epoch: Callable[[], Producer], replay: trail.Trail) -> Producer:
+        """See Note [Replaying a stream]."""
+        is_exact = True
+        if not replay.count and not has_own_state(self._contract.recipe):
+            # The dead worker may have taken rows, but left no checksum. See if the start repeats.
+            sums = []
+            for _ in range(2):
+                with generators.preserved(generators.GLOBALS):
+                    sums.append(self._rehearse(open_epoch(), [Job(0)]))
+            is_exact = sums[0] == sums[1]
+        producer = open_epoch()
+        self._checksum = self._rehearse(producer, replay.jobs())
+        if not is_exact or self._checksum != replay.checksum:
+            raise LoadingError(
+                f"DataLoader worker {self._index} died, and its stream gives other rows when it is "
+                "read again, so some would be lost or repeated. Pass a seed if the stream is "
+                "random, or give the dataset state_dict and load_state_dict."
+            )
+        return producer
+
+    def _rehearse(self, producer: Producer, jobs: Iterable[Job]) -> int:
+        total = 0
+        for job in jobs:
+            with contextlib.suppress(Exception):  # The caller has had this error already.
+                parcel = Parcel(producer.make(job).value)
+                total = total if job.position == PROBE else trail.checksum(total, parcel)
+        return total
 
     def _reply(self, job: tuple[Any, ...], extent: Extent | None) -> tuple[Any, ...]:
-        reply = self._producer
-        if isinstance(reply, Producer):
-            reply = self._attempt(self._work, reply, Job(*job), extent)
+        if isinstance(self._producer, failures.Failure):
+            return BROKEN, self._producer
+        reply = self._attempt(self._work, self._producer, Job(*job), extent)
         return (FAILED, reply) if isinstance(reply, failures.Failure) else (DONE, *reply)
 
     def _work(self, producer: Producer, job: Job, extent: Extent | None) -> tuple[Any, ...]:
         slab = self._slab(extent)
-        outcome = producer.make(job, slab.tensor)
+        made = producer.make(job, slab.tensor)
+        self._step[0] = board.SENDING
         try:
-            parcel = Parcel(outcome.value)
+            parcel = Parcel(made.value)
         except Exception as error:
             raise LoadingError(
-                f"The batch cannot be pickled, so it cannot leave its worker: {error}. "
-                "Return tensors, arrays or other picklable objects, or use num_workers=0."
+                f"{_culprit(made.value)} in {producer.describe(job)} cannot be pickled, so it "
+                f"cannot leave its worker: {error}. Return tensors, arrays or other picklable "
+                "objects, or use num_workers=0."
             ) from error
+        if made.facts is not None and job.position != PROBE:
+            made.facts.checksum = self._checksum = trail.checksum(self._checksum, parcel)
         parts = self._place(parcel, slab)
-        return int(outcome.kind), outcome.rows, outcome.padded, outcome.facts, parts
+        return int(made.kind), made.rows, made.padded, made.facts, made.skipped, parts
 
     def _place(self, parcel: Parcel, slab: Slab) -> list[Part]:
         parts = slab.place(parcel)
@@ -141,3 +197,11 @@ class _Worker:
             self._mapped[offset] = size
             self._arena.populate(offset, size)
         return Slab(self._arena.view(offset, size))
+
+
+def _culprit(batch: Any) -> str:
+    leaves: list[Any] = []
+    with contextlib.suppress(Exception):
+        map_leaves(leaves.append, batch)
+    culprit = next((leaf for leaf in leaves if not failures.can_pickle(leaf)), batch)
+    return f"The {type(culprit).__qualname__} {reprlib.repr(culprit)}"

@@ -80,15 +80,21 @@ class Deal:
     def _order(self, seeded: bool) -> tuple[list[Any], int]:
         """Return all the units, and how many rows the batch sampler's own tail lost."""
         count, tail = self._count(), plan.Counter()
+        most = 2 * count + 1024  # A length may be an estimate, but the epoch has to end.
         before = None if seeded or self.share.world == 1 else generators.states(generators.GLOBALS)
         if self._by_row:
-            units = list(itertools.islice(self.sampler.sampler, count + 1))
+            units = list(itertools.islice(self.sampler.sampler, most))
         else:
             epoch = plan.jobs(self.sampler, self.batched, self.policy, tail)
-            units = list(itertools.islice(epoch, count + 1))
+            units = list(itertools.islice(epoch, most))
         if before is not None and before != generators.states(generators.GLOBALS):
             raise OptionsError(
                 "partition=True with a shuffling sampler needs a seed, or each process would "
                 "shuffle its own way and their shares would overlap. Pass the same seed to all."
             )
-        return units[:count], tail.dropped
+        if len(units) == most:
+            raise OptionsError(
+                f"partition=True needs a sampler that ends, but this one has a length of {count} "
+                f"and yields at least {most}. Let it shard itself by rank instead."
+            )
+        return units, tail.dropped

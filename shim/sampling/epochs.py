@@ -36,6 +36,13 @@ def listeners(sampler: Any, dataset: Any) -> list[Any]:
     return [*layers, *dataset_listeners(dataset)]
 
 
+def insist(datasets: list[Any], epoch: int) -> None:
+    """Put back `epoch` in a dataset that another of our loaders has since given its own."""
+    for dataset in datasets:
+        if isinstance(value := getattr(dataset, "epoch", None), _Ours) and value != epoch:
+            dataset.set_epoch(_Ours(epoch))
+
+
 class Ledger:
     """Remembers, for one scope, how many epochs its loaders have run."""
 
@@ -108,6 +115,16 @@ class EpochClock:
         """Go to a saved `epoch`. Without a seed, the listeners have saved `values` of their own."""
         self._next, self._chosen = epoch, False
         self._tell(audience, values or [epoch] * len(audience))
+
+    def listen(self, samplers: list[Any]) -> None:
+        """Make even the caller's `set_epoch(0)` show on these."""
+        self._tell(
+            samplers,
+            [
+                0 if type(getattr(s, "epoch", None)) is int and not s.epoch else None
+                for s in samplers
+            ],
+        )
 
     def rewind(self, epoch: int) -> None:
         self._next = epoch

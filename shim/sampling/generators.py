@@ -16,6 +16,9 @@ import numpy as np
 import torch
 
 GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
+# These are seeded as the global generators, even if an object holds one.
+_BEHIND_GLOBALS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
+_LIBRARIES = ("builtins", "abc", "collections", "typing", "torch")
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _NOT_SEARCHED = (
     *(str, bytes, int, float, types.NoneType, np.ndarray, np.generic, torch.Tensor),
@@ -32,7 +35,7 @@ _LONG = 64
 
 def held_by(root: object, name: str, avoid: object = None) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
-    return dict(_search(root, name, 0, {id(avoid): avoid}))
+    return dict(_search(root, name, 0, {id(each): each for each in (avoid, *_BEHIND_GLOBALS)}))
 
 
 def _search(
@@ -63,6 +66,11 @@ def _attributes(node: object) -> Iterator[tuple[str, object]]:
     # This route runs none of the object's own attribute hooks.
     with contextlib.suppress(AttributeError):
         yield from list(object.__getattribute__(node, "__dict__").items())
+    for cls in type(node).__mro__:
+        if cls.__module__.partition(".")[0] not in _LIBRARIES:
+            for label, value in list(vars(cls).items()):
+                if not label.startswith("__") and not hasattr(type(value), "__get__"):
+                    yield label, value
     slotted = (vars(cls).items() for cls in type(node).__mro__ if "__slots__" in vars(cls))
     for label, slot in itertools.chain.from_iterable(slotted):
         if isinstance(slot, types.MemberDescriptorType):

@@ -69,7 +69,7 @@ def jobs(
     )
     if not _may_change_tail(sampler, policy):
         return map(Job, itertools.count(), batches)
-    return _with_tail(batches, samplers.declared_size(sampler), policy, listener)
+    return _with_tail(batches, sampler, policy, listener)
 
 
 def _sized(batch: Any) -> Any:
@@ -98,27 +98,33 @@ def _regular_jobs(
 
 
 def _with_tail(
-    batches: Iterator[Any],
-    declared: int | None,
-    policy: LastBatch | None,
-    listener: Listener,
+    batches: Iterator[Any], sampler: Any, policy: LastBatch | None, listener: Listener
 ) -> Iterator[Job]:
-    """Apply `policy` to the last batch, if it is shorter than all the others, which are equal."""
-    sizes: set[int] = set()
-    for position, (batch, following) in enumerate(_pairs(batches)):
-        if following is not None:
-            full = 0
-            sizes.add(len(batch))
-        elif len(sizes) == 1:
-            full = sizes.pop()
-        elif isinstance(batch, samplers.ShortBatch):
-            full = batch.full_size
-        else:
-            full = 0 if sizes else declared or 0
-        yield from _fitted(position, batch, full, policy, listener)
+    """Apply `policy` to the one batch that is shorter than all the others, if those are equal.
+
+    Bucketing samplers shuffle it in among the rest, so at the first odd size, read on to the end.
+    """
+    rest, position = list(itertools.islice(batches, 2)), 0
+    while len(rest) == 2 and len(rest[0]) == len(rest[1]):
+        yield Job(position, rest.pop(0))
+        position += 1
+        rest += itertools.islice(batches, 1)
+    most = len(sampler) if isinstance(sampler, Sized) else 0
+    rest += itertools.islice(batches, most + 1)
+    sizes = sorted(map(len, rest))
+    full = 0
+    if len(rest) == 1 and not position:
+        full = samplers.declared_size(sampler) or 0
+    elif len(rest) > 1 and sizes[1] == sizes[-1] and (not position or len(rest[0]) == sizes[-1]):
+        full = sizes[-1] if len(rest) <= most + 2 else 0
+    for batch in itertools.chain(rest, batches):
+        own_full = batch.full_size if isinstance(batch, samplers.ShortBatch) else 0
+        fitted = _fitted(position, batch, full or own_full, policy, listener)
+        position += len(fitted)
+        yield from fitted
 
 
-def _pairs(batches: Iterator[Any], ahead: bool = True) -> Iterator[tuple[Any, Any]]:
+def _pairs(batches: Iterator[Any], ahead: bool) -> Iterator[tuple[Any, Any]]:
     """Pair each batch with the one after it, or with None if there is none or not `ahead`."""
     if ahead:
         return itertools.pairwise(itertools.chain(batches, [None]))
@@ -169,10 +175,9 @@ def seeded(start: Callable[[], Iterator[Job]], sampler: Any, seed: EpochSeed) ->
         call = call_with_torch_seed
     # Ranks must agree on the order, since a framework may be dealing it out between them.
     plan = lazily(start)
-    for position in itertools.count():
-        job = call(seed.shared("order", position), next, plan, None)
-        if job is None:
-            return
+    pulls = (call(seed.shared("order", step), next, plan, None) for step in itertools.count())
+    # Reading one ahead runs the sampler to its end with the last batch, as prefetching would.
+    for job, _ in _pairs(itertools.takewhile(lambda job: job is not None, pulls), ahead=True):
         yield job
 
 

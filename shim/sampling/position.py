@@ -82,11 +82,13 @@ class Progress:
         self._count = max(start.batches, skipped)
         self._ahead = set(start.ahead)
         # The last two, for a caller that reads one batch ahead.
-        self._marks: deque[tuple[Any, dict[str, Any] | None]] = deque([(None, start.stream)], 2)
+        self._marks: deque[tuple[Any, ...]] = deque([(None, start.stream, start.last_indices)], 2)
 
-    def advance(self, job: Job | None, stream: dict[str, Any] | None) -> None:
+    def advance(
+        self, job: Job | None, stream: dict[str, Any] | None, fingerprint: str | None
+    ) -> None:
         """A stream's outcome has no `job` here, and may have the state that resumes after it."""
-        self._marks.append((job, stream))
+        self._marks.append((job, stream, fingerprint))
         if job is None or job.position == self._count:
             self._count += 1
             while self._count in self._ahead:
@@ -100,15 +102,15 @@ class Progress:
         lag = min(self._lag() if self._lag else 0, len(self._marks) - 1)
         if self.finished and not lag:
             return None
-        job, stream = self._marks[-1 - lag]
+        job, stream, last = self._marks[-1 - lag]
         count = self._count - lag
         if count % batches_per_step:
-            count, job, stream = count - count % batches_per_step, None, None
+            count, job, stream, last = count - count % batches_per_step, None, None, None
         return dataclasses.replace(
             self.start,
             batches=count,
             ahead=sorted(self._ahead),
             draws=dict(self._order.draws) if self._order else {},
-            last_indices=digest(job.indices) if job and job.position == count - 1 else None,
+            last_indices=digest(job.indices) if job and job.position == count - 1 else last,
             stream=stream,
         )

@@ -99,3 +99,24 @@ def test_a_decorated_function_counts_its_epochs():
         return flat(DataLoader(Noisy(8), 4, True))
 
     assert [one_epoch(), one_epoch()] == reference(2)
+
+
+def test_one_ranks_look_at_the_data_does_not_override_set_epoch_0():
+    dataset = Noisy(8)
+    with shim.to_device_dataloader(seed=0):
+        for _ in range(2):
+            sampler = data.DistributedSampler(dataset, 2, 0)
+            loader = DataLoader(dataset, sampler=sampler)
+            sampler.set_epoch(0)
+            list(loader)
+            assert sampler.epoch == 0
+
+
+def test_validation_in_mid_epoch_does_not_change_the_training_datasets_epoch():
+    dataset, seen = KnowsEpoch(), []
+    training, validation = (make(dataset, options={"seed": 0}) for _ in range(2))
+    for _ in range(2):
+        for batch in training:
+            seen += batch.tolist()
+            list(validation)
+    assert seen == [0] * 4 + [1] * 4

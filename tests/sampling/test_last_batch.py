@@ -245,3 +245,22 @@ def test_only_a_forced_drop_makes_an_empty_epoch_an_error():
         loader = DataLoader(range(3), 4)
     with pytest.raises(shim.ShimError, match="Use a smaller batch, or last_batch='keep' or 'pad'"):
         list(loader)
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_short_batch_is_found_wherever_a_sampler_puts_it(place):
+    batches = runs(9, 3)
+    batches.insert(place, [9])
+    dropping = make(range(10), batch_sampler=batches, options={"last_batch": "drop"})
+    assert (lists(dropping), len(dropping)) == (runs(9, 3), 3)
+    padding = make(range(10), batch_sampler=batches, options={"last_batch": "pad"})
+    assert [len(rows) for rows, _ in padding] == [3] * 4
+
+
+def test_the_mask_follows_a_collate_fn_that_sorts():
+    def collate(rows):
+        rows.sort(reverse=True)
+        return torch.tensor(rows)
+
+    loader = make(range(10), 4, collate_fn=collate, options={"last_batch": "pad"})
+    assert sorted(flat(rows[mask] for rows, mask in loader)) == list(range(10))

@@ -184,3 +184,14 @@ def test_a_stream_that_every_worker_replays_gets_one_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert len(flat(make(Stream(30), 5, num_workers=2))) == 30
+
+
+def test_a_sampler_with_a_rough_length_and_default_rank_attributes_loses_no_row():
+    class Rough(Custom):
+        rank, world_size = 0, 1
+
+        def __len__(self):
+            return 4
+
+    loaders = ranks(2, range(12), batch_sampler=Rough(12, 2))
+    assert sorted(flat(loaders[0]) + flat(loaders[1])) == list(range(12))

@@ -1,6 +1,7 @@
 """Promise 2."""
 
 import functools
+import itertools
 import pickle
 import random
 from types import SimpleNamespace
@@ -180,3 +181,47 @@ def test_worker_init_seeds_each_library_differently_in_each_worker(seed):
 def test_worker_init_needs_an_int():
     with pytest.raises(TypeError, match="seed='1'"):
         shim.WorkerInit("1")
+
+
+class SeedsItself(data.IterableDataset):
+    def __iter__(self):
+        info = data.get_worker_info()
+        random.seed(42)
+        return (row for row in range(40) if random.randrange(info.num_workers) == info.id)
+
+
+def test_a_stream_that_shards_by_seeding_the_global_generator_keeps_every_row():
+    def collate(rows):
+        return torch.tensor(rows) + int(random.random())
+
+    for epoch in two_epochs(SeedsItself(), shuffle=None, num_workers=2, collate_fn=collate):
+        assert sorted(flat(epoch)) == list(range(40))
+
+
+def test_a_stream_that_holds_a_global_generator_does_not_move_it():
+    stream, before = Stream(8), rng_state()
+    stream.held = random.choice, np.random.normal, torch.default_generator
+    two_epochs(stream, shuffle=None)
+    assert rng_state() == before
+
+
+def test_a_generator_held_by_the_class_is_reseeded():
+    class Shared(Noisy):
+        rng = np.random.default_rng(0)
+
+        def __getitem__(self, index):
+            return self.rng.random()
+
+    first, second = two_epochs(Shared(8), num_workers=2)
+    assert len({*flat(first), *flat(second)}) == 16
+
+
+def test_a_callers_generator_moves_alike_if_the_loop_stops_at_the_last_batch():
+    def run(workers):
+        generator = torch.Generator().manual_seed(0)
+        loader = make(
+            range(8), 4, True, num_workers=workers, generator=generator, options={"seed": 0}
+        )
+        return [flat(itertools.islice(loader, 2)) for _ in range(2)]
+
+    assert run(0) == run(1)

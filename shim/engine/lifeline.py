@@ -1,0 +1,36 @@
+"""Ending a worker when the training process dies, however that happens.
+
+Each worker has the read end of a pipe whose write end only the training process holds. On Linux the
+kernel itself sends SIGKILL when that closes, so it does not matter what the worker is doing.
+PR_SET_PDEATHSIG would not do: it follows a thread, and under forkserver the wrong process.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+
+def arm(read_end: Connection, pid: int) -> None:
+    """In the training process. The worker shares the open pipe, so this holds as it starts up."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(read_end, fcntl.F_SETOWN, pid)
+            fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def hold(read_end: Connection) -> None:
+    """In the worker."""
+    if sys.platform != "linux":
+        threading.Thread(target=_exit_when_closed, args=(read_end,), daemon=True).start()
+
+
+def _exit_when_closed(read_end: Connection) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        read_end.recv_bytes()
+    os._exit(1)

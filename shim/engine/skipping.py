@@ -1,0 +1,56 @@
+"""on_error="skip": finding the samples that are to blame for a batch's failure."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+
+class Skipped(NamedTuple):
+    index: Any
+    cause: str
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def culprits(
+    indices: list[Any], load: Callable[[Any], Any], collate: Callable[[Any], Any]
+) -> dict[int, Skipped]:
+    """Try each sample alone, and return those that fail, by their place in `indices`."""
+    unloadable: dict[int, Skipped] = {}
+    uncollatable: dict[int, Skipped] = {}
+    for place, index in enumerate(indices):
+        blame = unloadable
+        try:
+            samples = load(index)
+            blame = uncollatable
+            collate(samples)
+        except Exception as error:
+            blame[place] = Skipped(index, _cause(error))
+    # If no sample can be collated alone, that says more about collate_fn than about the samples.
+    return unloadable or (uncollatable if len(uncollatable) < len(indices) else {})
+
+
+def lenient(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Iterator[Any]:
+    """Yield the rows of `stream`, and add those that raise to `skipped`."""
+    failure, run = None, 0
+    for number in itertools.count():
+        try:
+            row = next(stream)
+        except StopIteration:
+            break
+        except Exception as error:
+            failure, run = error, run + 1
+            skipped.append(Skipped(number, _cause(error)))
+            if run > most:
+                raise
+        else:
+            failure, run = None, 0
+            yield row
+    if failure is not None:
+        failure.add_note(
+            "on_error='skip' cannot pass over this: the stream ended with it, as a generator does "
+            "when it raises. Catch the error inside __iter__."
+        )
+        raise failure

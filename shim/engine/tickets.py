@@ -1,0 +1,102 @@
+"""A job's blocks, from when it is sent to a worker until its batch is delivered."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from shim.engine import parcel
+from shim.engine.outcome import Kind, Outcome
+from shim.engine.pool import Block, Pool
+from shim.errors import BufferLimitError
+from shim.sampling.plan import Job
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Ticket:
+    """A job, from when it is drawn until its outcome is taken."""
+
+    job: Job
+    worker: int
+    block: Block | None = None
+    outgrown: Block | None = None  # Holds part of the batch until the worker has moved it.
+    reply: Any = None
+    error: BaseException | None = None
+    is_fatal: bool = False  # The error ends the epoch.
+    done: bool = False
+    abandoned: bool = False
+
+    @property
+    def extent(self) -> tuple[int, int] | None:
+        return None if self.block is None else (self.block.offset, self.block.size)
+
+
+class Stores:
+    """Gives tickets their blocks. One is taken back only when its worker cannot write to it."""
+
+    def __init__(self, pool: Pool, lend_small: bool) -> None:
+        self.pool, self._lend_small = pool, lend_small
+        self.needs: dict[Ticket, int] = {}  # The sizes that workers are waiting for.
+        self._usual_size = 0
+
+    def equip(self, ticket: Ticket) -> None:
+        if self._usual_size and not self.needs:
+            ticket.block = self.pool.acquire(self._usual_size, ticket.worker)
+
+    def answered(self, urgent: Ticket | None) -> Iterator[Ticket]:
+        """Yield the waiting tickets that now have a block, or must do without."""
+        pool = self.pool
+        for ticket, size in list(self.needs.items()):
+            block = pool.acquire(size, ticket.worker)
+            if block is not None:
+                self._usual_size = max(self._usual_size, size)
+            elif pool.limit is not None and size > pool.limit:
+                ticket.error = BufferLimitError(
+                    f"One batch takes {size:,} bytes, but max_buffer_bytes is {pool.limit:,}. "
+                    "Raise max_buffer_bytes, or use a smaller batch."
+                )
+            elif size <= pool.capacity and not (ticket is urgent or ticket.abandoned):
+                continue  # The worker waits for a block, which is how prefetching slows down.
+            del self.needs[ticket]
+            ticket.outgrown, ticket.block = ticket.block, block
+            yield ticket
+
+    def finish(self, ticket: Ticket) -> None:
+        ticket.done = True
+        if ticket.abandoned or ticket.error is not None:
+            self.take_back(ticket)
+        elif ticket.outgrown is not None:
+            self.pool.release(ticket.outgrown)
+            ticket.outgrown = None
+
+    def abandon(self, ticket: Ticket) -> None:
+        ticket.abandoned = True
+        if ticket.done:
+            self.take_back(ticket)
+
+    def take_back(self, ticket: Ticket) -> None:
+        blocks, ticket.block, ticket.outgrown = (ticket.block, ticket.outgrown), None, None
+        self.needs.pop(ticket, None)
+        for block in blocks:
+            if block is not None:
+                self.pool.release(block)
+
+    def open(self, ticket: Ticket) -> Outcome:
+        """Turn a finished ticket into its outcome."""
+        outcome = self._unpack(ticket)
+        outcome.job, outcome.worker = ticket.job, ticket.worker
+        return outcome
+
+    def _unpack(self, ticket: Ticket) -> Outcome:
+        if ticket.error is not None:
+            error, ticket.error = ticket.error, None
+            return Outcome(Kind.ERROR, error)
+        kind, rows, padded, facts, skipped, parts = ticket.reply
+        block, ticket.block = ticket.block, None
+        lend = block is not None and self.pool.can_lend(block.size)
+        memory = None if block is None else self.pool.lend(block)
+        try:
+            value = parcel.unpack(parts, memory, lend, self._lend_small)
+        except Exception as error:
+            error.add_note("Raised while unpickling a batch from a DataLoader worker.")
+            return Outcome(Kind.ERROR, error)
+        return Outcome(Kind(kind), value, rows, padded, facts, skipped)

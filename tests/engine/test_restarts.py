@@ -1,0 +1,203 @@
+"""Workers that die."""
+
+import ctypes
+import faulthandler
+import functools
+import multiprocessing
+import os
+import signal
+import time
+
+import pytest
+import torch
+from torch.utils import data
+
+from shim.engine.arena import Arena
+from tests import chaos
+from tests.support import (
+    START_METHODS,
+    Calls,
+    Noisy,
+    Stream,
+    assert_same,
+    eventually,
+    flat,
+    is_running,
+    make,
+    own_pid,
+)
+from tests.test_state import Stateful
+
+pytestmark = pytest.mark.filterwarnings("ignore:DataLoader worker")
+
+
+@pytest.fixture(params=START_METHODS)
+def workers(request):
+    return {"num_workers": 2, "multiprocessing_context": request.param}
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def segfault():
+    faulthandler.disable()
+    ctypes.string_at(0)
+
+
+def leave():
+    os._exit(7)
+
+
+def once(flag, action):
+    try:
+        flag.touch(exist_ok=False)
+    except FileExistsError:
+        return
+    action()
+
+
+def noisy_row(folder, places, action, index):
+    if index in places:
+        once(folder / str(index), action)
+    return Noisy(0)[index]
+
+
+def dying(kind, folder, places, action=kill, length=24):
+    return kind(length, functools.partial(noisy_row, folder, places, action))
+
+
+@pytest.mark.parametrize(
+    ("action", "story"), [(kill, "SIGKILL"), (segfault, "SIGSEGV"), (leave, "exited with code 7")]
+)
+def test_a_dead_worker_is_restarted_and_the_epoch_is_identical(workers, tmp_path, action, story):
+    loader = make(dying(Calls, tmp_path, {7}, action), 3, True, options={"seed": 0}, **workers)
+    with pytest.warns(UserWarning, match=rf"{story}.* loading the sample at index 7.*restarted"):
+        assert_same(list(loader), list(make(Noisy(24), 3, True, options={"seed": 0})))
+    assert loader.stats.restarts == 1
+
+
+def test_without_a_seed_no_row_is_lost_and_no_draw_is_repeated(workers, tmp_path):
+    rows = torch.cat(list(make(dying(Calls, tmp_path, {13, 20}), 3, **workers)))
+    assert rows[:, 0].tolist() == list(range(24))
+    assert len(rows[:, 1:].unique()) == 72
+
+
+def large(index):
+    return os.getpid(), torch.full((2_000_000,), index, dtype=torch.int32)
+
+
+def test_a_worker_killed_in_the_middle_of_a_reply(workers, monkeypatch):
+    # With no pool, a reply is far larger than its socket, so the worker is stuck in sending it.
+    monkeypatch.setattr(Arena, "create", lambda size, shared: None)
+    iterator = iter(make(Calls(6, large), None, **workers))
+    pid, _ = next(iterator)
+    time.sleep(0.3)
+    os.kill(pid, signal.SIGKILL)
+    assert [row.unique().tolist() for _, row in iterator] == [[1], [2], [3], [4], [5]]
+
+
+def poisoned(index):
+    return segfault() if index == 9 else index
+
+
+@pytest.mark.parametrize("limit", [0, 2])
+def test_past_max_restarts_the_error_comes_in_order_with_the_signal_and_sample(workers, limit):
+    loader = make(Calls(16, poisoned), 2, options={"max_restarts": limit}, **workers)
+    iterator = iter(loader)
+    assert flat(next(iterator) for _ in range(4)) == list(range(8))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=rf"SIGSEGV.*index 9.*max_restarts is {limit}"):
+            next(iterator)
+    assert loader.stats.restarts == limit
+
+
+def test_persistent_workers_killed_between_epochs_are_replaced(workers):
+    options = {"max_restarts": 1}
+    loader = make(Calls(8, own_pid), 2, persistent_workers=True, options=options, **workers)
+    for _ in range(2):
+        pids = set(flat(loader))
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: not multiprocessing.active_children())
+    assert len(set(flat(loader)) - pids) == 2
+    assert loader.stats.restarts == 4
+
+
+def fork_then_die():
+    if os.fork() == 0:
+        time.sleep(3)
+        os._exit(0)
+    kill()
+
+
+def test_a_death_is_noticed_though_the_workers_own_child_keeps_its_socket_open(tmp_path):
+    loader = make(dying(Calls, tmp_path, {3}, fork_then_die), 3, num_workers=1, timeout=2.5)
+    assert len(torch.cat(list(loader))) == 24
+
+
+@pytest.mark.parametrize("seed", [0, None])
+@pytest.mark.parametrize("mode", ["sync", "async_rebatched"])
+def test_a_stream_is_replayed_to_where_its_worker_died(workers, tmp_path, seed, mode):
+    def run(places):
+        torch.manual_seed(0)
+        options = {"seed": seed, "mode": mode}
+        loader = make(dying(Stream, tmp_path, places, length=26), 3, options=options, **workers)
+        return list(loader), loader.stats.restarts
+
+    assert_same(run({0, 7, 25}), (run(set())[0], 3))
+
+
+class Dying(Stateful):
+    """It shows a replay, by failing if a row before the last whole batch is read twice."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def __iter__(self):
+        for row in super().__iter__():
+            if row[0] < 3:
+                (self.folder / f"read {row[0]}").touch(exist_ok=False)
+            if row[0] in (4, 6):
+                once(self.folder / str(row[0]), kill)
+            yield row
+
+
+def test_a_stream_with_its_own_state_restarts_from_it(workers, tmp_path):
+    loader = make(Dying(tmp_path), 3, options={"seed": 0}, **workers)
+    assert_same(list(loader), list(make(Stateful(), 3, options={"seed": 0}, **workers)))
+    assert loader.stats.restarts == 2
+
+
+def entropy(folder, place, index):
+    if index == place:
+        once(folder / "died", kill)
+    return int.from_bytes(os.urandom(6))
+
+
+@pytest.mark.parametrize("place", [1, 7])
+def test_a_stream_that_cannot_be_replayed_exactly_raises(workers, tmp_path, place):
+    loader = make(Stream(24, functools.partial(entropy, tmp_path, place)), 3, **workers)
+    with pytest.raises(RuntimeError, match="gives other rows when it is read again"):
+        list(loader)
+
+
+class Uneven(data.IterableDataset):
+    def __iter__(self):
+        return (os.getpid() for _ in range(20 if data.get_worker_info().id else 1))
+
+
+def test_a_worker_whose_stream_has_ended_may_die():
+    iterator = iter(make(Uneven(), None, num_workers=2))
+    pid, *_ = (next(iterator) for _ in range(6))
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: not is_running(pid))
+    assert len(list(iterator)) == 15
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_random_kills_change_no_batch(method):
+    result = chaos.run(kills=30, method=method, seed=0)
+    assert result.restarts >= 15
+    assert result.batches > 0
