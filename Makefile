@@ -3,8 +3,13 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Users need only torch>=2.4. The pin keeps development on one known build.
 INSTALL = $(BIN)/python -m pip install --quiet torch==2.13.0
+VENDOR_TOOLS = numpy wrapt pytest pytest-timeout hypothesis psutil
+CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
+# The SDKs have no business on the network. Where a private one cannot be made, run them as they are.
+OFFLINE = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
+	$(shell unshare -rn true 2>/dev/null && echo unshare -rn $(PYTHON) tests/vendors/offline.py)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-vendors lint bench clean
 
 demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
@@ -21,8 +26,14 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Each SDK pins its own torch, and needs Python 3.11. Cerebras's is our floor, 2.4, so the core tests
+# run there too. Together they take 13 GB.
+test-vendors: .venv-csx/.done .venv-xla/.done
+	$(OFFLINE) .venv-xla/bin/python -m pytest -q tests/vendors/test_xla.py
+	$(OFFLINE) .venv-csx/bin/python -m pytest -q $(CORE_TESTS) $(ARGS)
+
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) .venv-csx .venv-xla build dist *.egg-info
 
 $(VENV)/.core: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -30,5 +41,15 @@ $(VENV)/.core: setup.cfg
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(INSTALL) --editable '.[test,bench]'
+	$(INSTALL) --editable '.[test,bench,summaries]'
+	touch $@
+
+.venv-csx/.done:
+	$(PYTHON) -m venv .venv-csx
+	.venv-csx/bin/python -m pip install --quiet cerebras-pytorch==2.10.0 $(VENDOR_TOOLS)
+	touch $@
+
+.venv-xla/.done:
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/python -m pip install --quiet torch==2.9.0 torch_xla==2.9.0 $(VENDOR_TOOLS)
 	touch $@

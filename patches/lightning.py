@@ -11,6 +11,7 @@ from shim.patches import callers, versions
 class Reader(NamedTuple):
     """A Lightning Trainer that is starting an epoch of a training loader."""
 
+    trainer: Any
     # A checkpoint from the end of an epoch is resumed without the loader's state.
     epoch: int
     # How many batches it has in hand: it reads one ahead from a loader that has no length.
@@ -30,7 +31,11 @@ def reader() -> Reader | None:
                 versions.require(package, (2, 2), 3)
                 loop = owner.trainer.fit_loop
                 epoch = loop.epoch_progress.current.processed
-                return Reader(epoch, _lag(fetcher)) if loop._data_fetcher is fetcher else None
+                return (
+                    Reader(owner.trainer, epoch, _lag(fetcher))
+                    if loop._data_fetcher is fetcher
+                    else None
+                )
     return None
 
 

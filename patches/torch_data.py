@@ -106,6 +106,11 @@ def overwrite(loader: Any, **attributes: Any) -> None:
     vars(loader).update(attributes, _iterator=None)
 
 
+def reset(loader: Any) -> None:
+    """Let `DataLoader.__init__` run on this loader again."""
+    vars(loader).pop("_DataLoader__initialized", None)
+
+
 def become(loader: Any, cls: type) -> None:
     object.__setattr__(loader, "__class__", cls)
 

@@ -3,22 +3,73 @@
 The names in `__all__` are public. Every submodule is private.
 """
 
+from typing import TYPE_CHECKING
+
 from shim.adopting import adopt
+from shim.backend_types import BackendType, DeviceType
+from shim.backends.base import Backend
+from shim.backends.csx import get_default_inis, update_runconfig_debug_args_path
+from shim.backends.current import (
+    BackendCallback,
+    backend,
+    current_backend,
+    current_torch_device,
+    get_backend_args,
+    use_cs,
+)
 from shim.errors import OptionsError, ShimError
+from shim.integrations.cerebras import to_cerebras_dataloader
 from shim.loader import DeviceDataLoader
 from shim.options import DataLoaderMode, LastBatch, OnError, Options
 from shim.sampling.seeds import WorkerInit
-from shim.scope import to_device_dataloader
+from shim.scope import to_device_dataloader, to_poptorch_dataloader
+from shim.steps.closures import checkpoint_closure, step_closure
+from shim.steps.config import update_dataclass_from_dict
+from shim.steps.executor import DataExecutor
+from shim.steps.summaries import SummaryReader, summarize_scalar, summarize_tensor
+
+if TYPE_CHECKING:
+    from shim.steps.writer import SummaryWriter
+else:
+
+    def __getattr__(name: str) -> type:
+        if name != "SummaryWriter":
+            raise AttributeError(f"module 'shim' has no attribute {name!r}")
+        from shim.steps.writer import SummaryWriter
+
+        return SummaryWriter
+
 
 __all__ = [
+    "Backend",
+    "BackendCallback",
+    "BackendType",
+    "DataExecutor",
     "DataLoaderMode",
     "DeviceDataLoader",
+    "DeviceType",
     "LastBatch",
     "OnError",
     "Options",
     "OptionsError",
     "ShimError",
+    "SummaryReader",
+    "SummaryWriter",
     "WorkerInit",
     "adopt",
+    "backend",
+    "checkpoint_closure",
+    "current_backend",
+    "current_torch_device",
+    "get_backend_args",
+    "get_default_inis",
+    "step_closure",
+    "summarize_scalar",
+    "summarize_tensor",
+    "to_cerebras_dataloader",
     "to_device_dataloader",
+    "to_poptorch_dataloader",
+    "update_dataclass_from_dict",
+    "update_runconfig_debug_args_path",
+    "use_cs",
 ]

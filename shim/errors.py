@@ -25,6 +25,16 @@ class BackendError(ShimError, RuntimeError):
     """The backend or device is not there."""
 
 
+class MissingSdkError(BackendError, ImportError):
+    """A vendor's library, or an optional one, is not installed."""
+
+
+class MissingError(ShimError, KeyError):
+    """A summary that was asked for is not there."""
+
+    __str__ = Exception.__str__  # KeyError's would put the message in quotes.
+
+
 class BatchError(ShimError, ValueError):
     """The rows cannot form the batch that the options ask for."""
 

@@ -4,6 +4,7 @@ import numbers
 import weakref
 from typing import Any
 
+from shim.backends import ipu
 from shim.options import Options, layered
 from shim.sampling.epochs import Ledger
 
@@ -15,11 +16,14 @@ def options_of(instance: Any, for_training: bool | None) -> Options:
     seed = _field(args, "seed")
     if isinstance(seed, numbers.Integral) and not isinstance(seed, bool):
         fields["seed"] = seed
-    if isinstance(mode := _field(args, "dataloader_mode"), str):
+    mode = _field(args, "dataloader_mode")
+    if isinstance(mode := ipu.mode_of(mode) or mode, str):
         fields["mode"] = mode
     if not for_training and _field(args, "dataloader_drop_last") is True:
         fields["last_batch"] = "drop"
     own = getattr(instance, "opts" if for_training else "eval_opts", None)
+    if ipu.is_poptorch(own, "Options"):
+        fields["vendor"] = own
     return layered(Options(**fields), own) if isinstance(own, Options) else Options(**fields)
 
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
-from shim.backends.base import Placer, Transform
+from shim.backends.placer import Placer, Transform
 from shim.engine.outcome import Kind, Outcome, Source
 from shim.errors import LoadingError
 from shim.layout import Layout
@@ -44,7 +44,6 @@ class BatchIterator:
         if seed is not None and self._transform is not None:
             held = generators.held_by(self._transform, "device_transform")
             self._random = RandomState(held | placer.generators())
-        placer.begin_epoch()
         self._note_path()
 
     def _note_path(self) -> None:
@@ -86,6 +85,7 @@ class BatchIterator:
             tally.deliver(outcome)
             return outcome.value
         self._finished = self._progress.finished = True
+        self._placer.finish()
         self.close()
         tally.finish()
         raise StopIteration
@@ -100,6 +100,8 @@ class BatchIterator:
                 None if self._is_stream else outcome.job, outcome.mark, outcome.fingerprint
             )
             self._source.delivered()
+        if outcome.kind is Kind.BATCH:  # A placer must get back all that it was sent, in order.
+            outcome.value = self._placer.receive(outcome.value)
         if outcome.skipped:
             self._tally.skip(outcome.skipped)
         if outcome.kind is Kind.ERROR:
@@ -108,10 +110,8 @@ class BatchIterator:
                 raise outcome.value
             finally:
                 outcome.value = None  # Or the traceback's cycle would keep the workers alive.
-        if outcome.kind is Kind.BATCH:
-            outcome.value = self._placer.receive(outcome.value)
-            if self._ahead:
-                self._stage()
+        if self._ahead and outcome.kind is Kind.BATCH:
+            self._stage()
         return outcome
 
     def _stage(self) -> None:

@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 from torch.utils.data import DataLoader
 
 from shim import policy, variants
-from shim.backends import registry
+from shim.backend_types import BackendType
+from shim.backends import csx, ipu, registry
 from shim.errors import TakeoverError
 from shim.layout import combined_size
 from shim.options import Options, Settings, from_arguments, integer
@@ -89,6 +90,13 @@ class DeviceDataLoader(DataLoader[T_co]):
     def __len__(self) -> int:
         return runtime_of(self).length(self)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        cls = type(self)
+        if not variants.is_variant(cls):
+            return super().__reduce_ex__(protocol)
+        # dill, which Cerebras uses, would try to pickle the class's own code.
+        return variants.blank, (cls.__bases__, variants.settings_of(cls)), self.__getstate__()
+
     def __getstate__(self) -> Any:
         state = super().__getstate__()
         # Even a shallow copy counts its own epochs, and has its own workers.
@@ -127,8 +135,16 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
     """
     if (reason := torch_data.obstacle(loader)) is not None:
         raise TakeoverError(reason)
+    is_poptorch = ipu.is_poptorch(loader, "DataLoader")
+    if is_poptorch and not variants.is_variant(type(loader)):
+        raise TakeoverError("a poptorch.DataLoader applies its own options")
     settings = variants.settings_of(type(loader)).under(settings)
     registry.check(settings.options)
+    backend_type = registry.type_of(settings.options)
+    if backend_type is BackendType.IPU and not is_poptorch:
+        return _rebuild_for_ipu(loader, settings)
+    if backend_type is BackendType.CSX:
+        settings = csx.with_static_shapes(settings)
     runtime = vars(loader).get(_RUNTIME) or Runtime(construction_site(type(loader)))
 
     asked = {name: getattr(loader, name) for name in policy.ATTRIBUTES}
@@ -147,9 +163,36 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
     return runtime
 
 
+def _rebuild_for_ipu(loader: Any, settings: Settings) -> Runtime:
+    """Run poptorch's constructor on `loader`. Its call to torch's reaches ours on the way."""
+    from shim.backends.ipu_loader import IpuDataLoader
+
+    cls, before = type(loader), dict(vars(loader))
+    for name, (callers, _) in getattr(before.get(_RUNTIME), "changed", {}).items():
+        torch_data.overwrite(loader, **{name: callers})
+    try:
+        arguments = ipu.arguments(loader, settings.resolved())
+        policy = settings.options.last_batch
+        below = ipu.LEFT_TO_POPTORCH.replace(last_batch=policy if policy == "pad" else None)
+        own = [base for base in _bases(cls) if base is not DeviceDataLoader]
+        bases = (*own, IpuDataLoader, DeviceDataLoader)
+        torch_data.become(loader, variants.variant(bases, settings.under(Settings(below, False))))
+        torch_data.reset(loader)
+        vars(loader).pop(_RUNTIME, None)
+        IpuDataLoader.__init__(loader, **arguments)
+        loader.__shim_init__()
+    except BaseException:
+        torch_data.become(loader, cls)
+        vars(loader).clear()
+        vars(loader).update(before)
+        raise
+    return runtime_of(loader)
+
+
 def _bases(cls: type) -> tuple[type, ...]:
-    original = variants.original(cls)
-    if issubclass(original, DeviceDataLoader):
-        return (original,)
+    if variants.is_variant(cls):
+        return cls.__bases__
+    if issubclass(cls, DeviceDataLoader):
+        return (cls,)
     # A subclass comes first, so that its overrides stay and their super() calls reach us.
-    return (DeviceDataLoader,) if original is DataLoader else (original, DeviceDataLoader)
+    return (DeviceDataLoader,) if cls is DataLoader else (cls, DeviceDataLoader)

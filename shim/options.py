@@ -5,11 +5,15 @@ import difflib
 import enum
 import functools
 import numbers
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from shim import option_files
+from shim.backend_types import Named, canonical_name
 from shim.errors import OptionsError, OptionsTypeError
 
 
@@ -42,10 +46,6 @@ class DataLoaderMode(_Choice):
     ASYNC_REBATCHED = "async_rebatched"
 
 
-# Each backend's name, and the torch device type that it delivers to.
-DEVICE_TYPES = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "mps": "mps", "xpu": "xpu"}
-
-
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Options:
     """How a loader behaves. Give the fields as keywords; docs/options.md describes each.
@@ -53,7 +53,7 @@ class Options:
     An `Options` remembers which fields were given. Only those override an outer scope's.
     """
 
-    backend: str | None = None
+    backend: str | Named | None = None
     device: torch.device | int | None = None
     seed: int | None = None
     last_batch: LastBatch | None = None
@@ -73,13 +73,29 @@ class Options:
     max_restarts: int = 3
     on_error: OnError = OnError.RAISE
     max_skipped: int = 100
+    vendor: Any = None
     strict: bool = False
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         # Defaults stay on the class, so the instance's dict is the set of given fields.
         vars(self).update(_checked(fields))
 
-    def replace(self, **fields: Any) -> "Options":
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "Options":
+        """Build options from a mapping. An unknown key or a bad value is an error."""
+        if not isinstance(values, Mapping):
+            raise OptionsTypeError(f"Options are a table of names and values, not {values!r}.")
+        return cls(**option_files.without_format({str(name): v for name, v in values.items()}))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Options":
+        """Read options from a TOML or JSON file."""
+        try:
+            return cls.from_dict(option_files.read(Path(path)))
+        except OptionsError as error:
+            raise type(error)(f"{path}: {error}") from None
+
+    def replace(self, /, **fields: Any) -> "Options":
         """Return a copy with these fields changed."""
         return layered(self, Options(**fields))
 
@@ -87,7 +103,7 @@ class Options:
         return _restore, (dict(vars(self)),)
 
     def __repr__(self) -> str:
-        shown = {k: str(v) if isinstance(v, _Choice) else v for k, v in vars(self).items()}
+        shown = {k: str(v) if isinstance(v, enum.StrEnum) else v for k, v in vars(self).items()}
         return f"Options({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
@@ -169,7 +185,7 @@ def _one_of(noun: str, choices: Iterable[str]) -> Callable[[str, object], str]:
     return check
 
 
-def _device(name: str, value: object) -> torch.device | int:
+def check_device(name: str, value: object) -> torch.device | int:
     if not isinstance(value, str | torch.device):
         return integer(name, value, least=0)
     try:
@@ -195,8 +211,8 @@ def _function(name: str, value: object) -> object:
 _positive = functools.partial(integer, least=1)
 _not_negative = functools.partial(integer, least=0)
 _CHECKS: dict[str, Callable[[str, object], object]] = {
-    "backend": _one_of("a backend of this release", DEVICE_TYPES),
-    "device": _device,
+    "backend": lambda name, value: value if isinstance(value, Named) else canonical_name(value),
+    "device": check_device,
     "seed": integer,
     "last_batch": _one_of("a policy", LastBatch),
     "drop_last": flag,
@@ -216,6 +232,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_restarts": _not_negative,
     "on_error": _one_of("a way to handle errors", OnError),
     "max_skipped": _not_negative,
+    "vendor": lambda name, value: value,
     "strict": flag,
 }
 

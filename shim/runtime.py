@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shim import state as state_format
-from shim.backends import registry
+from shim.backends import current, registry
 from shim.engine import streams
 from shim.epoch import Epoch, Memory
 from shim.errors import OptionsError
@@ -92,6 +92,7 @@ class Runtime:
         reader = lightning.reader()
         if reader is not None:
             self._catch_up(reader.epoch)
+            current.offer_to(reader.trainer)
         start, begun = self._begin(layout)
         tally = self._tally(loader, layout, start)
         self._identity = None
@@ -103,7 +104,7 @@ class Runtime:
         self._progress = progress
         length = functools.partial(layout.length, self._memory.stream_is_dealt)
         iterator = BatchIterator(
-            source, resources.placer, layout, epoch.seed, tally, progress, length
+            source, resources.placer.for_epoch(), layout, epoch.seed, tally, progress, length
         )
         self._iterators.add(iterator)
         if start.is_mid_epoch and not begun.is_callers:
@@ -183,7 +184,7 @@ class Runtime:
         device = registry.current_device(self.options, self.host.device if self.host else None)
         needs = (device, loader.num_workers, loader.pin_memory)
         if self._resources is None or not self._resources.suit(*needs):
-            self._resources = Resources(*needs, self.options.max_buffer_bytes)
+            self._resources = Resources(*needs, self.options)
         return self._resources
 
     def _tally(self, loader: Any, layout: Layout, start: Position) -> Tally:

@@ -105,3 +105,8 @@ def to_device_dataloader(
     if not active.is_disabled():
         registry.check(settings.options)
     return Scope(settings)
+
+
+def to_poptorch_dataloader(for_training: bool = False) -> Scope:
+    """`to_device_dataloader` for the IPU. `self.opts` or `self.eval_opts` is a poptorch.Options."""
+    return to_device_dataloader(backend="ipu", for_training=for_training)

@@ -43,9 +43,9 @@ def is_variant(cls: type) -> bool:
     return "_shim_settings" in vars(cls)
 
 
-def original(cls: type) -> type:
-    """The class that a loader had before it was taken over."""
-    return cls.__bases__[0] if is_variant(cls) else cls
+def blank(bases: tuple[type, ...], settings: Settings) -> Any:
+    """An instance that unpickling can fill in."""
+    return object.__new__(variant(bases, settings))
 
 
 def _create(bases: tuple[type, ...], settings: Settings) -> type:

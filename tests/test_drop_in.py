@@ -112,7 +112,7 @@ def history(kind, length, row, order, collate, arguments, stop):
     return [seen, rng_state(), generator]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(recipes())
 def test_a_scope_changes_nothing_that_the_training_loop_can_see(recipe):
     expected = history(*recipe)

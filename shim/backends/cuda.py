@@ -20,13 +20,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shim.backends.base import Placer, Transform
+from shim.backend_types import BackendType
+from shim.backends.base import Backend
 from shim.backends.moving import map_movable, move_object
+from shim.backends.placer import Placer, Transform
 from shim.batches.walk import map_leaves
 
 _HOLDS_NO_TENSOR = (str, bytes, numbers.Number, type(None), np.ndarray, np.generic)
 # Unfinished copies beyond this many mean that the link is the limit. More would only hold blocks.
 _MAX_IN_FLIGHT = 4
+
+
+class GpuBackend(Backend):
+    name = backend_type = BackendType.GPU
+    device_type = "cuda"
 
 
 class CudaPageLock:
@@ -90,9 +97,10 @@ class CudaPlacer(Placer):
         self._follows_caller = False
         self._pid = os.getpid()
 
-    def begin_epoch(self) -> None:
+    def for_epoch(self) -> Placer:
         # A device_transform may use tensors that the caller's stream is still computing.
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        return self
 
     def generators(self) -> dict[str, torch.Generator]:
         return {"cuda": torch.cuda.default_generators[self.device.index]}

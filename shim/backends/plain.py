@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from shim.backends.base import Placer, Transform
 from shim.backends.moving import map_movable, move_object
+from shim.backends.placer import Placer, Transform
 
 # Copies that may be unfinished before we wait for the device.
 _MAX_IN_FLIGHT = 8

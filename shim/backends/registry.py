@@ -1,87 +1,131 @@
-"""From `backend` and `device` to a torch device and its placer."""
+"""From `backend` and `device` to a `Backend`, a torch device and its placer."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 
-from shim.backends.base import Placer
-from shim.backends.cpu import PinningPlacer
-from shim.backends.cuda import CudaPlacer
+from shim import backend_types
+from shim.backend_types import BackendType
+from shim.backends import base, csx, ipu, xla
+from shim.backends.base import Backend
+from shim.backends.cpu import CpuBackend, PinningPlacer
+from shim.backends.cuda import CudaPlacer, GpuBackend
+from shim.backends.placer import Placer
 from shim.backends.plain import PlainPlacer
-from shim.errors import BackendError, OptionsError
-from shim.options import DEVICE_TYPES, Options
+from shim.errors import BackendError, OptionsTypeError
+from shim.options import Options
 
-_ACCELERATORS = ("cuda", "xpu", "mps")
+_ACCELERATORS = ("cuda", *backend_types.PLAIN)
+
+
+class MpsBackend(Backend):
+    name = device_type = "mps"
+
+
+class XpuBackend(Backend):
+    name = device_type = "xpu"
+
+
+_BUILT_IN: tuple[type[Backend], ...] = (CpuBackend, GpuBackend, MpsBackend, XpuBackend)
+_VENDORS: dict[type[Backend], Callable[[], None]] = {
+    xla.XlaBackend: xla.require,
+    ipu.IpuBackend: ipu.require,
+    csx.CsxBackend: csx.require,
+}
+_CLASSES: dict[str, type[Backend]] = {cls.name: cls for cls in (*_BUILT_IN, *_VENDORS)}
+
+
+def class_of(name: str) -> type[Backend]:
+    """`name` is canonical."""
+    if name in _CLASSES:
+        return _CLASSES[name]
+    entry = backend_types.plug_ins()[name]
+    try:
+        cls = entry.load()
+    except Exception as error:
+        raise BackendError(
+            f"The backend {name!r} ({entry.value}) failed to load: {error}"
+        ) from error
+    if not (isinstance(cls, type) and issubclass(cls, Backend)):
+        raise BackendError(f"The backend {name!r} ({entry.value}) is not a shim.Backend subclass.")
+    return cls
+
+
+def _chosen(options: Options) -> Backend | str | None:
+    if options.backend is not None:
+        assert isinstance(options.backend, Backend | str)
+        return options.backend
+    if isinstance(options.device, torch.device):
+        # A device names its own backend.
+        return {"cuda": "gpu", "xla": "xla"}.get(options.device.type)
+    return base.claimed[0] if base.claimed else None
+
+
+def type_of(options: Options) -> BackendType | None:
+    chosen = _chosen(options)
+    if isinstance(chosen, Backend):
+        return chosen.backend_type
+    return None if chosen is None else class_of(chosen).backend_type
 
 
 def check(options: Options) -> None:
-    """Raise if the options name a device that is not here. This does not start CUDA."""
+    """Raise if the options name a device or an SDK that is not here. This starts neither."""
     if options.backend is None and options.device is None:
         return
-    kind, index = _requested(options)
-    if kind == "cpu" and isinstance(options.device, int) and index:
-        raise BackendError(f"device={index} needs an accelerator, but the backend is the CPU.")
-    module = getattr(torch, kind, None)
-    if kind == "cpu" or not hasattr(module, "device_count"):
+    chosen = _chosen(options)
+    if chosen is None:
+        kind = _default_kind(options)
+        base.checked_index(kind, kind, options.device)
         return
-    count = _count(kind)
-    asked = f"backend={options.backend!r}" if options.backend else f"device='{options.device}'"
-    if not count:
-        build = "is a build without CUDA" if kind == "cuda" and not torch.version.cuda else ""
-        raise BackendError(
-            f"{asked} needs a {kind.upper()} device, but torch {torch.__version__} "
-            f"{build or 'sees none'}. Use backend='cpu', or leave it out to take the best here."
-        )
-    if index is not None and index >= count:
-        raise BackendError(
-            f"device='{options.device}' does not exist: there are {count} {kind.upper()} devices. "
-            f"Use an index below {count}."
-        )
+    cls = class_of(chosen) if isinstance(chosen, str) else type(chosen)
+    if cls in _VENDORS:
+        _VENDORS[cls]()
+    base.checked_index(
+        chosen if isinstance(chosen, str) else chosen.name, cls.device_type, options.device
+    )
 
 
-def _count(kind: str) -> int:
-    module: Any = getattr(torch, kind)
-    return int(module.device_count())
-
-
-def _requested(options: Options) -> tuple[str, int | None]:
-    kind = None if options.backend is None else DEVICE_TYPES[options.backend]
-    device = options.device
-    if not isinstance(device, torch.device):
-        return kind or _accelerator() or "cpu", device
-    if kind not in (None, device.type):
-        raise OptionsError(
-            f"device='{device}' is not a device of backend={options.backend!r}. "
-            "Leave out one of the two."
-        )
-    return device.type, device.index
+def _default_kind(options: Options) -> str:
+    if isinstance(options.device, torch.device):
+        return options.device.type
+    return _accelerator() or "cpu"
 
 
 def _accelerator() -> str | None:
     if not hasattr(torch, "accelerator"):  # It came with torch 2.6.
-        return next((kind for kind in _ACCELERATORS if _count(kind)), None)
+        return next((kind for kind in _ACCELERATORS if base.device_count(kind)), None)
     found = torch.accelerator.current_accelerator()
-    return found.type if found is not None and _count(found.type) else None
+    return found.type if found is not None and base.device_count(found.type) else None
 
 
 def current_device(options: Options, frameworks: torch.device | None = None) -> torch.device:
     """The device that an epoch which starts now delivers to. A framework's is the default."""
-    if options.backend is None and options.device is None and frameworks is not None:
-        options = options.replace(device=frameworks)
-    if options.backend is None and options.device is None and torch.utils.data.get_worker_info():
-        return torch.device("cpu")  # A dataset may use a loader, but a forked worker has no CUDA.
-    kind, index = _requested(options)
-    if kind == "cpu":
-        return torch.device("cpu")
-    current = getattr(getattr(torch, kind, None), "current_device", None)
-    if index is None and current is not None:
-        index = current()
-    return torch.device(kind) if index is None else torch.device(kind, index)
+    if options.backend is None and options.device is None:
+        if torch.utils.data.get_worker_info():
+            return torch.device("cpu")  # A dataset may use a loader, but a worker has no device.
+        if frameworks is not None and not base.claimed:
+            return base.device_of(frameworks.type, frameworks.index)
+    if type_of(options) in (BackendType.CSX, BackendType.IPU):
+        return torch.device("cpu")  # Their executors take batches from the host.
+    chosen, device = _chosen(options), options.device
+    if chosen is None:
+        index = device.index if isinstance(device, torch.device) else device
+        return base.device_of(_default_kind(options), index)
+    if isinstance(chosen, Backend) and device is None:
+        return chosen.torch_device
+    cls = class_of(chosen) if isinstance(chosen, str) else type(chosen)
+    return (cls() if device is None else cls(device=device)).torch_device
 
 
-def placer_for(device: torch.device, pin_memory: bool) -> Placer:
+def placer_for(device: torch.device, pin_memory: bool, vendor: object) -> Placer:
     if device.type == "cuda":
         return CudaPlacer(device, pin_objects=pin_memory)
+    if device.type == "xla":
+        if not (
+            vendor is None or isinstance(vendor, Mapping) or ipu.is_poptorch(vendor, "Options")
+        ):
+            raise OptionsTypeError(f"vendor={vendor!r} is not a dict of MpDeviceLoader's keywords.")
+        return xla.XlaPlacer(device, vendor if isinstance(vendor, Mapping) else {})
     if device.type != "cpu":
         return PlainPlacer(device)
     if pin_memory and _accelerator() not in (None, "mps"):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shim import active
+from shim.backends import current
 from shim.integrations import evaluation
 from shim.loader import DeviceDataLoader, is_ours, runtime_of
 from shim.options import LastBatch, Options, Settings, batch_factor
@@ -74,6 +75,7 @@ def adopt(trainer: Any, settings: Settings) -> None:
 
 
 def _attach(trainer: Any, link: _Link) -> None:
+    current.offer_to(trainer)
     for function in (get_resumed_dataloader, evaluation_loop, log):
         link.patches.add(trainer, function.__name__, function)
     if not hasattr(type(trainer), "get_resumed_dataloader") and link.undo_resuming is None:

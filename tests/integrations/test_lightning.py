@@ -158,3 +158,10 @@ def failures(tmp_path_factory):
 @pytest.mark.parametrize("name", checks_in(globals()))
 def test_on_two_ranks(failures, name):
     assert failures[name] == "", failures[name]
+
+
+def test_the_trainer_gets_the_processs_backend(tmp_path):
+    trainer = trainer_for(tmp_path, max_epochs=1)
+    with shim.backend("cpu") as backend:
+        trainer.fit(module_for(LOADERS["stream"]))
+    assert (trainer.backend, backend.artifact_dir) == (backend, tmp_path)

@@ -318,3 +318,8 @@ def test_an_unsupported_version_gets_a_clear_message(tmp_path, monkeypatch):
         monkeypatch.setattr("transformers.__version__", "4.30.0")
         with pytest.raises(shim.ShimError, match=r"install 'transformers>=4.57,<6'"):
             shim.adopt(trainer)
+
+
+def test_the_trainer_gets_the_processs_backend(tmp_path):
+    with shim.backend("cpu") as backend, trainer_for(tmp_path, "adopt") as trainer:
+        assert (trainer.backend, backend.artifact_dir) == (backend, tmp_path)

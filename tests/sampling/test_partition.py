@@ -193,5 +193,5 @@ def test_a_sampler_with_a_rough_length_and_default_rank_attributes_loses_no_row(
         def __len__(self):
             return 4
 
-    loaders = ranks(2, range(12), batch_sampler=Rough(12, 2))
+    loaders = ranks(2, range(12), batch_sampler=Rough(12, 2), options={"seed": 0})
     assert sorted(flat(loaders[0]) + flat(loaders[1])) == list(range(12))

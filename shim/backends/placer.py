@@ -1,0 +1,46 @@
+"""What the loader needs from a device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shim.engine.pool import PageLock
+
+Transform = Callable[[Any], Any]
+
+
+class Placer:
+    """Puts batches on one device. This base class is the CPU's, and makes no copy."""
+
+    # Whether `send` starts work that goes on in the background, so that it pays to call it early.
+    overlaps = False
+    page_lock: PageLock | None = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def for_epoch(self) -> "Placer":
+        """Return the placer for an epoch that starts now."""
+        return self
+
+    def generators(self) -> dict[str, torch.Generator]:
+        """The device's generators, from which a `device_transform` may draw."""
+        return {}
+
+    def send(self, batch: Any, transform: Transform | None) -> Any:
+        """Start moving and transforming `batch`. Return something to pass to `receive`."""
+        return batch if transform is None else transform(batch)
+
+    def receive(self, sent: Any) -> Any:
+        """Return the batch, fit for the caller to use."""
+        return sent
+
+    def finish(self) -> None:
+        """The caller is done with the epoch's last batch."""
+
+    def close(self) -> None:
+        """Wait for the copies that are under way, and let go of their sources."""
+
+    def describe(self) -> str:
+        return str(self.device)

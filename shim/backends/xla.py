@@ -1,0 +1,103 @@
+"""XLA: our loader feeding torch_xla's MpDeviceLoader.
+
+MpDeviceLoader reads its source in a thread, where a dataset's exception is lost and its draws race
+with the model's. So batches are made in the caller's thread, and only their tensors pass through.
+"""
+
+import importlib
+import queue
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from shim.backend_types import BackendType
+from shim.backends.base import Backend, Device, Folder, require_sdk
+from shim.backends.moving import map_movable, move_object
+from shim.backends.placer import Placer, Transform
+from shim.errors import OptionsError
+from shim.patches import torch_xla as xla_patches
+
+
+def require() -> None:
+    require_sdk("torch_xla", "backend='xla'", "Install the torch_xla that matches your torch.")
+
+
+class XlaBackend(Backend):
+    name = backend_type = BackendType.XLA
+    device_type = "xla"
+
+    def __init__(self, artifact_dir: Folder = None, device: Device = None) -> None:
+        require()
+        super().__init__(artifact_dir, device)
+
+    @property
+    def torch_device(self) -> torch.device:
+        device: torch.device = importlib.import_module("torch_xla").device(self._index)
+        return device
+
+
+class _Sent(NamedTuple):
+    batch: Any
+    places: dict[int, Any]  # For each tensor's id, its key in what passes through.
+    transform: Transform | None
+
+
+class XlaPlacer(Placer):
+    overlaps = True
+
+    def __init__(self, device: torch.device, keywords: Mapping[str, Any]) -> None:
+        super().__init__(device)
+        if keywords.get("device_prefetch_size", 1) != 1:
+            raise OptionsError(
+                "device_prefetch_size makes MpDeviceLoader wait for that many batches at once. "
+                "Leave it out of `vendor`, and use the option `prefetch`."
+            )
+        self._keywords = keywords
+        self._feed: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._loader: Any = None
+        self._arrivals: Any = None
+
+    def for_epoch(self) -> Placer:
+        return XlaPlacer(self.device, self._keywords)
+
+    def send(self, batch: Any, transform: Transform | None) -> _Sent:
+        if self._loader is None:
+            module = importlib.import_module("torch_xla.distributed.parallel_loader")
+            keywords = {**self._keywords, "device_prefetch_size": 1}
+            self._loader = module.MpDeviceLoader(
+                iter(self._feed.get, None), self.device, **keywords
+            )
+            self._arrivals = iter(self._loader)
+        # input_sharding may refer to a dict batch's own keys.
+        items = batch.items() if isinstance(batch, Mapping) else ()
+        places = {id(value): key for key, value in items if isinstance(value, torch.Tensor)}
+        tensors: dict[Any, torch.Tensor] = {}
+
+        def collect(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                tensors[places.setdefault(id(leaf), f"tensor {id(leaf)}")] = leaf
+            return leaf
+
+        sent = _Sent(map_movable(collect, batch), places, transform)
+        self._feed.put(tensors)
+        return sent
+
+    def receive(self, sent: _Sent) -> Any:
+        moved = next(self._arrivals)  # This also ends the previous step's graph.
+
+        def place(leaf: Any) -> Any:
+            is_tensor = isinstance(leaf, torch.Tensor)
+            return moved[sent.places[id(leaf)]] if is_tensor else move_object(leaf, self.device)
+
+        return super().send(map_movable(place, sent.batch), sent.transform)
+
+    def finish(self) -> None:
+        if self._loader is not None:
+            importlib.import_module("torch_xla").sync()
+
+    def close(self) -> None:
+        loader, self._loader = self._loader, None
+        if loader is not None:
+            self._feed.put(None)
+            xla_patches.close(loader)

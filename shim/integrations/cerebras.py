@@ -1,0 +1,63 @@
+"""Turning one of our loaders into the kind that cstorch's DataExecutor takes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from shim.backends import csx
+from shim.errors import OptionsError, TargetError
+from shim.loader import is_ours, runtime_of, take_over
+from shim.options import Options, Settings
+
+
+def to_cerebras_dataloader(loader: Any) -> Any:
+    """Return a restartable `cerebras.pytorch.utils.data.DataLoader` that yields from `loader`."""
+    csx.require("to_cerebras_dataloader")
+    if not is_ours(loader):
+        raise TargetError(
+            f"to_cerebras_dataloader takes a loader that has been taken over, not a "
+            f"{type(loader).__name__}. Build it in a scope with backend='csx', or adopt it."
+        )
+    # As an argument, cstorch would deep-copy the loader and its dataset, twice.
+    return csx.cstorch().utils.data.DataLoader(_Restartable(loader))
+
+
+class _Restartable:
+    """cstorch's input_fn, and its result. Not a torch loader, or cstorch would end its workers."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._streamer = 0
+
+    def __call__(self) -> "_Restartable":
+        cluster, loader = csx.cstorch().distributed, self._loader
+        if cluster.is_streamer() and cluster.num_streamers() > 1:
+            size = runtime_of(loader).layout(loader).batch_size
+            if size and (own := cluster.get_streaming_batch_size(size)) != size:
+                raise OptionsError(
+                    f"This system wants batches of {own}, and the loader makes {size}. On several "
+                    "systems, build the loader in an input_fn of your own."
+                )
+            self._streamer = cluster.get_streaming_rank()
+            share = {"process_id": self._streamer, "num_processes": cluster.num_streamers()}
+            take_over(loader, Settings(Options(partition=True, **share)))
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        batches: Iterator[Any] = iter(self._loader)
+        return batches
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True) -> None:
+        self._loader.load_state_dict(state_dict)
+
+    def aggregate_state_dict(self, worker_states: list[Any]) -> dict[str, Any]:
+        return {"streamers": list(worker_states)}
+
+    def deaggregate_state_dict(self, aggregated_state_dict: Any, strict: bool = True) -> Any:
+        states = aggregated_state_dict["streamers"]
+        return states[self._streamer % len(states)]

@@ -1,0 +1,51 @@
+"""Reading an options file, as editors really save one."""
+
+import codecs
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from shim.errors import OptionsError
+
+FORMAT = 1
+# A comment or a string, which must stay as it is, or else a bare word in any letter case.
+_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'[^']*'|\b(true|false|null|none)\b""", re.IGNORECASE)
+
+
+def read(path: Path) -> Any:
+    data = path.read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    text = _TOKEN.sub(_lower_case, text.replace("\r\n", "\n").replace("\r", "\n"))
+    suffix = path.suffix.lower()
+    is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
+    try:
+        return json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
+    except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
+        raise OptionsError(f"This is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+
+
+def _lower_case(token: re.Match[str]) -> str:
+    return token[0] if token[1] is None else token[1].lower().replace("none", "null")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise OptionsError(f"{twice[0]!r} is given twice. Keep one of them.")
+    return dict(pairs)
+
+
+def without_format(values: dict[str, Any]) -> dict[str, Any]:
+    """Check the optional `format` key, and take it out."""
+    version = values.get("format", FORMAT)
+    if type(version) is not int or version != FORMAT:
+        raise OptionsError(
+            f"format={version!r}, but this release reads format {FORMAT}. Upgrade dataloader-shim."
+        )
+    return {name: value for name, value in values.items() if name != "format"}
