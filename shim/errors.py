@@ -53,3 +53,8 @@ class LoaderTimeoutError(LoadingError, TimeoutError):
 
 class BufferLimitError(ShimError, MemoryError):
     """One batch is larger than `max_buffer_bytes`."""
+
+
+def annotate(error: BaseException, note: str) -> None:
+    """`add_note`, but also for a class that forbids new attributes, as a frozen dataclass does."""
+    vars(error).setdefault("__notes__", []).append(note)

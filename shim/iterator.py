@@ -37,6 +37,8 @@ class BatchIterator:
         # How early a batch is ready is a matter of timing, which must not order unseeded draws.
         may_run_early = seed is not None or self._transform is None
         self._ahead = options.prefetch if placer.overlaps and may_run_early else 0
+        # A batch waits here while its warnings are given, since one may have been made an error.
+        self._announced: list[Any] = []
         self._staged: deque[Outcome] = deque()
         self._sent = progress.start.batches
         self._finished = self._closed = self._is_handing_over = False
@@ -64,6 +66,8 @@ class BatchIterator:
         if self._closed or self._is_handing_over:
             what = "The loader was closed" if self._closed else "A batch was lost to an interrupt"
             raise LoadingError(f"{what} in the middle of this epoch. Start a new loop.")
+        if self._announced:
+            return self._announced.pop()
         tally, self._progress.was_read = self._tally, True
         started = time.perf_counter()
         try:
@@ -82,8 +86,9 @@ class BatchIterator:
             tally.stats.wait_seconds += time.perf_counter() - started
         self._is_handing_over = False
         if outcome.kind is Kind.BATCH:
+            self._announced.append(outcome.value)
             tally.deliver(outcome)
-            return outcome.value
+            return self._announced.pop()
         self._finished = self._progress.finished = True
         self._placer.finish()
         self.close()

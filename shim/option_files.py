@@ -22,12 +22,17 @@ def read(path: Path) -> Any:
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
     text = _TOKEN.sub(_lower_case, text.replace("\r\n", "\n").replace("\r", "\n"))
+    if not text.strip():
+        raise OptionsError("The file is empty.")
     suffix = path.suffix.lower()
     is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
     try:
         return json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
-        raise OptionsError(f"This is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+        place = re.search(r"line (\d+)", str(error))
+        line = f" The line is {text.split(chr(10))[int(place[1]) - 1].strip()!r}." if place else ""
+        kind = "JSON" if is_json else "TOML"
+        raise OptionsError(f"This is not valid {kind}: {error}.{line}") from None
 
 
 def _lower_case(token: re.Match[str]) -> str:

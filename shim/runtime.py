@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from shim import resuming
 from shim import state as state_format
 from shim.backends import current, registry
 from shim.engine import streams
@@ -137,7 +138,7 @@ class Runtime:
         told = epochs.told(audience)
         if pending is not None and pending.is_mid_epoch and self._resumes(pending, begun, told):
             return pending, begun
-        return _epoch_start(begun.epoch, layout, told), begun
+        return resuming.epoch_start(begun.epoch, layout, told), begun
 
     def _resumes(self, loaded: Position, begun: epochs.Begun, told: list[int | None]) -> bool:
         """False if the caller has asked for another epoch since the state was loaded."""
@@ -155,7 +156,7 @@ class Runtime:
             epoch, told = self.clock.upcoming, epochs.told(layout.audience())
             position = dataclasses.replace(
                 # A prepared loader counts the epoch only after it has asked for this state.
-                _epoch_start(epoch, layout, [epoch, *told[1:]] if layout.host else told),
+                resuming.epoch_start(epoch, layout, [epoch, *told[1:]] if layout.host else told),
                 draws={"before": generators.encoded(generators.states(held))},
                 base_seed=self._memory.base_seed,
             )
@@ -167,7 +168,9 @@ class Runtime:
 
     def load_state_dict(self, loader: Any, state: object) -> None:
         layout = self.layout(loader)
-        position = _fitted(state_format.decode(state, layout.identity), layout, loader.num_workers)
+        position = resuming.fitted(
+            state_format.decode(state, layout.identity), layout, loader.num_workers
+        )
         audience = layout.audience()
         same_listeners = self.options.seed is None and len(position.told) == len(audience)
         self.clock.resume(position.epoch, audience, position.told if same_listeners else None)
@@ -213,46 +216,6 @@ class Runtime:
             self._warned,
             options.max_skipped,
         )
-
-
-def _epoch_start(epoch: int, layout: Layout, told: list[int | None]) -> Position:
-    rank, world = layout.rank, layout.share.world
-    presharded = layout.given_share is not None
-    return Position(epoch, world_size=world, rank=rank, presharded=presharded, told=told)
-
-
-def _fitted(position: Position, layout: Layout, workers: int) -> Position:
-    """Return `position` as this process sees it, or raise if it cannot go on from there."""
-    share = layout.share._replace(rank=layout.rank)
-    if not position.is_mid_epoch:
-        return position
-    if layout.is_stream:
-        why = " Each worker has its own place in a stream."
-        state_format.require_equal(
-            "num_workers", max(position.workers or 0, 1), max(workers, 1), why
-        )
-        if position.stream and position.rank != share.rank:
-            # A dataset's state is one rank's. The others count their way to the same batch.
-            position = dataclasses.replace(position, stream=None)
-    if position.world_size == share.world:
-        is_own = position.rank == share.rank
-        return (
-            position
-            if is_own
-            else dataclasses.replace(position, rank=share.rank, last_indices=None)
-        )
-    if layout.is_stream or layout.given_share is not None or position.ahead or position.presharded:
-        why = " Only a map-style epoch that partition=True deals out can change hands."
-        state_format.require_equal("world_size", position.world_size, share.world, why)
-    earlier = [*position.earlier, [position.world_size, position.batches]]
-    return dataclasses.replace(
-        position,
-        batches=0,
-        world_size=share.world,
-        rank=share.rank,
-        earlier=earlier,
-        last_indices=None,
-    )
 
 
 def _check_pace(loader: Any) -> None:

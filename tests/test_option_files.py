@@ -29,6 +29,7 @@ def test_files_of_format_1_load_however_they_were_saved(tmp_path, way, kind, nam
         ("a.toml", "sead = 1", "'sead' is not an option. Did you mean 'seed'"),
         ("a.toml", "self = 1", "'self' is not an option"),
         ("a.toml", "prefetch = -1", "prefetch=-1"),
+        ("a.toml", "\n", "is empty"),
         ("a.toml", "seed = ", "not valid TOML"),
         ("a.toml", "format = 2", "format=2, but this release reads format 1"),
         ("a.json", '{"seed": 1, "seed": 2}', "'seed' is given twice"),

@@ -101,7 +101,7 @@ class BackendCallback:
                 f"The trainer asks for the '{name}' backend, but this process has "
                 f"'{claimed[0].name}'. Close that one first: shim.backend().close()."
             )
-        chosen = self.backend or backend() or backend(name)
+        chosen = backend() or self.backend or backend(name)
         trainer.backend = chosen
         folders = (
             getattr(trainer, "artifact_dir", None),

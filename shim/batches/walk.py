@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from shim.errors import BatchError
@@ -11,7 +11,7 @@ from shim.errors import BatchError
 # Far deeper than any real batch, and far short of Python's recursion limit.
 MAX_DEPTH = 64
 _PLAIN = (dict, list, tuple)
-_ENDS = 4
+_ENDS = 16
 
 
 def map_leaves(
@@ -57,6 +57,24 @@ def check_depth(node: Any, depths: dict[int, int] | None = None, depth: int = 0)
             if depths.get(id(item), -1) < depth:
                 depths[id(item)] = depth
                 check_depth(item, depths, depth + 1)
+
+
+def leaves(node: Any, seen: set[int] | None = None) -> Iterator[Any]:
+    """Yield what `map_leaves` would visit, without copying anything. A cycle is followed once."""
+    seen = set() if seen is None else seen
+    if isinstance(node, Mapping):
+        children = list(node.values())
+    elif isinstance(node, list | tuple | deque):
+        children = list(node)
+    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
+        children = [getattr(node, field.name, None) for field in dataclasses.fields(node)]
+    else:
+        yield node
+        return
+    if id(node) not in seen:
+        seen.add(id(node))
+        for child in children:
+            yield from leaves(child, seen)
 
 
 def _too_deep(node: Any) -> BatchError:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -23,19 +24,35 @@ def address_of(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
+    number = ctypes.c_int
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [*span, number, number, number, ctypes.c_int64]
+    libc.munmap.argtypes, libc.madvise.argtypes = span, [*span, number]
+    return libc
+
+
 class Arena:
     """`size` bytes of address space: a file that workers share, or else private memory."""
 
     def __init__(self, size: int, fd: int | None) -> None:
         self.size = size
         self._fd = fd
-        if fd is None:
-            self._map = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-            self._advise(getattr(mmap, "MADV_HUGEPAGE", None), 0, size)
-        else:
+        if fd is not None:
             weakref.finalize(self, os.close, fd).atexit = False
-            self._map = mmap.mmap(fd, size)
-        self.address = address_of(self._map)
+        # Not the mmap module: each of its maps holds a descriptor for as long as any batch lives.
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd is None else mmap.MAP_SHARED
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        self.address: int = _libc().mmap(None, size, access, flags, -1 if fd is None else fd, 0)
+        if self.address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), "mmap failed")
+        self._map: Any = (ctypes.c_uint8 * size).from_address(self.address)
+        weakref.finalize(self._map, _libc().munmap, self.address, size).atexit = False
+        if fd is None:
+            self._advise(getattr(mmap, "MADV_HUGEPAGE", None), 0, size)
 
     @classmethod
     def create(cls, size: int, shared: bool) -> "Arena | None":
@@ -43,7 +60,7 @@ class Arena:
         while os.name == "posix" and size >= mmap.PAGESIZE:
             # `ulimit -v` and `ulimit -f` count the whole range, although little of it is used.
             with contextlib.suppress(OSError, OverflowError):
-                return cls(size, _sparse_file(size) if shared else None)
+                return cls(size, unnamed_file(size) if shared else None)
             size //= 4
         return None
 
@@ -79,11 +96,10 @@ class Arena:
 
     def _advise(self, advice: int | None, offset: int, size: int) -> None:
         if advice is not None:
-            with contextlib.suppress(OSError):
-                self._map.madvise(advice, offset, size)
+            _libc().madvise(self.address + offset, size, advice)
 
 
-def _sparse_file(size: int) -> int:
+def unnamed_file(size: int) -> int:
     # Neither kind has a name that could be left behind, and a memfd is not bound by /dev/shm.
     if hasattr(os, "memfd_create"):
         fd = os.memfd_create("dataloader-shim")

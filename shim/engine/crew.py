@@ -43,8 +43,7 @@ class _Post:
     process: WorkerProcess | None = None
     queue: deque[Ticket] = dataclasses.field(default_factory=deque)
     trail: Trail = dataclasses.field(default_factory=Trail)
-    state: bytes | None = None  # What the trail starts from.
-    lost: str = ""  # Why there is no process.
+    lost: str = ""  # What became of the last process that died here.
 
 
 class Crew:
@@ -63,22 +62,31 @@ class Crew:
         self._shift: Shift
 
     def begin(self, shift: Shift) -> None:
-        self._shift, self._deaths = shift, 0
         for post in self._posts:
             if post.process is not None and not post.process.is_alive():
                 shift.on_restart(f"{self._bury(post)}. It has been restarted.")
+        if self.contract.recipe.is_stream and any(post.lost for post in self._posts):
+            # Workers split a stream by keeping their copies of it in step, so all start afresh.
+            for post in self._posts:
+                if post.process is not None:
+                    self._bury(post)
+                post.lost = ""
+            self.contract = self._with_new_draws()
+        self._shift, self._deaths = shift, 0
+        for post in self._posts:
             if post.process is None:
                 self._hire(post, same_draws=not post.lost)
-            post.trail, post.state = Trail(), shift.start.states[post.index]
+            post.trail = Trail()
             self._send(post, (worker.EPOCH, shift.start, None))
 
+    def _with_new_draws(self) -> worker.Contract:
+        """Unseeded, a successor with the same seed would repeat the dead worker's draws."""
+        self._replaced += 1
+        base_seed = mix(self.contract.base_seed, "restart", self._replaced) >> 2
+        return dataclasses.replace(self.contract, base_seed=base_seed)
+
     def _hire(self, post: _Post, same_draws: bool) -> None:
-        contract = self.contract
-        if not same_draws:
-            # Unseeded, a successor with the same seed would repeat the dead worker's draws.
-            self._replaced += 1
-            base_seed = mix(contract.base_seed, "restart", self._replaced) >> 2
-            contract = dataclasses.replace(contract, base_seed=base_seed)
+        contract = self.contract if same_draws else self._with_new_draws()
         arena = self.stores.pool.arena
         post.process = WorkerProcess(self._context, contract, post.index, arena, self._board)
         self._selector.register(post.process.channel.socket, _READ, post)
@@ -196,12 +204,9 @@ class Crew:
 
     def _restart(self, post: _Post) -> None:
         """See Note [Replaying a stream]."""
-        if post.trail.state is not None:
-            post.state, post.trail = post.trail.state, Trail()
-        replay = post.trail if self.contract.recipe.is_stream else None
-        self._hire(post, same_draws=replay is not None and post.state is None)
-        start = self._shift.start._replace(states=[post.state] * self.contract.count)
-        self._send(post, (worker.EPOCH, start, replay))
+        is_stream = self.contract.recipe.is_stream
+        self._hire(post, same_draws=is_stream)
+        self._send(post, (worker.EPOCH, self._shift.start, post.trail if is_stream else None))
 
     def _activity(self, post: _Post) -> str:
         if not post.queue:

@@ -6,7 +6,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from shim.engine import wire
-from shim.errors import LoadingError
+from shim.errors import LoadingError, annotate
 
 
 class Failure(NamedTuple):
@@ -48,7 +48,7 @@ def revive(failure: Failure) -> BaseException:
         error = LoadingError(
             f"A worker raised {failure.name}, a class that cannot be pickled: {failure.message}"
         )
-    error.add_note(failure.note)
+    annotate(error, failure.note)
     return error
 
 
@@ -81,7 +81,7 @@ def _reassembled(failure: Failure) -> BaseException:
     cls = _load(failure.cls)
     args = tuple(map(_load, failure.args))
     error: BaseException = cls.__new__(cls, *args)
-    error.args = args
+    object.__setattr__(error, "args", args)
     if isinstance(error, OSError):
         OSError.__init__(error, *args)
     for name, data in failure.attributes.items():

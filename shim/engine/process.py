@@ -11,10 +11,11 @@ import socket
 import time
 import weakref
 from collections.abc import Iterable
+from multiprocessing import reduction
 from typing import Any
 
 from shim.engine import failures, lifeline, worker
-from shim.engine.arena import Arena
+from shim.engine.arena import Arena, unnamed_file
 from shim.engine.board import UNBORN, Board
 from shim.engine.channel import Channel
 from shim.errors import LoadingError
@@ -25,6 +26,34 @@ IDLE_GRACE_SECONDS = 5.0
 BUSY_GRACE_SECONDS = 0.25
 
 _live: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
+
+
+class _InFile:
+    """Pickles a contract into a file. Under fork, nothing is pickled.
+
+    Through multiprocessing's own pipe, a large dataset blocks the training process for ever if
+    the worker dies while reading it.
+    """
+
+    def __init__(self, contract: worker.Contract, files: contextlib.ExitStack) -> None:
+        self.contract, self._files = contract, files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if os.name != "posix":
+            return _InFile, (self.contract, None)
+        file = self._files.enter_context(open(unnamed_file(0), "w+b"))  # noqa: SIM115
+        reduction.dump(self.contract, file)
+        file.seek(0)
+        return _from_file, (reduction.DupFd(file.fileno()),)
+
+
+def _from_file(handle: Any) -> _InFile:
+    with open(handle.detach(), "rb") as file:
+        return _InFile(pickle.load(file), contextlib.ExitStack())
+
+
+def _run(packed: _InFile, index: int, links: worker.Links) -> None:
+    worker.main(packed.contract, index, links)
 
 
 class WorkerProcess:
@@ -38,11 +67,11 @@ class WorkerProcess:
         self.channel = Channel(ours, blocking=False)
         read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
         links = worker.Links(theirs, read_end, arena, board)
-        self._process = context.Process(
-            target=worker.main, args=(contract, index, links), daemon=True
-        )
+        files = contextlib.ExitStack()
+        arguments = (_InFile(contract, files), index, links)
+        self._process = context.Process(target=_run, args=arguments, daemon=True)
         _live.add(self)
-        with theirs, read_end:
+        with theirs, read_end, files:
             try:
                 self._process.start()
             except BaseException as error:

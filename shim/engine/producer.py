@@ -11,7 +11,7 @@ from shim.batches.walk import check_depth
 from shim.engine import board, skipping
 from shim.engine.outcome import Kind, Outcome
 from shim.engine.stacking import Allocate, Stacker, no_memory
-from shim.errors import BatchError
+from shim.errors import BatchError, annotate
 from shim.options import LastBatch
 from shim.patches import torch_data
 from shim.sampling import epochs, generators
@@ -86,8 +86,8 @@ class Producer:
             return self._make(job)
         except Exception as error:
             indices = job.indices if self._step[0] >= 0 else None
-            error.add_note(
-                f"Raised while {board.activity(self._step[0], indices, self.describe(job))}."
+            annotate(
+                error, f"Raised while {board.activity(self._step[0], indices, self.describe(job))}."
             )
             raise
 

@@ -86,7 +86,8 @@ class PartitionedStream(Stage):
         if self._agreeing is None:
             self._agreeing = self._decide()
         outcome = self._source.take()
-        return self._agree(outcome) if self._agreeing else outcome
+        is_step = self._agreeing and outcome.kind is not Kind.EMPTY
+        return self._agree(outcome) if is_step else outcome
 
     def take_if_ready(self) -> Outcome | None:
         return self._source.take_if_ready() if self._agreeing is False else None

@@ -48,6 +48,7 @@ class StreamReader(Producer):
         if state is not None:
             dataset.load_state_dict(wire.loads(state))
         self._stream = self._reading("open", iter, dataset)
+        self._in_hand: list[Any] = []
         self._skipped: list[skipping.Skipped] = []
         if recipe.max_skipped is not None:
             self._stream = skipping.lenient(self._stream, self._skipped, recipe.max_skipped)
@@ -95,14 +96,16 @@ class StreamReader(Producer):
     def _read(self, job: Job, share: Share) -> tuple[list[Any], StreamFacts]:
         recipe = self._recipe
         wanted = (recipe.loose_rows or recipe.batch_size) * share.world
-        rows: Iterator[Any] = itertools.islice(self._stream, wanted)
+        samples = self._in_hand
+        rows: Iterator[Any] = itertools.islice(self._stream, wanted - len(samples))
         if share.world > 1 and not recipe.loose_rows:
             # Other ranks' rows are let go at once. The first may be needed as filler.
             rows = (
                 row if i == 0 or i % share.world == share.rank else None
-                for i, row in enumerate(rows)
+                for i, row in enumerate(rows, len(samples))
             )
-        samples = list(rows)
+        samples.extend(rows)  # If the stream raises, the rows before that wait for the next job.
+        self._in_hand = []
         if self._is_resuming:
             self._is_resuming = False
             datasets.forget_loaded_state(recipe.dataset)

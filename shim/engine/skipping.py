@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from shim.errors import annotate
+
 
 class Skipped(NamedTuple):
     index: Any
@@ -49,8 +51,9 @@ def lenient(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Iterato
             failure, run = None, 0
             yield row
     if failure is not None:
-        failure.add_note(
+        annotate(
+            failure,
             "on_error='skip' cannot pass over this: the stream ended with it, as a generator does "
-            "when it raises. Catch the error inside __iter__."
+            "when it raises. Catch the error inside __iter__.",
         )
         raise failure

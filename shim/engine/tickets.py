@@ -7,7 +7,7 @@ from typing import Any
 from shim.engine import parcel
 from shim.engine.outcome import Kind, Outcome
 from shim.engine.pool import Block, Pool
-from shim.errors import BufferLimitError
+from shim.errors import BufferLimitError, annotate
 from shim.sampling.plan import Job
 
 
@@ -97,6 +97,6 @@ class Stores:
         try:
             value = parcel.unpack(parts, memory, lend, self._lend_small)
         except Exception as error:
-            error.add_note("Raised while unpickling a batch from a DataLoader worker.")
+            annotate(error, "Raised while unpickling a batch from a DataLoader worker.")
             return Outcome(Kind.ERROR, error)
         return Outcome(Kind(kind), value, rows, padded, facts, skipped)

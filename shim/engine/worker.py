@@ -14,23 +14,23 @@ import reprlib
 import signal
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from shim.batches.walk import map_leaves
+from shim.batches.walk import leaves
 from shim.engine import board, failures, lifeline, trail, wire
 from shim.engine.arena import Arena
 from shim.engine.channel import Channel
 from shim.engine.parcel import SMALL_BATCH, Parcel, Part, Slab
 from shim.engine.producer import Producer, Recipe
-from shim.engine.reader import has_own_state, producer_for
+from shim.engine.reader import producer_for
 from shim.engine.stacking import Stacker
 from shim.engine.streams import PROBE
 from shim.errors import LoadingError
 from shim.patches import torch_data
-from shim.sampling import epochs, generators
+from shim.sampling import epochs
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed
 
@@ -123,38 +123,20 @@ class _Worker:
             for dataset in epochs.dataset_listeners(recipe.dataset):
                 dataset.set_epoch(start.announce)
 
-        def open_epoch() -> Producer:
-            return producer_for(recipe, seed, self._index, start.states[self._index], self._step)
+        def open_epoch(state: bytes | None) -> Producer:
+            return producer_for(recipe, seed, self._index, state, self._step)
 
-        return open_epoch() if replay is None else self._replay(open_epoch, replay)
-
-    def _replay(self, open_epoch: Callable[[], Producer], replay: trail.Trail) -> Producer:
-        """See Note [Replaying a stream]."""
-        is_exact = True
-        if not replay.count and not has_own_state(self._contract.recipe):
-            # The dead worker may have taken rows, but left no checksum. See if the start repeats.
-            sums = []
-            for _ in range(2):
-                with generators.preserved(generators.GLOBALS):
-                    sums.append(self._rehearse(open_epoch(), [Job(0)]))
-            is_exact = sums[0] == sums[1]
-        producer = open_epoch()
-        self._checksum = self._rehearse(producer, replay.jobs())
-        if not is_exact or self._checksum != replay.checksum:
+        if replay is None:
+            return open_epoch(start.states[self._index])
+        producer = trail.caught_up(replay, recipe, open_epoch, start.states[self._index])
+        if producer is None:
             raise LoadingError(
                 f"DataLoader worker {self._index} died, and its stream gives other rows when it is "
                 "read again, so some would be lost or repeated. Pass a seed if the stream is "
                 "random, or give the dataset state_dict and load_state_dict."
             )
+        self._checksum = replay.checksum
         return producer
-
-    def _rehearse(self, producer: Producer, jobs: Iterable[Job]) -> int:
-        total = 0
-        for job in jobs:
-            with contextlib.suppress(Exception):  # The caller has had this error already.
-                parcel = Parcel(producer.make(job).value)
-                total = total if job.position == PROBE else trail.checksum(total, parcel)
-        return total
 
     def _reply(self, job: tuple[Any, ...], extent: Extent | None) -> tuple[Any, ...]:
         if isinstance(self._producer, failures.Failure):
@@ -200,8 +182,5 @@ class _Worker:
 
 
 def _culprit(batch: Any) -> str:
-    leaves: list[Any] = []
-    with contextlib.suppress(Exception):
-        map_leaves(leaves.append, batch)
-    culprit = next((leaf for leaf in leaves if not failures.can_pickle(leaf)), batch)
+    culprit = next((leaf for leaf in leaves(batch) if not failures.can_pickle(leaf)), batch)
     return f"The {type(culprit).__qualname__} {reprlib.repr(culprit)}"

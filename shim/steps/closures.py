@@ -10,7 +10,8 @@ from typing import Any, ParamSpec
 
 import torch
 
-from shim.batches.walk import map_leaves
+from shim.batches.walk import leaves, map_leaves
+from shim.errors import TargetError
 from shim.sampling.partition import this_process
 
 P = ParamSpec("P")
@@ -57,7 +58,17 @@ class _Call:
     ) -> None:
         self.iteration, self._function = iteration, function
         self._copies: list[Any] = []
-        self._arguments = map_leaves(self._frozen, (args, kwargs), _is_opaque)
+        # A method acts on its own object, even if that is a dataclass with tensors in it.
+        self._owners = [
+            arg for arg in args[:1] if hasattr(type(arg), getattr(function, "__name__", ""))
+        ]
+        self._arguments = map_leaves(self._frozen, (args, kwargs), self._is_opaque)
+
+    def _is_opaque(self, node: Any) -> bool:
+        """A closure may append to the very list that it was given, if that holds no tensor."""
+        if isinstance(node, torch.Tensor) or any(node is owner for owner in self._owners):
+            return True
+        return not any(isinstance(leaf, torch.Tensor) for leaf in leaves(node))
 
     def _frozen(self, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
@@ -75,17 +86,16 @@ class _Call:
     def run(self) -> None:
         for event in self._copies:
             event.synchronize()
-        args, kwargs = map_leaves(_on_host, self._arguments, _is_opaque)
+        args, kwargs = map_leaves(_on_host, self._arguments, self._is_opaque)
+        copies = [arg for arg in (*args, *kwargs.values()) if not self._is_opaque(arg)]
+        before = list(leaves(copies))
         self._function(*args, **kwargs)
-
-
-def _is_opaque(node: Any) -> bool:
-    """A closure may want to append to the very list that it was given, if it holds no tensor."""
-    if isinstance(node, torch.Tensor):
-        return True
-    leaves: list[Any] = []
-    map_leaves(leaves.append, node)
-    return not any(isinstance(leaf, torch.Tensor) for leaf in leaves)
+        if list(map(id, leaves(copies))) != list(map(id, before)):
+            raise TargetError(
+                f"The closure {self._function!r} changed an argument that holds tensors. It was "
+                "given a copy, so the change is lost. Reach that object in another way, such as an "
+                "attribute or an enclosing variable."
+            )
 
 
 def _on_host(leaf: Any) -> Any:

@@ -1,16 +1,18 @@
 """`DataExecutor`: a number of steps, across epochs."""
 
+import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
 import torch
 
-from shim.batches.walk import map_leaves
+from shim.batches.walk import leaves
 from shim.errors import BatchError, OptionsError
 from shim.loader import is_ours, runtime_of
 from shim.options import flag, integer
+from shim.sampling import epochs
 from shim.sampling.partition import this_process
 from shim.steps import closures
 
@@ -35,6 +37,9 @@ class DataExecutor:
         self._every = integer("checkpoint_steps", checkpoint_steps or 0, 0)
         self._shows_progress = flag("progress", progress)
         self._run = closures.Run()
+        self._held: list[_Loop] | None = None  # The loops of a `with` block.
+        self._batches: Iterator[Any] | None = None
+        self._rows, self._started = 0, 0.0
         self._samples, self._elapsed, self._waited, self._drawn_at = 0, 0.0, 0.0, 0.0
 
     def __len__(self) -> int:
@@ -64,42 +69,56 @@ class DataExecutor:
         """Time spent waiting for the loader."""
         return self._waited
 
-    def __iter__(self) -> Iterator[Any]:
-        run = self._run = closures.Run(self._writer)
-        self._samples, self._elapsed, self._waited = 0, 0.0, 0.0
-        started, batches = time.perf_counter(), self._batches()
-        closures.runs.set((*(each for each in closures.runs.get() if not each.is_over), run))
-        try:
-            for run.iteration in range(self._steps):
-                run.is_checkpoint_step = self.is_checkpoint_step
-                asked = time.perf_counter()
-                batch, rows = next(batches)
-                self._waited += time.perf_counter() - asked
-                yield batch
-                # A checkpoint reads the model, so it cannot wait for a later step.
-                run.flush(everything=run.is_checkpoint_step)
-                self._samples, self._elapsed = self._samples + rows, time.perf_counter() - started
-                self._draw()
-        finally:
-            try:
-                run.flush(everything=True)
-            finally:
-                run.is_over = True
-                self._draw(is_last=True)
+    def __enter__(self) -> Self:
+        self._held = []
+        return self
 
-    def _batches(self) -> Iterator[tuple[Any, int]]:
+    def __exit__(self, *exception: object) -> None:
+        """Run the calls that a `break` has left, here where their errors can be raised."""
+        held, self._held = self._held or [], None
+        for loop in held:
+            loop.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._run = closures.Run(self._writer, is_over=True)
+        self._samples, self._elapsed, self._waited = 0, 0.0, 0.0
+        steps = _Loop(self._step, self._end_step, self._run, self._steps)
+        self._started, self._batches = time.perf_counter(), None
+        if self._held is not None:
+            self._held.append(steps)
+        return steps
+
+    def _step(self) -> Any:
+        self._run.is_checkpoint_step = self.is_checkpoint_step
         stats = runtime_of(self._loader).stats if is_ours(self._loader) else None
-        while True:
-            before, is_empty = stats.rows if stats else 0, True
-            for batch in self._loader:
-                rows = (stats.rows - before if stats else 0) or _rows(batch)
-                before, is_empty = stats.rows if stats else 0, False
-                yield batch, rows
-            if is_empty:
-                raise BatchError(
-                    f"The loader gave no batch for step {self.iteration} of {self._steps}. It is "
-                    "empty, or it is an iterator that cannot start again."
-                )
+        before, asked = stats.rows if stats else 0, time.perf_counter()
+        batch = self._next_batch()
+        self._waited += time.perf_counter() - asked
+        self._rows = (stats.rows - before if stats else 0) or _rows(batch)
+        return batch
+
+    def _next_batch(self) -> Any:
+        # The first pass may be the empty rest of a resumed epoch.
+        self._batches = iter(self._loader) if self._batches is None else self._batches
+        with contextlib.suppress(StopIteration):
+            return next(self._batches)
+        _advance_epoch(self._loader)
+        self._batches = iter(self._loader)
+        with contextlib.suppress(StopIteration):
+            return next(self._batches)
+        raise BatchError(
+            f"The loader gave no batch for step {self.iteration} of {self._steps}. It is empty, or "
+            "it is an iterator that cannot start again."
+        )
+
+    def _end_step(self, is_last: bool) -> None:
+        self._samples, self._elapsed = (
+            self._samples + self._rows,
+            time.perf_counter() - self._started,
+        )
+        self._draw(is_last)
+        if is_last:
+            self._batches = None  # Its workers can go.
 
     def _draw(self, is_last: bool = False) -> None:
         if not self._shows_progress or this_process().rank:
@@ -113,6 +132,68 @@ class DataExecutor:
             print(f"{line}  {min(share, 1):4.0%} waiting for data", end=end, file=sys.stderr)
 
 
+class _Loop:
+    """One loop over an executor. If the loader raises, the caller may ask for that step again."""
+
+    def __init__(
+        self,
+        step: Callable[[], Any],
+        end_step: Callable[[bool], None],
+        run: closures.Run,
+        count: int,
+    ) -> None:
+        self._step, self._end_step, self._run, self._count = step, end_step, run, count
+        self._next = 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        run = self._run
+        self._finish_step(is_last=self._next == self._count)
+        if self._next == self._count:
+            raise StopIteration
+        run.iteration = self._next
+        try:
+            batch = self._step()
+        except BaseException:
+            run.flush(everything=True)
+            raise
+        self._next, run.is_over = self._next + 1, False
+        closures.runs.set(
+            (*(r for r in closures.runs.get() if not r.is_over and r is not run), run)
+        )
+        return batch
+
+    def _finish_step(self, is_last: bool) -> None:
+        run = self._run
+        if not run.is_over:
+            try:
+                # A checkpoint reads the model, so it cannot wait for a later step.
+                run.flush(everything=is_last or run.is_checkpoint_step)
+            finally:
+                run.is_over = True
+                self._end_step(is_last)
+
+    def close(self) -> None:
+        self._next = self._count
+        self._finish_step(is_last=True)
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _advance_epoch(loader: Any) -> None:
+    """The executor owns the loop over epochs, so it is for it to call `set_epoch`."""
+    if is_ours(loader):
+        runtime_of(loader).set_epoch(loader, runtime_of(loader).clock.upcoming)
+        return
+    audience = epochs.listeners(getattr(loader, "batch_sampler", None), None)
+    for sampler, epoch in zip(audience, epochs.told(audience), strict=True):
+        if epoch is not None and not hasattr(loader, "set_epoch"):
+            sampler.set_epoch(epoch + 1)
+
+
 def _length(loader: Any) -> int:
     try:
         length = len(loader)
@@ -124,6 +205,5 @@ def _length(loader: Any) -> int:
 
 
 def _rows(batch: Any) -> int:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, batch)
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()), 1)
+    tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim())
+    return len(next(tensors, [None]))

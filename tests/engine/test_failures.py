@@ -1,5 +1,6 @@
 """Promise 5: a failure is an exception at next(), never a hang or a short epoch."""
 
+import dataclasses
 import errno
 import functools
 import threading
@@ -270,3 +271,27 @@ class TestSkip:
 
         with warnings.catch_warnings(), pytest.raises(Corrupt, match="cannot pass over this"):
             list(skipping(Generating()))
+
+
+def test_the_rows_before_a_streams_error_are_not_lost():
+    batches = iter(make(failing({6}, corrupt, 10, Stream), 4))
+    first = next(batches)
+    with pytest.raises(Corrupt):
+        next(batches)
+    assert lists([first, *batches]) == [[0, 1, 2, 3], [4, 5, 7, 8], [9]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+def frozen():
+    raise Frozen(5)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_exception_that_allows_no_new_attributes_arrives(workers):
+    with pytest.raises(Frozen, match="index 0") as caught:
+        list(make(failing({0}, frozen), num_workers=workers))
+    assert caught.value.code == 5

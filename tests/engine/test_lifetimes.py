@@ -299,3 +299,11 @@ def test_exit_is_silent_and_forks_leave_the_workers_alone(tmp_path, method):
     assert lines == ["An iterator cannot be used across a fork. Start a new loop.", "20", "True 0"]
     assert done.stderr == ""
     assert not any(is_running(int(pid)) for pid in pids.split())
+
+
+def test_a_batch_kept_from_each_of_many_loaders_holds_no_descriptor():
+    gc.collect()
+    before = psutil.Process().num_fds()
+    kept = [next(iter(make(Filled(8, 10_000), 4, num_workers=1))) for _ in range(10)]
+    assert psutil.Process().num_fds() <= before
+    assert all(holds(batch, range(4)) for batch in kept)

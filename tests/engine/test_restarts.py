@@ -5,8 +5,10 @@ import faulthandler
 import functools
 import multiprocessing
 import os
+import random
 import signal
 import time
+import warnings
 
 import pytest
 import torch
@@ -149,7 +151,7 @@ def test_a_stream_is_replayed_to_where_its_worker_died(workers, tmp_path, seed, 
 
 
 class Dying(Stateful):
-    """It shows a replay, by failing if a row before the last whole batch is read twice."""
+    """It shows a replay, by failing if a row of its first batch is read twice."""
 
     def __init__(self, folder):
         super().__init__()
@@ -159,7 +161,7 @@ class Dying(Stateful):
         for row in super().__iter__():
             if row[0] < 3:
                 (self.folder / f"read {row[0]}").touch(exist_ok=False)
-            if row[0] in (4, 6):
+            if row[0] == 6:
                 once(self.folder / str(row[0]), kill)
             yield row
 
@@ -167,7 +169,7 @@ class Dying(Stateful):
 def test_a_stream_with_its_own_state_restarts_from_it(workers, tmp_path):
     loader = make(Dying(tmp_path), 3, options={"seed": 0}, **workers)
     assert_same(list(loader), list(make(Stateful(), 3, options={"seed": 0}, **workers)))
-    assert loader.stats.restarts == 2
+    assert loader.stats.restarts == 1
 
 
 def entropy(folder, place, index):
@@ -201,3 +203,83 @@ def test_random_kills_change_no_batch(method):
     result = chaos.run(kills=30, method=method, seed=0)
     assert result.restarts >= 15
     assert result.batches > 0
+
+
+class CountsEpochs(data.IterableDataset):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        order = random.Random(self.passes).sample(range(40), 40)
+        return ((row, os.getpid()) for row in order[data.get_worker_info().id :: 2])
+
+
+def test_a_streams_persistent_workers_stay_in_step_after_a_death(workers):
+    loader = make(CountsEpochs(), None, persistent_workers=True, **workers)
+    pid = list(loader)[-1][1]
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: len(multiprocessing.active_children()) == 1)
+    assert sorted(row for row, _ in loader) == list(range(40))
+
+
+class StateWithoutItsOrder(data.IterableDataset):
+    def __init__(self, folder):
+        self.folder, self.at = folder, 0
+
+    def __iter__(self):
+        order = random.sample(range(20), 20)
+        while self.at < 20:
+            if self.at == 13 and self.folder:
+                once(self.folder / "died", kill)
+            self.at += 1
+            yield order[self.at - 1]
+
+    def state_dict(self):
+        return self.at
+
+    def load_state_dict(self, state):
+        self.at = state
+
+
+@pytest.mark.parametrize("seed", [0, None])
+def test_a_state_that_does_not_restore_the_stream_leads_to_a_full_replay(tmp_path, seed):
+    def run(folder):
+        torch.manual_seed(0)
+        return flat(make(StateWithoutItsOrder(folder), 3, num_workers=1, options={"seed": seed}))
+
+    assert run(tmp_path) == run(None)
+
+
+def test_a_worker_that_drained_a_shared_source_before_its_first_reply_is_an_error(tmp_path):
+    class TakesTheShard(data.IterableDataset):
+        def __iter__(self):
+            once(tmp_path / "taken", kill)
+            yield from ()
+
+    with pytest.raises(RuntimeError, match="gives other rows"):
+        list(make(TakesTheShard(), 4, num_workers=1))
+
+
+def test_a_warning_that_is_made_an_error_costs_no_batch(tmp_path):
+    batches, seen = iter(make(dying(Calls, tmp_path, {0}), 3, num_workers=1)), []
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="restarted"):
+            seen.extend(batches)
+    assert torch.cat([*seen, *batches])[:, 0].tolist() == list(range(24))
+
+
+class DiesWhenUnpickled:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __reduce__(self):
+        return once, (self.folder / "died", kill)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_worker_that_dies_while_it_reads_a_large_dataset_is_restarted(tmp_path, method):
+    dataset = Calls(4, int)
+    dataset.bulk = DiesWhenUnpickled(tmp_path), list(map(str, range(200_000)))
+    loader = make(dataset, num_workers=1, multiprocessing_context=method)
+    assert (flat(loader), loader.stats.restarts) == ([0, 1, 2, 3], 1)

@@ -2,10 +2,11 @@ import dataclasses
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 import shim
 from shim import DataExecutor
-from tests.support import make
+from tests.support import Calls, make
 
 
 def test_steps_run_across_epochs_and_know_their_place():
@@ -128,3 +129,53 @@ def test_update_dataclass_from_dict_sets_and_adds_or_changes_nothing():
     with pytest.raises(TypeError, match="'fixed' cannot be set"):
         shim.update_dataclass_from_dict(config, {"rate": 9, "new": 1, "fixed": 2})
     assert vars(config) == {"rate": 0.2, "extra": 3}
+
+
+def test_a_change_to_a_copied_argument_is_an_error_but_a_method_keeps_its_object():
+    @dataclasses.dataclass
+    class Meter:
+        total: torch.Tensor
+
+        @shim.step_closure
+        def add(self, value):
+            self.total = self.total + value
+
+    meter = Meter(torch.zeros(()))
+    for step in DataExecutor(range(3)):
+        meter.add(step)
+    assert meter.total == 3
+    with pytest.raises(TypeError, match="the change is lost"):
+        note([torch.zeros(1)], 1)
+
+
+def test_a_with_block_raises_the_error_of_a_call_that_break_left():
+    def run():
+        with DataExecutor(range(5)) as executor:
+            for _ in executor:
+                shim.step_closure({}.pop)("missing")
+                break
+
+    with pytest.raises(KeyError):
+        run()
+
+
+def test_the_caller_may_go_on_after_the_loader_raises():
+    steps = iter(DataExecutor(make(Calls(4, lambda i: 6 // (i - 1)), None), 3))
+    first = next(steps)
+    with pytest.raises(ZeroDivisionError):
+        next(steps)
+    assert [first, *steps] == [-6, 6, 3]
+
+
+@pytest.mark.parametrize("build", [make, DataLoader])
+def test_a_distributed_sampler_reshuffles_in_each_epoch(build):
+    loader = build(range(20), 10, sampler=DistributedSampler(range(20), 2, 0))
+    assert len({tuple(batch.tolist()) for batch in DataExecutor(loader, 3)}) == 3
+
+
+def test_a_loader_resumed_at_its_last_batch_goes_on_with_the_next_epoch():
+    first, second = make(range(2), None), make(range(2), None)
+    list(DataExecutor(first))
+    second.load_state_dict(first.state_dict())
+    second.set_epoch(0)
+    assert list(DataExecutor(second, 3)) == [0, 1, 0]
