@@ -104,6 +104,6 @@ if __name__ == "__main__":
     from tests import chaos
 
     warnings.filterwarnings("ignore", "DataLoader worker|This DataLoader")
-    multiprocessing.set_forkserver_preload(["tests.chaos"])
+    multiprocessing.set_forkserver_preload(["tests.support"])
     for method in ("fork", "forkserver"):
         print(method, chaos.run(-(-int(sys.argv[1]) // 2), method, seed=1), flush=True)

@@ -83,7 +83,7 @@ def test_a_padded_loader_passes_validate_only(tmp_path):
         converted = shim.to_cerebras_dataloader(build(for_training=False))
         assert len(list(converted)) == 6  # cstorch raises here if a shape changes.
         for batch in cstorch.utils.data.DataExecutor(converted):
-            step(*batch)
+            cstorch.step_closure(print)(step(*batch))
         print("validated", any(backend.artifact_dir.rglob("*.mlir")))
     """
     assert "validated True" in run(tmp_path, source)
