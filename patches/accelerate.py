@@ -78,6 +78,15 @@ def shard_tail(sampler: Any) -> ShardTail | None:
     return ShardTail(position, tail, own, sampler.drop_last) if tail else None
 
 
+def is_seedable_sampler(sampler: object) -> bool:
+    """Whether this is the RandomSampler that reseeds itself for each epoch, and no subclass."""
+    return type(sampler) is getattr(sys.modules.get(_MODULE), "SeedableRandomSampler", None)
+
+
+def is_batch_shard(sampler: object) -> bool:
+    return type(sampler) is getattr(sys.modules.get(_MODULE), "BatchSamplerShard", None)
+
+
 def is_stream_shard(dataset: object) -> bool:
     """Whether every rank reads this whole stream, and keeps its own part."""
     return _is(dataset, "IterableDatasetShard")

@@ -1,6 +1,15 @@
 """Hugging Face datasets. datasets >= 2.8."""
 
 import sys
+from typing import Any
+
+from shim.patches import originals
+
+# torch has no tensor for the upper half of uint64, and pyarrow's releases differ on float16.
+_NUMBERS = (
+    *("bool", "int8", "int16", "int32", "int64"),
+    *("uint8", "uint16", "uint32", "float32", "float64"),
+)
 
 
 def _is_stream(dataset: object) -> bool:
@@ -16,3 +25,38 @@ def forget_loaded_state(dataset: object) -> None:
     """Left alone, a stream starts every later pass from the state that was loaded into it."""
     if _is_stream(dataset):
         vars(dataset)["_starting_state_dict"] = None
+
+
+def dataset_class() -> type | None:
+    """The map-style `Dataset`, if the program has imported the library."""
+    return getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", None)
+
+
+def reads_as_released(dataset: object) -> bool:
+    base = dataset_class()
+    return base is not None and originals.inherits(dataset, base, ["_getitem"])
+
+
+def record_batches(table: Any) -> tuple[list[Any], Any]:
+    """A table's non-empty record batches, and the row at which each starts, then its length."""
+    return table._batches, table._offsets
+
+
+def row_mapping(dataset: Any) -> Any:
+    """The table of row numbers that `select` or `shuffle` left, or None."""
+    return dataset._indices
+
+
+def content_of(dataset: Any, column: str) -> str:
+    """One of "number", "numbers" for a flat list, "text" and "other"."""
+    feature = dataset.features[column]
+    if type(feature).__name__ in ("List", "LargeList", "Sequence"):
+        return "numbers" if _content(feature.feature) == "number" else "other"
+    return _content(feature)
+
+
+def _content(feature: Any) -> str:
+    kind = type(feature).__name__
+    if kind == "ClassLabel" or (kind == "Value" and feature.dtype in _NUMBERS):
+        return "number"
+    return "text" if kind == "Value" and feature.dtype in ("string", "large_string") else "other"

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data._utils import collate, pin_memory, worker
 
+from shim.patches import originals
 from shim.patches.hooks import Hook
 
 Stack = Callable[[Any], torch.Tensor]
@@ -141,6 +142,14 @@ def default_collate_with(stack: Stack) -> Callable[[Any], Any]:
     table = dict(collate.default_collate_fn_map)
     _route_tensors(table, stack)
     return lambda samples: collate.collate(samples, collate_fn_map=table)
+
+
+def collates_as_released() -> bool:
+    """False once somebody has registered their own way for `default_collate` to join a type."""
+    return all(
+        originals.is_original(join, collate.__name__) or originals.is_original(join, __name__)
+        for join in collate.default_collate_fn_map.values()
+    )
 
 
 def route_default_collate(stack: Stack) -> None:

@@ -63,6 +63,14 @@ integrations: list[Callable[[Request], None]] = []
 
 
 innermost: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("shim", default=None)
+_of_the_process: Frame | None = None
+
+
+def cover_the_process(settings: Settings, record: Record) -> None:
+    """Open a scope that reaches every thread, and never ends."""
+    global _of_the_process
+    watch.hold()
+    _of_the_process = Frame(settings, record, None)
 
 
 def open_frames() -> Iterator[Frame]:
@@ -70,7 +78,7 @@ def open_frames() -> Iterator[Frame]:
 
     A task can outlive the scope whose context it copied, and a forked worker inherits one.
     """
-    frame = innermost.get()
+    frame = innermost.get() or _of_the_process
     while frame is not None:
         if frame.is_open and frame.pid == os.getpid():
             yield frame

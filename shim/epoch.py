@@ -8,14 +8,17 @@ from typing import Any
 import torch
 
 from shim.engine import ranks
+from shim.engine.auto import AutoSource
 from shim.engine.crew import Shift
-from shim.engine.dispatch import Pace, WorkerSource
+from shim.engine.dispatch import Foresee, Pace, WorkerSource
+from shim.engine.engines import Engines
 from shim.engine.inline import InlineSource
 from shim.engine.outcome import Kind, Source
 from shim.engine.producer import Recipe
-from shim.engine.reader import StreamReader, producer_for
+from shim.engine.reader import StreamReader
 from shim.engine.regroup import RegroupedSource, ReplayedSource
 from shim.engine.streams import StreamBook
+from shim.engine.tuner import Tuner
 from shim.engine.worker import Contract, EpochStart
 from shim.layout import Layout
 from shim.options import DataLoaderMode, LastBatch, OnError
@@ -24,7 +27,7 @@ from shim.resources import Resources
 from shim.sampling import generators, partition, plan
 from shim.sampling.plan import Job
 from shim.sampling.position import OrderDraws, Position
-from shim.sampling.seeds import EpochSeed, call_with_torch_seed, mix
+from shim.sampling.seeds import EpochSeed, WorkerInit, call_with_torch_seed, mix
 from shim.tally import Tally
 
 
@@ -35,14 +38,22 @@ class Memory:
     site: str
     base_seed: int | None = None
     stream_is_dealt: bool | None = None
+    tuner: Tuner | None = None
 
 
 class Epoch:
     """Making one draws from the generators just as making torch's iterator would."""
 
     def __init__(
-        self, loader: Any, layout: Layout, start: Position, memory: Memory, tally: Tally
+        self,
+        loader: Any,
+        layout: Layout,
+        start: Position,
+        memory: Memory,
+        tally: Tally,
+        is_rehearsal: bool = False,
     ) -> None:
+        self._is_rehearsal = is_rehearsal
         self._loader, self._layout, self._start = loader, layout, start
         self._memory, self._tally = memory, tally
         seed = layout.options.seed
@@ -52,13 +63,13 @@ class Epoch:
         if seed is not None:
             self.seed = EpochSeed(seed, start.epoch, layout.process.rank, len(start.earlier))
             if layout.stream_is_read_by_all or (layout.host and layout.host.shuffler):
-                _order_check(layout, memory.site, start.epoch)([hex(seed)])
+                self._order_check()([hex(seed)])
         self.order: OrderDraws | None = None
-        self._jobs: Iterator[Job] | None = None
+        self.jobs: Iterator[Job] | None = None
         if layout.is_stream:
             self._draw_base_seed()
         else:
-            self._jobs = self._unfinished(self._plan())
+            self.jobs = self._unfinished(self._plan())
 
     def _draw_base_seed(self) -> bool:
         """Make torch's draw, if torch would make it now."""
@@ -82,7 +93,7 @@ class Epoch:
         layout, start, seed = self._layout, self._start, self.seed
         begin: Callable[[], Iterator[Job]]
         if layout.own_share is not None or start.earlier:
-            check = _order_check(layout, self._memory.site, start.epoch)
+            check = self._order_check()
             deal = layout.deal().jobs
             begin = functools.partial(deal, start.earlier, self._tally, check, seed is not None)
         else:
@@ -114,26 +125,30 @@ class Epoch:
             return jobs
         return plan.resumed(jobs, first, set(start.ahead), start.last_indices, self._tally)
 
-    def source(self, resources: Resources, announce: int | None) -> Source:
+    def _order_check(self) -> Callable[[Any], None]:
+        if self._is_rehearsal or not _can_talk(self._layout):
+            return lambda units: None
+        # Hosts may have the script in different folders.
+        site, length = self._memory.site.rpartition("/")[2], self._layout.identity.dataset_length
+        return functools.partial(ranks.check_same_order, f"{site}/{length}/{self._start.epoch}")
+
+    def source(self, resources: Resources, announce: int | None, foresee: Foresee | None) -> Source:
         loader, layout, recipe = self._loader, self._layout, self._recipe()
         mark = self._start.stream
         book = StreamBook(loader.num_workers or 1, mark, self._tally)
-        jobs = book if self._jobs is None else self._jobs
-        reading: InlineSource | WorkerSource
-        if loader.num_workers:
-            contract = Contract(
-                recipe,
-                loader.num_workers,
-                self._memory.base_seed or 0,
-                loader.worker_init_fn,
-                loader.persistent_workers,
-            )
-            start = EpochStart(self.seed, announce, list(book.states))
-            shift = Shift(start, layout.options.max_restarts, self._tally.restart)
-            reading = WorkerSource(resources.roster, contract, shift, jobs, self._pace())
-        else:
-            producer = producer_for(recipe, self.seed, None, book.states[0])
-            reading = InlineSource(producer, jobs, resources.pool)
+        # torch would not call it, and it may change what the dataset gives.
+        init_fn = loader.worker_init_fn if loader.num_workers else None
+        base_seed, persistent = self._memory.base_seed or 0, loader.persistent_workers
+        contract = Contract(recipe, 0, base_seed, init_fn, persistent, layout.is_tuned)
+        start = EpochStart(self.seed, announce, list(book.states))
+        shift = Shift(start, layout.options.max_restarts, self._tally.restart)
+        engines = Engines(resources.roster, resources.pool, contract, shift, self._pace())
+        if layout.is_tuned and self.jobs is not None:
+            tuner = self._memory.tuner = self._memory.tuner or self._tuner(init_fn)
+            tuner.batches_to_a_start = None if persistent else _length(layout.sampler)
+            return AutoSource(engines, tuner, self.jobs, foresee, self._tally.on_engine)
+        self._tally.on_engine(loader.num_workers)
+        reading = engines.open(loader.num_workers, self.jobs or book, foresee)
 
         source: Source = reading
         if recipe.loose_rows is not None:
@@ -150,6 +165,11 @@ class Epoch:
         if layout.is_stream and mark is None and self._start.batches:
             source = ReplayedSource(source, self._start, self._tally)
         return source
+
+    def _tuner(self, init_fn: Any) -> Tuner:
+        loader = self._loader
+        needs_workers = loader.timeout or self._layout.options.mode is not DataLoaderMode.SYNC
+        return Tuner(loader.num_workers, int(bool(needs_workers) or not _only_seeds(init_fn)))
 
     def _pace(self) -> Pace:
         loader = self._loader
@@ -173,19 +193,34 @@ class Epoch:
             size or 1,
             (options.rebatched_worker_size or size) if regroups else None,
             layout.stream_is_read_by_all,
+            like_inline=self.seed is not None or layout.is_tuned,
+            why_general=_why_general(layout),
         )
+
+
+def _only_seeds(init_fn: Any) -> bool:
+    """Whether the dataset can do without this `worker_init_fn`."""
+    function = init_fn.func if isinstance(init_fn, functools.partial) else init_fn
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    is_frameworks = package in ("transformers", "lightning", "lightning_fabric")
+    return init_fn is None or type(function) is WorkerInit or is_frameworks
+
+
+def _length(sampler: Any) -> int | None:
+    try:
+        return len(sampler)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _why_general(layout: Layout) -> str | None:
+    if layout.is_stream:
+        return "the dataset is iterable"
+    return None if layout.batched else "batch_size is None"
 
 
 def _can_talk(layout: Layout) -> bool:
     return layout.share.world > 1 and layout.share == partition.process_group()
-
-
-def _order_check(layout: Layout, site: str, epoch: int) -> Callable[[Any], None]:
-    if not _can_talk(layout):
-        return lambda units: None
-    # Hosts may have the script in different folders.
-    name = f"{site.rpartition('/')[2]}/{layout.identity.dataset_length}/{epoch}"
-    return functools.partial(ranks.check_same_order, name)
 
 
 def _with_shard_tail(

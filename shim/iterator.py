@@ -7,10 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
+import torch
+
 from shim.backends.placer import Placer, Transform
 from shim.engine.outcome import Kind, Outcome, Source
 from shim.errors import LoadingError
 from shim.layout import Layout
+from shim.patches.torch_profiler import is_recording
 from shim.sampling import generators
 from shim.sampling.position import Progress
 from shim.sampling.seeds import EpochSeed, RandomState
@@ -46,10 +49,9 @@ class BatchIterator:
         if seed is not None and self._transform is not None:
             held = generators.held_by(self._transform, "device_transform")
             self._random = RandomState(held | placer.generators())
-        self._note_path()
-
-    def _note_path(self) -> None:
-        self._tally.stats.path = f"{self._tally.engine} -> {self._placer.describe()}"
+        self._last_returned: float | None = None
+        self._is_placed = type(placer) is not Placer or self._transform is not None
+        tally.on_device(placer.describe())
 
     def __iter__(self) -> Self:
         return self
@@ -61,6 +63,12 @@ class BatchIterator:
         raise NotImplementedError("A loader's iterator cannot be pickled. Pickle the loader.")
 
     def __next__(self) -> Any:
+        if is_recording():
+            with torch.profiler.record_function("shim: waiting for a batch"):
+                return self._next()
+        return self._next()
+
+    def _next(self) -> Any:
         if self._finished:
             raise StopIteration
         if self._closed or self._is_handing_over:
@@ -83,7 +91,13 @@ class BatchIterator:
             self._is_handing_over = False
             raise
         finally:
-            tally.stats.wait_seconds += time.perf_counter() - started
+            now, stats = time.perf_counter(), tally.stats
+            stats.wait_seconds += now - started
+            if self._last_returned is None:
+                stats.profile.epochs += 1
+                stats.profile.startup_seconds += now - started
+            stats.profile.loop_seconds += now - (self._last_returned or started)
+            self._last_returned = now
         self._is_handing_over = False
         if outcome.kind is Kind.BATCH:
             self._announced.append(outcome.value)
@@ -133,8 +147,9 @@ class BatchIterator:
 
     def _send(self, outcome: Outcome) -> Outcome:
         self._sent += 1
-        if outcome.kind is not Kind.BATCH:
+        if outcome.kind is not Kind.BATCH or not self._is_placed:
             return outcome
+        started = time.perf_counter()
         transform: Transform | None = self._transform
         if self._random is not None and self._seed is not None and transform is not None:
             position = self._sent if self._is_stream or not outcome.job else outcome.job.position
@@ -144,6 +159,7 @@ class BatchIterator:
             outcome.value = self._placer.send(outcome.value, transform)
         except Exception as error:
             outcome.kind, outcome.value = Kind.ERROR, error
+        outcome.transfer_seconds += time.perf_counter() - started
         return outcome
 
     def close(self) -> None:
@@ -152,7 +168,8 @@ class BatchIterator:
             self._staged.clear()
             self._source.close()
             self._placer.close()
-            self._note_path()  # The placer may have had to fall back since the start.
+            # The placer may have had to fall back since the start.
+            self._tally.on_device(self._placer.describe())
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and hasattr(self, "_closed"):

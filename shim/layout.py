@@ -61,6 +61,11 @@ class Layout:
         return self.own_share or self.given_share or ALONE
 
     @property
+    def is_tuned(self) -> bool:
+        """A stream's batches depend on the number of workers, so that stays the caller's."""
+        return self.options.num_workers == "auto" and not self.is_stream
+
+    @property
     def identity(self) -> Identity:
         length = None
         # A stream's length may be costly, and may differ between ranks.

@@ -14,6 +14,7 @@ from shim.errors import TakeoverError
 from shim.layout import combined_size
 from shim.options import Options, Settings, from_arguments, integer
 from shim.patches import accelerate, torch_data
+from shim.report import Entry
 from shim.runtime import Runtime
 from shim.sites import construction_site
 from shim.stats import Stats
@@ -75,6 +76,11 @@ class DeviceDataLoader(DataLoader[T_co]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position. If this raises, nothing has changed."""
         runtime_of(self).load_state_dict(self, state_dict)
+
+    def report(self) -> str:
+        """Where this loader's time has gone, and what to do about it."""
+        runtime = runtime_of(self)
+        return str(Entry(type(self).__name__, runtime.site, runtime.stats))
 
     def close(self) -> None:
         """End the workers and free the pool. The loader and its batches stay usable."""

@@ -8,7 +8,7 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -60,7 +60,7 @@ class Options:
     mask_key: str | None = "valid_rows"
     mode: DataLoaderMode = DataLoaderMode.SYNC
     rebatched_worker_size: int | None = None
-    num_workers: int | None = None
+    num_workers: int | Literal["auto"] | None = None
     device_iterations: int = 1
     replication_factor: int = 1
     gradient_accumulation: int = 1
@@ -208,6 +208,14 @@ def _function(name: str, value: object) -> object:
     return value
 
 
+def _workers(name: str, value: object) -> int | str:
+    if not isinstance(value, str):
+        return integer(name, value, least=0)
+    if value.lower() != "auto":
+        raise OptionsError(f"{name}={value!r} is not a number of workers. Use an int, or 'auto'.")
+    return "auto"
+
+
 _positive = functools.partial(integer, least=1)
 _not_negative = functools.partial(integer, least=0)
 _CHECKS: dict[str, Callable[[str, object], object]] = {
@@ -219,7 +227,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "mask_key": _text,
     "mode": _one_of("a mode", DataLoaderMode),
     "rebatched_worker_size": _positive,
-    "num_workers": _not_negative,
+    "num_workers": _workers,
     "device_iterations": _positive,
     "replication_factor": _positive,
     "gradient_accumulation": _positive,

@@ -26,7 +26,8 @@ def applied(asked: dict[str, Any], options: Options) -> dict[str, Any]:
 
 
 def _workers(asked: dict[str, Any], options: Options) -> dict[str, Any]:
-    count = asked["num_workers"] if options.num_workers is None else options.num_workers
+    # Under "auto", the caller's count is where the search starts.
+    count = options.num_workers if isinstance(options.num_workers, int) else asked["num_workers"]
     if options.mode is not DataLoaderMode.SYNC:
         count = max(count, 1)
     if count == asked["num_workers"]:

@@ -1,11 +1,15 @@
-"""What a scope has seen, and how it reads as text."""
+"""What a scope has seen, and how it reads as text or data."""
 
 import dataclasses
+import textwrap
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
+from shim import diagnosis
 from shim.stats import Stats
+
+FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +26,13 @@ class Entry:
         heading = f"{self.name} at {self.site}" + f" ({self.count} of them)" * (self.count > 1)
         if self.stats is None:
             return f"{heading}: not taken over, because {self.reason}"
-        stats = self.stats
-        counts = [f"{stats.batches:,} batches", f"{stats.rows:,} rows"]
-        extras = {"dropped": stats.dropped_rows, "padded": stats.padded_rows}
-        extras |= {"skipped": len(stats.skipped), "restarts": stats.restarts}
-        counts += [f"{count:,} {label}" for label, count in extras.items() if count]
-        return f"{heading}: {stats.path}; {', '.join(counts)}; waited {stats.wait_seconds:.2f} s"
+        return "\n  ".join([f"{heading}: {self.stats.path}", *diagnosis.lines(self.stats)])
+
+    def as_data(self) -> dict[str, Any]:
+        about = {"name": self.name, "site": self.site, "count": self.count}
+        if self.stats is None:
+            return about | {"taken_over": False, "reason": self.reason}
+        return about | {"taken_over": True} | diagnosis.figures(self.stats)
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,4 +91,8 @@ class Record:
         heading = f"dataloader-shim: {taken} loader{'s' * (taken != 1)} taken over"
         if left := sum(entry.stats is None for entry in entries):
             heading += f", {left} not taken over"
-        return "\n".join([heading, *(f"  {entry}" for entry in entries)])
+        return "\n".join([heading, *(textwrap.indent(str(entry), "  ") for entry in entries)])
+
+    def as_data(self) -> dict[str, Any]:
+        """What `--report` saves. docs/report.md describes it."""
+        return {"format": FORMAT, "loaders": [row.entry.as_data() for row in self._rows]}

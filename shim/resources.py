@@ -20,7 +20,7 @@ class Resources:
         self.placer = registry.placer_for(device, pin_memory, options.vendor)
         page_lock = self.placer.page_lock
         # Private memory can use huge pages. Page-locking is known to work on the shared kind.
-        shared = workers > 0 or page_lock is not None
+        shared = workers > 0 or options.num_workers == "auto" or page_lock is not None
         self.pool: Callable[[], Pool] = functools.cache(
             functools.partial(Pool, options.max_buffer_bytes, shared, page_lock)
         )

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from shim import resuming
+from shim import foresight, resuming
 from shim import state as state_format
 from shim.backends import current, registry
 from shim.engine import streams
@@ -57,7 +57,7 @@ class Runtime:
 
     def configure(self, settings: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
         self.settings, self.options, self.changed = settings, settings.resolved(), changed
-        self._resources = self._memory.base_seed = None
+        self._resources = self._memory.base_seed = self._memory.tuner = None
 
     def succeed(self, source: "Runtime") -> None:
         """Count as the same loader as `source`, of which a framework has made this copy."""
@@ -98,7 +98,8 @@ class Runtime:
         tally = self._tally(loader, layout, start)
         self._identity = None
         epoch = Epoch(loader, layout, start, self._memory, tally)
-        source = epoch.source(resources, begun.announce)
+        foresee = foresight.for_epoch_after(start.epoch, loader, layout)
+        source = epoch.source(resources, begun.announce, foresee)
         workers = loader.num_workers if layout.is_stream else None
         start = dataclasses.replace(start, base_seed=self._memory.base_seed, workers=workers)
         progress = Progress(start, layout.skipped, epoch.order, reader and reader.lag)
@@ -205,16 +206,10 @@ class Runtime:
                 f"in each epoch of the unshuffled loader built at {self.site}. If it is for "
                 "evaluation, build it with for_training=False. If not, pass last_batch='drop'."
             )
-        engine = {0: "inline", 1: "1 worker"}.get(loader.num_workers)
-        engine = engine or f"{loader.num_workers} workers"
+        profile = self.stats.profile
+        profile.is_persistent, profile.is_stream = loader.persistent_workers, layout.is_stream
         return Tally(
-            self.stats,
-            engine,
-            layout.batch_size,
-            must_yield,
-            warning,
-            self._warned,
-            options.max_skipped,
+            self.stats, layout.batch_size, must_yield, warning, self._warned, options.max_skipped
         )
 
 

@@ -34,7 +34,7 @@ class Scope:
         return self._record.loaders
 
     def report(self) -> str:
-        """A line for each loader built in the `with` block: what it did, or why it was left."""
+        """For each loader built in the `with` block: what it did, or why it was left alone."""
         return "dataloader-shim: off (SHIM_DISABLE)" if active.is_disabled() else str(self._record)
 
     def __enter__(self) -> Self:

@@ -3,6 +3,44 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+SLOWEST = 5  # How many samples the report names.
+
+
+@dataclass(slots=True)
+class Profile:
+    """Where the time went. Only the report reads this."""
+
+    epochs: int = 0
+    loop_seconds: float = 0.0  # From asking for an epoch's first batch to getting its last.
+    startup_seconds: float = 0.0  # Spent waiting for first batches.
+    # These three are summed over all the processes.
+    load_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    slowest: list[tuple[float, Any]] = field(default_factory=list)  # Seconds and index.
+    worker_growth_bytes: int = 0
+    # How the latest batch was made.
+    workers: int = 0
+    is_auto: bool = False
+    is_persistent: bool = False
+    is_stream: bool = False
+    is_columnar: bool = False
+
+    def note_slow(self, samples: list[tuple[float, Any]]) -> None:
+        ranked = sorted(self.slowest + samples, key=lambda sample: -sample[0])
+        worst: dict[str, tuple[float, Any]] = {}
+        for sample in ranked:
+            worst.setdefault(repr(sample[1]), sample)
+        self.slowest = list(worst.values())[:SLOWEST]
+
+    def __add__(self, other: "Profile") -> "Profile":
+        total = Profile(**{name: getattr(other, name) for name in self.__slots__})
+        for name in ("epochs", *(name for name in self.__slots__ if name.endswith("_seconds"))):
+            setattr(total, name, getattr(self, name) + getattr(other, name))
+        total.note_slow(self.slowest)
+        total.worker_growth_bytes = max(self.worker_growth_bytes, other.worker_growth_bytes)
+        return total
+
 
 @dataclass
 class Stats:
@@ -16,6 +54,7 @@ class Stats:
     restarts: int = 0
     wait_seconds: float = 0.0
     path: str = "not started"
+    profile: Profile = field(default_factory=Profile, repr=False, compare=False)  # Private.
 
     def __add__(self, other: "Stats") -> "Stats":
         mine = {name: value for name, value in vars(self).items() if name != "path"}

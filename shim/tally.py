@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 
-from shim.engine.outcome import Outcome
+from shim.engine.outcome import News, Outcome
 from shim.engine.skipping import Skipped
 from shim.errors import BatchError, LoadingError
 from shim.stats import Stats
@@ -14,7 +14,6 @@ class Tally:
     """Warnings wait for a delivery, so that one turned into an error never breaks the engine."""
 
     stats: Stats
-    engine: str
     batch_size: int | None
     must_yield: bool  # An option, not the caller's own drop_last, is what drops rows.
     drop_warning: str | None
@@ -24,6 +23,35 @@ class Tally:
     _pending: list[str] = dataclasses.field(default_factory=list)
     _batches: int = 0
     _dropped: int = 0
+    _engine: str = ""
+    _method: str = ""
+    _device: str = ""
+
+    def on_engine(self, workers: int, is_auto: bool = False, why: str | None = None) -> None:
+        profile = self.stats.profile
+        profile.workers, profile.is_auto = workers, is_auto
+        self._engine = {0: "inline", 1: "1 worker"}.get(workers) or f"{workers} workers"
+        self._engine += f" (auto{f': {why}' if why else ''})" * is_auto
+        self._note_path()
+
+    def on_device(self, device: str) -> None:
+        self._device = device
+        self._note_path()
+
+    def _note_path(self) -> None:
+        # An iterator that nobody reads must not hide what the others have found.
+        if self._device and (self._batches or not self.stats.batches):
+            self.stats.path = f"{self._engine}{self._method} -> {self._device}"
+
+    def _hear(self, news: News) -> None:
+        profile = self.stats.profile
+        if (why := news.why_general) is not None:
+            profile.is_columnar = not why
+            self._method = f", general ({why})" if why else ", columnar"
+            self._note_path()
+        if news.slow_samples:
+            profile.note_slow(news.slow_samples)
+        profile.worker_growth_bytes = max(profile.worker_growth_bytes, news.worker_growth_bytes)
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
         self.stats.dropped_rows += rows
@@ -59,9 +87,16 @@ class Tally:
 
     def deliver(self, outcome: Outcome) -> None:
         self._batches += 1
-        self.stats.batches += 1
-        self.stats.rows += outcome.rows
-        self.stats.padded_rows += outcome.padded
+        stats = self.stats
+        stats.batches += 1
+        stats.rows += outcome.rows
+        stats.padded_rows += outcome.padded
+        profile = stats.profile
+        profile.load_seconds += outcome.load_seconds
+        profile.collate_seconds += outcome.collate_seconds
+        profile.transfer_seconds += outcome.transfer_seconds
+        if outcome.news is not None:
+            self._hear(outcome.news)
         if self._pending:
             self.speak()
 
@@ -76,4 +111,4 @@ class Tally:
 
     def speak(self) -> None:
         while self._pending:
-            warnings.warn(self._pending.pop(0), stacklevel=4)
+            warnings.warn(self._pending.pop(0), stacklevel=5)

@@ -134,7 +134,7 @@ def test_adopt_changes_a_loader_in_place_and_can_be_repeated():
     assert lists(loader) == [[0, 1, 2, 3]]
     shim.adopt(loader, device_iterations=3, last_batch="keep")
     assert lists(loader) == [[0, 1, 2, 3, 4, 5], [6]]
-    assert loader.stats.path == "inline -> cpu"
+    assert loader.stats.path == "inline, general (range has its own __getitem__) -> cpu"
     shim.adopt(loader, device_iterations=1, last_batch=None, num_workers=None)
     assert (len(loader), loader.num_workers, loader.persistent_workers) == (3, 1, True)
 

@@ -53,6 +53,7 @@ def test_a_copy_remembers_which_fields_were_given(clone):
         ({"seed": 1.5}, TypeError, "seed=1.5 is a float. Use an int"),
         ({"seed": True}, TypeError, "is a bool"),
         ({"num_workers": -1}, ValueError, "Use 0 or more"),
+        ({"num_workers": "many"}, ValueError, "Use an int, or 'auto'"),
         ({"device_iterations": 0}, ValueError, "Use 1 or more"),
         ({"max_buffer_bytes": "1G"}, TypeError, "max_buffer_bytes='1G'"),
         ({"backend": "abacus"}, ValueError, "backend='abacus' is not a backend"),

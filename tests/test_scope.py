@@ -105,10 +105,11 @@ def test_a_forked_worker_is_outside_the_scope():
 def test_the_report_names_each_loader_and_what_it_did():
     with to_device_dataloader(last_batch="pad") as scope:
         list(DataLoader(range(10), 4, num_workers=1))
-    heading, line = scope.report().splitlines()
+    heading, line, counts, *_ = scope.report().splitlines()
     assert heading == "dataloader-shim: 1 loader taken over"
     assert f"DataLoader at {__file__}:" in line
-    assert "1 worker -> cpu; 3 batches, 10 rows, 2 padded" in line
+    assert line.endswith(": 1 worker, general (range has its own __getitem__) -> cpu")
+    assert "3 batches, 10 rows, 2 padded" in counts
 
 
 def test_a_scope_does_not_keep_the_loader_of_every_past_epoch():

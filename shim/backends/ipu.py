@@ -62,7 +62,7 @@ def arguments(loader: Any, options: Options) -> dict[str, Any]:
         raise OptionsError("On the IPU, last_batch='pad' needs mode='sync' or 'async'.")
     names = set(inspect.signature(DataLoader).parameters) - {"shuffle", "sampler", "batch_sampler"}
     keywords = {name: getattr(loader, name) for name in names}
-    if options.num_workers is not None:
+    if isinstance(options.num_workers, int):
         keywords["num_workers"] = options.num_workers
     if not keywords["num_workers"]:
         keywords |= {"prefetch_factor": None, "persistent_workers": False, "timeout": 0}

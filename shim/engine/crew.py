@@ -20,6 +20,7 @@ from shim.engine.producer import describe_job
 from shim.engine.tickets import Stores, Ticket
 from shim.engine.trail import Trail
 from shim.errors import LoadingError
+from shim.sampling.plan import Job
 from shim.sampling.seeds import mix
 
 # poll, unlike epoll, has no kernel object that a fork would share.
@@ -60,8 +61,35 @@ class Crew:
         self._board = Board(contract.count)
         self._replaced = self._deaths = 0
         self._shift: Shift
+        self._ahead: list[Ticket] = []
+
+    def start_ahead(self, shift: Shift, tickets: list[Ticket]) -> None:
+        """Begin an epoch that nobody has asked for yet. See Note [Head start]."""
+        self.begin(shift)
+        self._ahead = tickets
+        for ticket in tickets:
+            self.submit(ticket)
+
+    def claim(self, shift: Shift, jobs: list[Job]) -> list[Ticket] | None:
+        """Return the tickets of `start_ahead`, if they are just these jobs and all is well."""
+        tickets = self._ahead
+        if not tickets or shift.start != self._shift.start or jobs != [t.job for t in tickets]:
+            return None
+        if not all(post.process and post.process.is_alive() for post in self._posts):
+            return None
+        self._shift = shift
+        self.pump(0)
+        if any(ticket.error for ticket in tickets):
+            return None  # The cause may have passed since.
+        self._ahead = []
+        return tickets
+
+    def _drop_ahead(self) -> None:
+        while self._ahead:
+            self.stores.abandon(self._ahead.pop())
 
     def begin(self, shift: Shift) -> None:
+        self._drop_ahead()
         for post in self._posts:
             if post.process is not None and not post.process.is_alive():
                 shift.on_restart(f"{self._bury(post)}. It has been restarted.")
@@ -94,7 +122,7 @@ class Crew:
     def submit(self, ticket: Ticket) -> None:
         post = self._posts[ticket.worker]
         if post.trail.ended:
-            ticket.reply, ticket.done = (Kind.END, 0, 0, None, None, [wire.dumps(None)]), True
+            ticket.reply, ticket.done = ([wire.dumps(None)], Kind.END), True
             return
         if post.process is None:
             ticket.error, ticket.is_fatal, ticket.done = LoadingError(post.lost), True, True
@@ -161,7 +189,7 @@ class Crew:
         kind, facts = Kind.ERROR, None
         if message[0] == worker.DONE:
             ticket.reply = message[1:]
-            kind, facts = message[1], message[4]
+            kind, facts = message[2], message[5]
         else:
             ticket.error, ticket.is_fatal = failures.revive(message[1]), message[0] == worker.BROKEN
         if self.contract.recipe.is_stream and not ticket.abandoned:
@@ -228,6 +256,7 @@ class Crew:
         if self.stopped or self._pid != os.getpid():
             return
         self.stopped = True
+        self._drop_ahead()
         busy = any(post.queue for post in self._posts)
         processes = [post.process for post in self._posts if post.process is not None]
         process.end(processes, process.BUSY_GRACE_SECONDS if busy else process.IDLE_GRACE_SECONDS)

@@ -6,7 +6,7 @@ import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shim.engine.crew import Crew, Shift
@@ -14,9 +14,13 @@ from shim.engine.outcome import Kind, Outcome
 from shim.engine.roster import Roster
 from shim.engine.streams import PROBE, StreamBook
 from shim.engine.tickets import Ticket
-from shim.engine.worker import Contract
+from shim.engine.worker import Contract, EpochStart
 from shim.errors import LoaderTimeoutError, LoadingError
 from shim.sampling.plan import Job
+from shim.sampling.seeds import EpochSeed
+
+# Gives the next epoch's seed and up to so many of its first jobs, or None if it is not safe to.
+Foresee = Callable[[int], tuple[EpochSeed, list[Job]] | None]
 
 # How long a wait lasts before the workers' health is checked.
 _CHECK_SECONDS = 0.5
@@ -48,7 +52,9 @@ class WorkerSource:
         shift: Shift,
         jobs: Iterator[Job] | StreamBook,
         pace: Pace,
+        foresee: Foresee | None = None,
     ) -> None:
+        self._foresee, self._all_are_drawn = foresee, False
         self._roster, self._contract, self._shift = roster, contract, shift
         self._jobs, self._pace = jobs, pace
         self._book = jobs if isinstance(jobs, StreamBook) else None
@@ -82,7 +88,9 @@ class WorkerSource:
         except Exception as error:
             self._tickets.append(Ticket(Job(-1), worker, error=error, done=True))
             return
-        if job is not None:
+        if job is None:
+            self._all_are_drawn = True
+        else:
             self._add(Ticket(job, worker))
 
     def _add(self, ticket: Ticket) -> None:
@@ -180,6 +188,9 @@ class WorkerSource:
     def _hire(self) -> Crew:
         is_newest, self._reader = self._reader is None, threading.get_ident()
         crew = self._crew = self._roster.hire(self._contract, self._pace.context, self, is_newest)
+        if claimed := crew.claim(self._shift, [ticket.job for ticket in self._tickets]):
+            self._tickets = deque(claimed)
+            return crew
         crew.begin(self._shift)
         for ticket in self._tickets:
             if not ticket.done:
@@ -232,9 +243,23 @@ class WorkerSource:
         if self._book is None and not self._closed and self._broken is None:
             try:
                 self._draw()
+                if self._all_are_drawn and self._foresee is not None:
+                    self._start_ahead(self._foresee)
             except BaseException as error:
                 self._break(error)
                 raise
+
+    def _start_ahead(self, foresee: Foresee) -> None:
+        crew, count = self._crew, self._contract.count
+        # Until then, a worker that dies would have to be restarted in this epoch.
+        if crew is None or not all(ticket.done for ticket in self._tickets):
+            return
+        self._foresee = None
+        if self._roster.keeps(crew) and (seen := foresee(self._pace.prefetch_factor * count)):
+            seed, jobs = seen
+            start = EpochStart(seed, seed.epoch, [None] * count)
+            tickets = [Ticket(job, turn % count) for turn, job in enumerate(jobs)]
+            crew.start_ahead(self._shift._replace(start=start), tickets)
 
     def close(self) -> None:
         if self._closed or self._pid != os.getpid():

@@ -1,4 +1,4 @@
-"""How much memory this process may use."""
+"""How much memory, and how many CPUs, this process may use."""
 
 import contextlib
 import os
@@ -34,6 +34,28 @@ def _cgroup_room(root: Path) -> Iterator[int]:
                 room = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 # Usage counts the page cache, which the kernel gives up on demand.
                 yield max(room + _table(folder / "memory.stat").get(cache, 0), 0)
+
+
+def cpus(root: Path = Path("/")) -> int:
+    """This rank's part of the CPUs that its affinity and every enclosing cgroup quota allow."""
+    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+    counts = (int(value) for name in names if (value := os.environ.get(name, "")).isdecimal())
+    ranks = next(counts, 1) or 1
+    host = os.cpu_count() or 1
+    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
+    # A mask may be the whole job's, or one that the launcher has cut out for this rank. Sharing
+    # it out again wastes CPUs in the second case, which is the lesser harm.
+    return max(int(min([own, *_cgroup_quotas(root)]) / ranks), 1)
+
+
+def _cgroup_quotas(root: Path) -> Iterator[float]:
+    versions = [("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])]
+    for controller, files in versions:
+        for folder in cgroup_folders(root, controller):
+            with contextlib.suppress(OSError, ValueError):  # No such file, or the word "max".
+                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                if quota > 0:
+                    yield quota / period
 
 
 def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

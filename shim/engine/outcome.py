@@ -30,6 +30,15 @@ class StreamFacts:
 
 
 @dataclasses.dataclass(slots=True)
+class News:
+    """What only an occasional batch has to tell."""
+
+    why_general: str | None = None  # The path from here on. Empty for the columnar one.
+    slow_samples: list[tuple[float, Any]] | None = None
+    worker_growth_bytes: int = 0
+
+
+@dataclasses.dataclass(slots=True)
 class Outcome:
     """What came of one job."""
 
@@ -39,10 +48,19 @@ class Outcome:
     padded: int = 0
     facts: StreamFacts | None = None
     skipped: list[Skipped] | None = None
+    load_seconds: float = 0.0
+    collate_seconds: float = 0.0
+    transfer_seconds: float = 0.0
+    news: News | None = None
     # The training process fills in the rest.
     job: Job | None = None
     worker: int = 0
     mark: dict[str, Any] | None = None  # Resumes a stream just after this outcome.
+
+    def told(self) -> News:
+        """Return the news, to be added to."""
+        self.news = self.news or News()
+        return self.news
 
     @property
     def fingerprint(self) -> str | None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import Any
 
-from shim.engine import failures, lifeline, worker
+from shim.engine import failures, lifeline, sharing, worker
 from shim.engine.arena import Arena, unnamed_file
 from shim.engine.board import UNBORN, Board
 from shim.engine.channel import Channel
@@ -66,7 +66,8 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
-        links = worker.Links(theirs, read_end, arena, board)
+        to_reopen = sharing.files_being_read() if contract.reopens_files else []
+        links = worker.Links(theirs, read_end, arena, board, to_reopen)
         files = contextlib.ExitStack()
         arguments = (_InFile(contract, files), index, links)
         self._process = context.Process(target=_run, args=arguments, daemon=True)

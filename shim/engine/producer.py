@@ -1,7 +1,9 @@
 """Making one batch from one job. The same code runs inline and in a worker."""
 
 import dataclasses
+from array import array
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, TypeVar
 
 from torch.utils.data import Subset, default_collate
@@ -9,6 +11,8 @@ from torch.utils.data import Subset, default_collate
 from shim.batches.padding import filler, mask_for, with_mask
 from shim.batches.walk import check_depth
 from shim.engine import board, skipping
+from shim.engine.columnar import Columnar
+from shim.engine.meters import SampleMeter
 from shim.engine.outcome import Kind, Outcome
 from shim.engine.stacking import Allocate, Stacker, no_memory
 from shim.errors import BatchError, annotate
@@ -33,12 +37,14 @@ class Recipe:
     last_batch: LastBatch
     max_skipped: int | None  # None: a sample that raises is an error.
     in_step: bool  # Other ranks count on this one to yield every batch.
-    # The rest is for streams. A map-style dataset's jobs already say it.
     batch_size: int
     # With a size, a worker reads that many rows at a time, and returns them uncollated unless
     # they make a full batch.
     loose_rows: int | None = None
     read_by_all: bool = False  # Every rank may be reading these same rows, to keep a part.
+    # Workers stack as torch does without any, if batches must not depend on where they are made.
+    like_inline: bool = False
+    why_general: str | None = None  # Why the columnar path is not to be tried.
 
 
 def _loads_in_bulk(dataset: Any) -> bool:
@@ -63,8 +69,16 @@ class Producer:
         """`step` is the worker's cell on the `Board`."""
         self._step = [board.IDLE] if step is None else step
         self._recipe, self._seed, self._worker = recipe, seed, worker
-        # A seed promises the same batch from any number of workers, none included.
-        self._stacker = Stacker(like_inline=worker is None or seed is not None)
+        self._stacker = Stacker(like_inline=worker is None or recipe.like_inline)
+        self._columnar: Columnar | None = None
+        self._unreported = recipe.why_general
+        if recipe.why_general is None:
+            columnar = Columnar(recipe.dataset, recipe.collate_fn, recipe.batch_size)
+            self._columnar = None if columnar.why_not else columnar
+            self._unreported = columnar.why_not or ""
+        self._meter = SampleMeter()
+        self._marks: list[float] | None = None
+        self._loaded_at = 0.0
         self._collate_fn = recipe.collate_fn
         if recipe.collate_fn is default_collate:
             self._collate_fn = torch_data.default_collate_with(self._stacker)
@@ -82,19 +96,36 @@ class Producer:
         self._step[0] = board.READING
         if self._listeners and self._seed is not None:
             epochs.insist(self._listeners, self._seed.epoch)
+        started = perf_counter()
         try:
-            return self._make(job)
+            outcome = self._make(job)
         except Exception as error:
             indices = job.indices if self._step[0] >= 0 else None
             annotate(
                 error, f"Raised while {board.activity(self._step[0], indices, self.describe(job))}."
             )
             raise
+        ended = perf_counter()
+        loaded_at = self._loaded_at if self._loaded_at > started else ended
+        outcome.load_seconds, outcome.collate_seconds = loaded_at - started, ended - loaded_at
+        marks, self._marks = self._marks, None
+        if marks is not None and not outcome.skipped:
+            indices = job.indices if self._recipe.batched else [job.indices]
+            if slow := self._meter.slow_ones(indices, marks, loaded_at - started):
+                outcome.told().slow_samples = slow
+        if self._unreported is not None and outcome.kind is Kind.BATCH:
+            outcome.told().why_general, self._unreported = self._unreported, None
+        return outcome
 
     def describe(self, job: Job) -> str:
         return describe_job(self._recipe, job)
 
     def _make(self, job: Job) -> Outcome:
+        if self._columnar is not None:  # A gather draws nothing, so it needs no seed.
+            batch = self._columnar.batch(job.indices, self._stacker.allocate)
+            if batch is not None:
+                return self._masked(batch, len(job.indices) - job.padded, job.padded)
+            self._unreported, self._columnar = self._columnar.why_not, None
         build = self._from_indices if self._recipe.max_skipped is None else self._skipping
         return self._run(("batch", job.position), build, job)
 
@@ -111,10 +142,20 @@ class Producer:
         dataset, step = self._recipe.dataset, self._step
         step[0] = board.READING
         if not self._recipe.batched:
-            return dataset[indices]
+            started, sample = perf_counter(), dataset[indices]
+            self._marks = [started, perf_counter()]
+            return sample
         if _loads_in_bulk(dataset):
-            return dataset.__getitems__(indices)
-        return [dataset[index] for step[0], index in enumerate(indices)]
+            return dataset.__getitems__(indices.tolist() if type(indices) is array else indices)
+        marks = self._marks = []
+        if not self._meter.is_on:
+            return [dataset[index] for step[0], index in enumerate(indices)]
+        samples = []
+        for step[0], index in enumerate(indices):
+            marks.append(perf_counter())
+            samples.append(dataset[index])
+        marks.append(perf_counter())
+        return samples
 
     def _from_indices(self, job: Job) -> Outcome:
         rows = len(job.indices) - job.padded if self._recipe.batched else 1
@@ -167,7 +208,7 @@ class Producer:
         return Job(job.position, good + filler(repeated, missing), missing) if repeated else None
 
     def _batch(self, samples: Any, rows: int, padded: int) -> Outcome:
-        self._step[0] = board.COLLATING
+        self._step[0], self._loaded_at = board.COLLATING, perf_counter()
         given = list(samples) if padded and isinstance(samples, list) else None
         try:
             batch = self._collate_fn(samples)
@@ -178,6 +219,11 @@ class Producer:
                 raise error from None  # Not with a thousand frames of recursion.
             raise
         check_depth(batch)
+        return self._masked(batch, rows, padded, given, samples)
+
+    def _masked(
+        self, batch: Any, rows: int, padded: int, given: Any = None, samples: Any = None
+    ) -> Outcome:
         if self._recipe.mask_key is not None:
             mask = mask_for(rows, padded, given, samples)
             batch = with_mask(batch, self._recipe.mask_key, mask)

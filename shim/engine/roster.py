@@ -34,6 +34,8 @@ class Roster:
         if holder is not None and is_held and not (is_newest and holder.vacate()):
             return self._another(contract, context)
         crew = self._kept
+        if crew is not None and crew.contract.count != contract.count:
+            crew.stop()
         if crew is None or crew.stopped:
             crew = self._kept = self._another(contract, context)
         self._tenant = weakref.ref(tenant)
@@ -46,6 +48,13 @@ class Roster:
             contract = dataclasses.replace(contract, base_seed=base_seed)
         self._hired += 1
         return Crew(contract, context, Stores(self._pool(), self._lend_small))
+
+    def keeps(self, crew: Crew) -> bool:
+        return crew is self._kept
+
+    def dismiss_idle(self) -> None:
+        if self._tenant() is None:
+            self.close()
 
     def hand_back(self, crew: Crew) -> None:
         if crew is self._kept:

@@ -1,6 +1,7 @@
 """A job's blocks, from when it is sent to a worker until its batch is delivered."""
 
 import dataclasses
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ class Ticket:
     worker: int
     block: Block | None = None
     outgrown: Block | None = None  # Holds part of the batch until the worker has moved it.
-    reply: Any = None
+    reply: Any = None  # The value's parts, then the other fields of its Outcome, in order.
     error: BaseException | None = None
     is_fatal: bool = False  # The error ends the epoch.
     done: bool = False
@@ -90,7 +91,8 @@ class Stores:
         if ticket.error is not None:
             error, ticket.error = ticket.error, None
             return Outcome(Kind.ERROR, error)
-        kind, rows, padded, facts, skipped, parts = ticket.reply
+        started = time.perf_counter()
+        parts, kind, *rest = ticket.reply
         block, ticket.block = ticket.block, None
         lend = block is not None and self.pool.can_lend(block.size)
         memory = None if block is None else self.pool.lend(block)
@@ -99,4 +101,6 @@ class Stores:
         except Exception as error:
             annotate(error, "Raised while unpickling a batch from a DataLoader worker.")
             return Outcome(Kind.ERROR, error)
-        return Outcome(Kind(kind), value, rows, padded, facts, skipped)
+        outcome = Outcome(Kind(kind), value, *rest)
+        outcome.transfer_seconds += time.perf_counter() - started
+        return outcome

@@ -13,6 +13,7 @@ import dataclasses
 import reprlib
 import signal
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,9 +21,11 @@ from typing import Any, NamedTuple
 import torch
 
 from shim.batches.walk import leaves
-from shim.engine import board, failures, lifeline, trail, wire
+from shim.engine import board, failures, lifeline, sharing, trail, wire
 from shim.engine.arena import Arena
 from shim.engine.channel import Channel
+from shim.engine.columnar import Columnar
+from shim.engine.meters import MemoryMeter
 from shim.engine.parcel import SMALL_BATCH, Parcel, Part, Slab
 from shim.engine.producer import Producer, Recipe
 from shim.engine.reader import producer_for
@@ -48,6 +51,7 @@ class Contract:
     base_seed: int
     init_fn: Callable[[int], None] | None
     persistent: bool
+    reopens_files: bool = False  # See `sharing.reopen`.
 
 
 class EpochStart(NamedTuple):
@@ -63,6 +67,7 @@ class Links(NamedTuple):
     lifeline: Any
     arena: Arena | None
     board: board.Board
+    files: list[sharing.OpenFile]
 
 
 def main(contract: Contract, index: int, links: Links) -> None:
@@ -72,6 +77,7 @@ def main(contract: Contract, index: int, links: Links) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     lifeline.hold(links.lifeline)
     links.board.answer_stack_requests()
+    sharing.reopen(links.files)
     torch.set_num_threads(1)
     with contextlib.suppress(ConnectionError), links.end:
         _Worker(contract, index, links).serve()
@@ -85,7 +91,8 @@ class _Worker:
         self._inbox: deque[Any] = deque()
         self._mapped: dict[int, int] = {}
         self._is_set_up = False
-        self._checksum = 0
+        self._checksum = self._batches = 0
+        self._meter = MemoryMeter()
         self._producer: Producer | failures.Failure
 
     def serve(self) -> None:
@@ -115,9 +122,9 @@ class _Worker:
             base_seed = contract.base_seed if seed is None else seed.own("workers") >> 2
             torch_data.enter_worker(self._index, contract.count, base_seed, recipe.dataset)
         if not self._is_set_up:
-            torch_data.route_default_collate(Stacker(like_inline=seed is not None))
+            torch_data.route_default_collate(Stacker(recipe.like_inline))
             if contract.init_fn is not None:
-                contract.init_fn(self._index)
+                recipe = self._call_init_fn(contract.init_fn, recipe)
             self._is_set_up = True
         if start.announce is not None:
             for dataset in epochs.dataset_listeners(recipe.dataset):
@@ -138,6 +145,14 @@ class _Worker:
         self._checksum = replay.checksum
         return producer
 
+    def _call_init_fn(self, init_fn: Callable[[int], None], recipe: Recipe) -> Recipe:
+        before = Columnar(recipe.dataset, recipe.collate_fn, recipe.batch_size)
+        init_fn(self._index)
+        if before.is_stale():
+            recipe = dataclasses.replace(recipe, why_general="worker_init_fn edits the dataset")
+            self._contract = dataclasses.replace(self._contract, recipe=recipe)
+        return recipe
+
     def _reply(self, job: tuple[Any, ...], extent: Extent | None) -> tuple[Any, ...]:
         if isinstance(self._producer, failures.Failure):
             return BROKEN, self._producer
@@ -147,7 +162,7 @@ class _Worker:
     def _work(self, producer: Producer, job: Job, extent: Extent | None) -> tuple[Any, ...]:
         slab = self._slab(extent)
         made = producer.make(job, slab.tensor)
-        self._step[0] = board.SENDING
+        self._step[0], made_at = board.SENDING, time.perf_counter()
         try:
             parcel = Parcel(made.value)
         except Exception as error:
@@ -158,12 +173,21 @@ class _Worker:
             ) from error
         if made.facts is not None and job.position != PROBE:
             made.facts.checksum = self._checksum = trail.checksum(self._checksum, parcel)
-        parts = self._place(parcel, slab)
-        return int(made.kind), made.rows, made.padded, made.facts, made.skipped, parts
-
-    def _place(self, parcel: Parcel, slab: Slab) -> list[Part]:
         parts = slab.place(parcel)
-        if parts is None and parcel.size > SMALL_BATCH:
+        placed_at = time.perf_counter()
+        parts = parts or self._place_elsewhere(parcel)
+        # The first batches bring in what a worker needs, which is not growth.
+        self._batches += 1
+        if placed_at > self._meter.due and self._batches > 1 and (grown := self._meter.growth()):
+            made.told().worker_growth_bytes = grown
+        return (
+            *(parts, int(made.kind), made.rows, made.padded, made.facts, made.skipped),
+            *(made.load_seconds, made.collate_seconds, placed_at - made_at, made.news),
+        )
+
+    def _place_elsewhere(self, parcel: Parcel) -> list[Part]:
+        parts = None
+        if parcel.size > SMALL_BATCH:
             self._channel.send(wire.dumps((NEED, parcel.size)))
             while not (answers := [each for each in self._inbox if each[0] == BLOCK]):
                 self._read()

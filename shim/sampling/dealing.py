@@ -7,7 +7,7 @@ from typing import Any
 
 from shim.errors import OptionsError
 from shim.options import LastBatch
-from shim.sampling import generators, partition, plan, samplers
+from shim.sampling import generators, orders, partition, plan, samplers
 from shim.sampling.plan import Job
 
 
@@ -77,13 +77,15 @@ class Deal:
     def _rows_in(self, unit: Any) -> int:
         return len(unit.indices) if self.batched and not self._by_row else 1
 
-    def _order(self, seeded: bool) -> tuple[list[Any], int]:
+    def _order(self, seeded: bool) -> tuple[Sequence[Any], int]:
         """Return all the units, and how many rows the batch sampler's own tail lost."""
         count, tail = self._count(), plan.Counter()
         most = 2 * count + 1024  # A length may be an estimate, but the epoch has to end.
         before = None if seeded or self.share.world == 1 else generators.states(generators.GLOBALS)
+        units: Sequence[Any] | None
         if self._by_row:
-            units = list(itertools.islice(self.sampler.sampler, most))
+            if (units := orders.whole(self.sampler.sampler)) is None:
+                units = list(itertools.islice(self.sampler.sampler, most))
         else:
             epoch = plan.jobs(self.sampler, self.batched, self.policy, tail)
             units = list(itertools.islice(epoch, most))

@@ -3,11 +3,8 @@
 import base64
 import contextlib
 import functools
-import itertools
 import json
-import logging
 import random
-import types
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,67 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from shim.sampling import holdings
+
 GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
 # These are seeded as the global generators, even if an object holds one.
 _BEHIND_GLOBALS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
-_LIBRARIES = ("builtins", "abc", "collections", "typing", "torch")
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_NOT_SEARCHED = (
-    *(str, bytes, int, float, types.NoneType, np.ndarray, np.generic, torch.Tensor),
-    # These lead to the whole program. SystemRandom has no state to seed.
-    *(type, types.ModuleType, types.FunctionType, logging.Logger, random.SystemRandom),
-    torch.utils.data.DataLoader,
-)
-# Enough for a transform, in a Compose, in a dataset, in a Subset, in a ConcatDataset, twice over.
-_MAX_DEPTH = 16
-# A longer list or dict is taken to be data, unless its first item holds a generator. Reading it
-# all would make start-up grow with the dataset, and copy its pages into every forked worker.
-_LONG = 64
 
 
 def held_by(root: object, name: str, avoid: object = None) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
-    return dict(_search(root, name, 0, {id(each): each for each in (avoid, *_BEHIND_GLOBALS)}))
+    return dict(holdings.find(_can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS)))
 
 
-def _search(
-    node: object, path: str, depth: int, seen: dict[int, object]
-) -> Iterator[tuple[str, object]]:
-    if issubclass(type(node), _NOT_SEARCHED) or id(node) in seen or depth > _MAX_DEPTH:
-        return
-    seen[id(node)] = node
-    if issubclass(type(node), _KINDS):
-        yield path, node
-        return
-    for label, child in _attributes(node):
-        yield from _search(child, f"{path}.{label}", depth + 1, seen)
-    if isinstance(node, list | tuple | dict):
-        for index, child in enumerate(node.values() if isinstance(node, dict) else node):
-            found = list(_search(child, f"{path}[{index}]", depth + 1, seen))
-            if index == 0 and len(node) > _LONG and not found:
-                return
-            yield from found
-
-
-def _attributes(node: object) -> Iterator[tuple[str, object]]:
-    if isinstance(node, types.MethodType | types.BuiltinMethodType):
-        yield "self", node.__self__
-        return
-    if isinstance(node, functools.partial):
-        yield "partial", (node.func, node.args, node.keywords)
-    # This route runs none of the object's own attribute hooks.
-    with contextlib.suppress(AttributeError):
-        yield from list(object.__getattribute__(node, "__dict__").items())
-    for cls in type(node).__mro__:
-        if cls.__module__.partition(".")[0] not in _LIBRARIES:
-            for label, value in list(vars(cls).items()):
-                if not label.startswith("__") and not hasattr(type(value), "__get__"):
-                    yield label, value
-    slotted = (vars(cls).items() for cls in type(node).__mro__ if "__slots__" in vars(cls))
-    for label, slot in itertools.chain.from_iterable(slotted):
-        if isinstance(slot, types.MemberDescriptorType):
-            with contextlib.suppress(AttributeError):
-                yield label, slot.__get__(node)
+def _can_be_seeded(node: object) -> bool:
+    return issubclass(type(node), _KINDS) and not issubclass(type(node), random.SystemRandom)
 
 
 def reseed(generator: Any, seed: int) -> None:

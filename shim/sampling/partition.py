@@ -1,7 +1,7 @@
 """Dealing one epoch out between processes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -90,27 +90,25 @@ def batch_count(count: int, size: int, share: Share, policy: LastBatch) -> int:
     return -(-len(run_of(count, size, longest, policy)) // size)
 
 
-def remaining(
-    rows: Sequence[Any], size: int, world: int, done: int, policy: LastBatch
-) -> list[Any]:
+def remaining(rows: Any, size: int, world: int, done: int, policy: LastBatch) -> Any:
     """What is left of `rows` once each of `world` ranks has had `done` batches."""
     runs = [run_of(len(rows), size, Share(rank, world), policy) for rank in range(world)]
-    left = [rows[index] for run in runs for index in run[done * size :]]
-    return [*left, *rows[runs[-1].stop :]]
+    left = rows[:0]
+    for run in runs:
+        left += rows[run.start + done * size : run.stop]
+    return left + rows[runs[-1].stop :]
 
 
 def batches(
     rows: Sequence[Any], size: int, share: Share, policy: LastBatch
-) -> list[tuple[list[Any], int]]:
-    """This rank's batches, each with the number of filler rows at its end."""
+) -> Iterator[tuple[Sequence[Any], int]]:
+    """Yield this rank's batches, each with the number of filler rows at its end."""
     run = run_of(len(rows), size, share, policy)
-    result = []
     for index in range(batch_count(len(rows), size, share, policy)):
         part = run[index * size : (index + 1) * size]
-        real = list(rows[part.start : part.stop])
+        real = rows[part.start : part.stop]
         missing = size - len(real) if policy is LastBatch.PAD else 0
-        result.append((real + filler(real or rows[-size:], missing), missing))
-    return result
+        yield ([*real, *filler(real or rows[-size:], missing)] if missing else real), missing
 
 
 def uneven_notice(world: int) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shim.batches.padding import filler
 from shim.options import LastBatch
-from shim.sampling import generators, samplers
+from shim.sampling import generators, orders, samplers
 from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed
 
 
@@ -84,7 +84,7 @@ def _regular_jobs(
     batch_sampler: Any, policy: LastBatch | None, listener: Listener
 ) -> Iterator[Job]:
     size = batch_sampler.batch_size
-    batches = samplers.chunks(batch_sampler.sampler, size)
+    batches = orders.chunks(batch_sampler.sampler, size)
     # Reading one batch ahead counts a dropped tail even if the loop stops at len(loader).
     ahead = policy is LastBatch.DROP
     if policy is None and batch_sampler.drop_last:
@@ -152,30 +152,22 @@ def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
     # Only reading a caller's batch sampler shows whether its last batch is short. Read copies,
     # so that counters inside it stay as they are, and put back every generator that it drew from.
     def rehearse() -> int:
-        epoch = jobs(_clone(sampler), True, policy, Counter())
+        epoch = jobs(samplers.clone(sampler), True, policy, Counter())
         return sum(1 for _ in itertools.islice(epoch, count))
 
     return RandomState(generators.held_by(sampler, "sampler")).call(0, rehearse)
 
 
-def _clone(sampler: Any) -> Any:
-    clones = [copy.copy(layer) for layer in samplers.layers(sampler)]
-    for outer, inner in itertools.pairwise(clones):
-        attributes = getattr(outer, "__dict__", {})
-        name = "sampler" if attributes.get("batch_sampler") is None else "batch_sampler"
-        if name in attributes:
-            attributes[name] = inner
-    return clones[0]
-
-
 def seeded(start: Callable[[], Iterator[Job]], sampler: Any, seed: EpochSeed) -> Iterator[Job]:
     """Run a plan so that its sampler's draws from the global generators come from `seed`."""
-    call = RandomState({}).call
-    if samplers.draws_from_torch_alone(sampler):
+    call, is_known = RandomState({}).call, orders.is_known(sampler)
+    if is_known or samplers.draws_from_torch_alone(sampler):
         call = call_with_torch_seed
     # Ranks must agree on the order, since a framework may be dealing it out between them.
     plan = lazily(start)
-    pulls = (call(seed.shared("order", step), next, plan, None) for step in itertools.count())
+    steps = range(1) if is_known else itertools.count()
+    draws = (call(seed.shared("order", step), next, plan, None) for step in steps)
+    pulls = itertools.chain(draws, plan)
     # Reading one ahead runs the sampler to its end with the last batch, as prefetching would.
     for job, _ in _pairs(itertools.takewhile(lambda job: job is not None, pulls), ahead=True):
         yield job

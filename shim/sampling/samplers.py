@@ -1,10 +1,13 @@
 """What can be told about a sampler from outside, and the samplers that combine batches."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils import data
+
+from shim.patches import accelerate
 
 # Frameworks wrap a sampler in a few layers. The bound ends a chain that refers to itself.
 _MAX_LAYERS = 16
@@ -73,6 +76,17 @@ def layers(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None) if inner is None else inner
 
 
+def clone(sampler: Any) -> Any:
+    """Return a chain of shallow copies, whose counters can move without the originals'."""
+    clones = [copy.copy(layer) for layer in layers(sampler)]
+    for outer, inner in itertools.pairwise(clones):
+        attributes = getattr(outer, "__dict__", {})
+        name = "sampler" if attributes.get("batch_sampler") is None else "batch_sampler"
+        if name in attributes:
+            attributes[name] = inner
+    return clones[0]
+
+
 def is_regular(batch_sampler: Any) -> bool:
     """Whether this does no more than cut its `sampler` into runs of `batch_size`."""
     return type(batch_sampler) in (data.BatchSampler, CombinedBatchSampler)
@@ -93,6 +107,17 @@ def is_sequential(sampler: Any) -> bool:
 
 def draws_from_torch_alone(sampler: Any) -> bool:
     return all(is_regular(s) or type(s) in _DRAW_FROM_TORCH_ALONE for s in layers(sampler))
+
+
+def can_be_rehearsed(sampler: Any) -> bool:
+    """Whether reading a `clone` is known to move nothing but generators."""
+    return all(
+        is_regular(layer)
+        or type(layer) in (*_DRAW_FROM_TORCH_ALONE, JoinedBatchSampler, range, list, tuple)
+        or accelerate.is_seedable_sampler(layer)
+        or accelerate.is_batch_shard(layer)
+        for layer in layers(sampler)
+    )
 
 
 def declared_size(batch_sampler: Any) -> int | None:

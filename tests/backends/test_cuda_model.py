@@ -105,7 +105,7 @@ def test_a_failed_lock_falls_back_to_staging_and_says_so(model):
     with pytest.warns(UserWarning, match=r"could not page-lock.*error 1") as caught:
         assert holds(torch.cat(list(loader)), range(40))
     assert len(caught) == 1
-    assert loader.stats.path == "1 worker -> cuda:0 (staged)"
+    assert loader.stats.path.endswith("-> cuda:0 (staged)")
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -50,7 +50,7 @@ class PoolMachine(RuleBasedStateMachine):
             self.stores.needs[ticket] = packed.size
             assert list(self.stores.answered(urgent=ticket)) == [ticket]
             parts = parcel.Slab(self.memory(ticket)).place(packed)
-        ticket.reply = (Kind.BATCH, 1, 0, None, None, parts or packed.as_bytes())
+        ticket.reply = (parts or packed.as_bytes(), Kind.BATCH)
         self.stores.finish(ticket)
         self.finished += [ticket] * (not ticket.abandoned)
 

@@ -1,0 +1,94 @@
+"""Finding slow samples and a swelling worker, at next to no cost for each batch."""
+
+import heapq
+import mmap
+import numbers
+import operator
+import reprlib
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from shim.stats import SLOWEST
+
+# Reading the clock takes 50 ns. That tells only in a long batch of very cheap samples.
+_LONG_BATCH, _CHEAP_SAMPLE_SECONDS = 64, 4e-6
+_MEGABYTE = 1 << 20
+# Less than this is an allocator settling down.
+_NOTABLE_GROWTH = 32 * _MEGABYTE
+
+
+class SampleMeter:
+    """One producer's slowest samples."""
+
+    def __init__(self) -> None:
+        self.is_on = True  # Whether to time the next batch's samples one by one.
+        self._worst = [0.0] * SLOWEST  # A heap.
+        self._least = float("inf")
+
+    def slow_ones(self, indices: Any, marks: list[float], seconds: float) -> list[Any] | None:
+        """The batch took `seconds` to load. `marks` has each sample's start, then the end."""
+        count = len(indices)
+        self.is_on = count <= _LONG_BATCH or seconds > count * _CHEAP_SAMPLE_SECONDS
+        if seconds < self._least:
+            self._least = seconds
+        # A batch that took about as long as usual holds no new record.
+        if seconds - self._least < self._worst[0] / 2 or not marks:
+            return None
+        found = []
+        for taken, index in zip(map(operator.sub, marks[1:], marks), indices, strict=False):
+            if taken > self._worst[0]:
+                heapq.heapreplace(self._worst, taken)
+                found.append((taken, index))
+        return [(taken, _plain(index)) for taken, index in found if taken >= self._worst[0]]
+
+
+def _plain(index: Any) -> int | str:
+    if isinstance(index, numbers.Integral):
+        return int(index)
+    return index if type(index) is str else reprlib.repr(index)
+
+
+class MemoryMeter:
+    """A worker's private memory. Reading a Python object writes to its page, and so copies it."""
+
+    def __init__(self) -> None:
+        self.due = time.perf_counter() if sys.platform == "linux" else float("inf")
+        self._last: tuple[int, int] | None = None
+        self._grown = self._rises = 0
+        # Seconds that readings may still take. A hundredth of the time that passes is added.
+        self._credit, self._credited_at = 0.03, self.due
+
+    def growth(self) -> int:
+        """Return how much it has grown, or 0 if that is no news. Call this once it is `due`."""
+        import resource
+
+        now = time.perf_counter()
+        self._credit += (now - self._credited_at) / 100
+        self._credited_at, self.due = now, now + 0.01
+        faulted = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
+        last = self._last
+        if self._credit < 0 or (last is not None and faulted - last[0] < 16 * _MEGABYTE):
+            return 0
+        private = _private_bytes()
+        self._credit -= time.perf_counter() - now
+        self._last = faulted, private
+        if last is None:
+            return 0
+        # Pages also turn private when the training process writes to its side of them, as to the
+        # model's weights. That happens once, and takes no fault here.
+        rise = min(private - last[1], faulted - last[0])
+        self._grown += rise
+        self._rises += rise > 4 * _MEGABYTE
+        return self._grown if self._rises > 1 and self._grown >= _NOTABLE_GROWTH else 0
+
+
+def _private_bytes() -> int:
+    try:
+        rows = [line.split() for line in Path("/proc/self/smaps_rollup").read_text().splitlines()]
+    except OSError:
+        return 0
+    sizes = {row[0]: int(row[1]) << 10 for row in rows if row[-1] == "kB"}
+    # A block of the pool counts as private until the training process has read it.
+    return sizes.get("Private_Dirty:", 0) - sizes.get("Pss_Shmem:", 0)

@@ -1,0 +1,63 @@
+"""`python -m shim run`: a whole program in one scope, with the report at its exit."""
+
+import functools
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from shim import active
+from shim.backends import registry
+from shim.errors import OptionsError
+from shim.options import Options, Settings
+from shim.report import Record
+from shim.sampling import partition
+
+# A launcher that starts every rank sets one of these first.
+_LAUNCHED = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_USE_TORCHRUN = "Start the ranks with `torchrun -m shim run ...`."
+
+
+def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
+    """Return the function that reports. A bad argument raises now, not after the training."""
+    if report is not None:
+        report = report.absolute()  # The script may change directory.
+        is_writable = os.access(report if report.exists() else report.parent, os.W_OK)
+        if report.is_dir() or not report.parent.is_dir() or not is_writable:
+            raise OptionsError(f"The report cannot be written to {report}. Name another file.")
+    record = Record()
+    if not active.is_disabled():
+        registry.check(options)
+        active.cover_the_process(Settings(options), record)
+        if not any(name in os.environ for name in _LAUNCHED):
+            active.integrations.append(_warn_of_other_ranks)
+    return functools.partial(_report, record, report, os.getpid())
+
+
+def _warn_of_other_ranks(request: active.Request) -> None:
+    if partition.this_process().world > 1:
+        warnings.warn(
+            "This script has started other ranks itself. They are outside the scope, so their "
+            f"batches do not follow your options. {_USE_TORCHRUN}",
+            stacklevel=1,
+        )
+
+
+def _report(record: Record, path: Path | None, pid: int) -> None:
+    if pid != os.getpid():
+        return
+    rank, world = partition.this_process()
+    data = record.as_data()
+    text = "dataloader-shim: off (SHIM_DISABLE)" if active.is_disabled() else str(record)
+    if not (data["loaders"] or active.is_disabled()):
+        text += f". Processes that the script starts are outside the scope. {_USE_TORCHRUN}"
+    # One write, so that the ranks' reports do not run into each other.
+    sys.stderr.write(f"[rank {rank}] " * (world > 1) + f"{text}\n")
+    if path is not None:
+        path = path.with_suffix(f".rank{rank}{path.suffix}") if rank else path
+        try:
+            path.write_text(json.dumps(data, indent=1) + "\n")
+        except OSError as error:
+            sys.stderr.write(f"dataloader-shim: the report could not be saved: {error}\n")

@@ -1,0 +1,134 @@
+"""The orders of the common samplers, drawn as arrays instead of a Python int for each row."""
+
+import functools
+from array import array
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.utils import data
+
+from shim.patches import accelerate
+from shim.sampling import samplers
+from shim.sampling.seeds import call_with_torch_seed
+
+Run = npt.NDArray[Any] | range
+# It yields an epoch's indices in runs, and makes each draw at the moment that the sampler would.
+Order = Callable[[Any], Iterator[Run]]
+
+
+def _permutation(count: int, generator: torch.Generator) -> npt.NDArray[Any]:
+    # The order is the same in either width, and the narrow one takes half the time.
+    dtype = torch.int32 if count < 1 << 31 else torch.int64
+    return torch.randperm(count, generator=generator, dtype=dtype, device="cpu").numpy()
+
+
+def _sequential(sampler: Any) -> Iterator[Run]:
+    yield range(len(sampler.data_source))
+
+
+def _shuffled(sampler: Any) -> Iterator[Run]:
+    count, generator = len(sampler.data_source), sampler.generator
+    is_callers = generator is not None
+    if not is_callers:
+        generator = torch.Generator()
+        generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    whole, rest = divmod(sampler.num_samples, count)
+    for _ in range(whole):
+        yield _permutation(count, generator)
+    if rest or is_callers:  # torch shuffles once more even for no rows, which moves the generator.
+        yield _permutation(count, generator)[:rest]
+
+
+def _reseeded(sampler: Any) -> Iterator[Run]:
+    sampler.generator = sampler.generator or torch.Generator()
+    sampler.generator.manual_seed(sampler.initial_seed + sampler.epoch)
+    yield from _shuffled(sampler)
+    sampler.set_epoch(sampler.epoch + 1)
+
+
+def _distributed(sampler: Any) -> Iterator[Run]:
+    count = len(sampler.dataset)
+    places = np.arange(sampler.rank, sampler.total_size, sampler.num_replicas) % max(count, 1)
+    if sampler.shuffle:
+        generator = torch.Generator()
+        generator.manual_seed(sampler.seed + sampler.epoch)
+        places = _permutation(count, generator)[places]
+    yield places
+
+
+def _order_of(sampler: Any) -> Order | None:
+    cls: Any = type(sampler)
+    order: Order
+    if cls is data.SequentialSampler:
+        order = _sequential
+    elif cls is data.DistributedSampler and _fits_its_dataset(sampler):
+        order = _distributed
+    elif cls is data.RandomSampler or accelerate.is_seedable_sampler(sampler):
+        if sampler.replacement or (sampler.generator and sampler.generator.device.type != "cpu"):
+            return None
+        order = _shuffled if cls is data.RandomSampler else _reseeded
+    else:
+        return None
+    return order if _agrees(order, cls, cls.__iter__) else None
+
+
+def _fits_its_dataset(sampler: Any) -> bool:
+    """False if the dataset's length has changed. The sampler's own code then says what happens."""
+    count, ranks = len(sampler.dataset), sampler.num_replicas
+    each = count // ranks if sampler.drop_last else -(-count // ranks)
+    return bool(sampler.total_size == each * ranks == sampler.num_samples * ranks)
+
+
+@functools.lru_cache(16)
+def _agrees(order: Order, cls: Any, version: object) -> bool:
+    """Whether this `version` of the class's `__iter__` gives our order, on a small example."""
+    arguments = (range(37), 3, 2) if order is _distributed else (range(37),)
+
+    def ours() -> list[int]:
+        return [int(index) for run in order(cls(*arguments)) for index in run]
+
+    try:
+        theirs = call_with_torch_seed(1, lambda: list(cls(*arguments)))
+        return theirs == call_with_torch_seed(1, ours)
+    except Exception:
+        return False
+
+
+def is_known(batch_sampler: Any) -> bool:
+    """If so, it draws from no global generator but torch's, and only for its first batch."""
+    return samplers.is_regular(batch_sampler) and _order_of(batch_sampler.sampler) is not None
+
+
+def _packed(run: Run) -> "array[int]":
+    if isinstance(run, range):
+        run = np.arange(run.start, run.stop)
+    return array("q", run.astype(np.int64).tobytes())
+
+
+def whole(sampler: Any) -> "array[int] | None":
+    """All of one epoch's indices, or None if only the sampler's own code can give them."""
+    order = _order_of(sampler)
+    return None if order is None else sum(map(_packed, order(sampler)), array("q"))
+
+
+def chunks(sampler: Any, size: int) -> Iterator[Any]:
+    """Yield runs of `size` indices, then a shorter one. Iterating over one gives plain ints."""
+    order = _order_of(sampler)
+    if order is None:
+        yield from samplers.chunks(sampler, size)
+        return
+    left = array("q")
+    for run in order(sampler):
+        # Packing many batches at a time spreads its fixed cost.
+        step = max(size, 8192)
+        for start in range(0, len(run), step):
+            left += _packed(run[start : start + step])
+            full = len(left) - len(left) % size
+            for first in range(0, full, size):
+                yield left[first : first + size]
+            del left[:full]
+    if left:
+        yield left
