@@ -62,7 +62,7 @@ def lines(stats: Stats) -> list[str]:
     work = sum(parts.values()) or 1.0
     text.append("work: " + ", ".join(f"{name} {part / work:.0%}" for name, part in parts.items()))
     if profile.slowest:
-        samples = (f"{index} ({taken * 1000:,.2f} ms)" for taken, index in profile.slowest)
+        samples = (f"{index} ({taken * 1000:,.3f} ms)" for taken, index in profile.slowest)
         text.append(f"slowest samples: {', '.join(samples)}")
     return [*text, f"advice: {found['advice']}"]
 

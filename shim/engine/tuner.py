@@ -35,6 +35,8 @@ class Tuner:
         self._start_seconds = _START_SECONDS
         # For each count that has been tried: the time for a batch, and until when that holds.
         self._measured: dict[int, tuple[float, float]] = {}
+        # Likewise how far workers fell short of the model, which would go for any number of them.
+        self._shortfall = 1.0, 0.0
         self.move_to(self.count)
 
     def move_to(self, count: int) -> None:
@@ -76,14 +78,14 @@ class Tuner:
                 return away + work
             return max(away + _HANDOVER_SECONDS, _HEADROOM * (work + _HANDOVER_SECONDS) / count)
 
-        # What holds these workers back, such as a disk or the memory bus, would hold more back.
-        is_held_back = self.count and pace > _TIE * modelled(self.count)
+        if self.count:
+            self._shortfall = max(pace / modelled(self.count), 1.0), self._now + self._memory
+        factor = self._shortfall[0] if self._shortfall[1] > self._now else 1.0
 
         def expected(count: int) -> float:
             seconds, until = self._measured.get(count, (0.0, 0.0))
             if until <= self._now:
-                seconds = modelled(count)
-                seconds = max(seconds, pace) if is_held_back and count else seconds
+                seconds = modelled(count) * (factor if count else 1.0)
             return seconds + count * self._start_seconds / (self.batches_to_a_start or float("inf"))
 
         costs = {count: expected(count) for count in self._counts}

@@ -1,0 +1,123 @@
+"""`python -m shim run`, compared with plain `python`."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from tests.support import script_environment, torchrun
+
+TRAIN = """
+    import atexit, os, pickle, sys, threading
+    from torch.utils.data import DataLoader
+
+    class Rows:
+        def __len__(self): return 10
+        def __getitem__(self, index): return index
+
+    def show(**arguments):
+        print([len(batch) for batch in DataLoader(Rows(), 4, **arguments)], flush=True)
+
+    if __name__ == "__main__":
+        print(sys.argv, __file__, sys.path[0], __spec__ and __spec__.name, __package__)
+        show(num_workers=1, multiprocessing_context="spawn")
+        threading.Thread(target=show).start()
+        atexit.register(lambda: print(len(pickle.loads(pickle.dumps(Rows())))))
+        os.chdir("/")
+        sys.exit(3)
+"""
+
+
+def python(folder, *arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments],
+        capture_output=True,
+        text=True,
+        timeout=170,
+        cwd=folder,
+        env=script_environment(CUDA_VISIBLE_DEVICES="", **environment),
+    )
+
+
+def run(folder, *arguments, **environment):
+    return python(folder, "-m", "shim", "run", *arguments, **environment)
+
+
+def write(path, source):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+
+
+@pytest.mark.parametrize("target", [["tools/train.py"], ["-m", "tools.train"]])
+def test_a_program_runs_as_under_python_but_with_its_loaders_taken_over(tmp_path, target):
+    write(tmp_path / "tools/train.py", TRAIN)
+    write(tmp_path / "options.toml", "last_batch = 'drop'\nseed = 1")
+    own = ["--seed", "5", "-h", "--", "-m", "x"]
+    flags = ["--options", "options.toml", "--last-batch", "KEEP", "--report", "report.json"]
+    plain, done = python(tmp_path, *target, *own), run(tmp_path, *flags, *target, *own)
+    assert (done.returncode, done.stdout) == (3, plain.stdout)
+    assert done.stderr.startswith("dataloader-shim: 2 loaders taken over")
+    loaders = json.loads((tmp_path / "report.json").read_text())["loaders"]
+    assert [(each["rows"], each["site"]) for each in loaders] == [
+        (10, f"{tmp_path}/tools/train.py:10")
+    ] * 2
+
+
+def test_flags_reach_the_loader_and_a_traceback_is_the_scripts_own(tmp_path):
+    source = """
+        import torch
+        print(torch.utils.data.DataLoader([1]).options)
+        raise KeyError("mine")
+    """
+    write(tmp_path / "train.py", source)
+    flags = ["--seed", "-1", "--last-batch", "pad", "--num-workers", "auto", "--backend", "cpu"]
+    done = run(tmp_path, *flags, "train.py")
+    assert done.stdout == "Options(seed=-1, last_batch='pad', num_workers='auto', backend='cpu')\n"
+    assert done.returncode == 1
+    assert done.stderr.count("  File ") == 1
+    assert "KeyError: 'mine'\ndataloader-shim: 1 loader" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["trian.py"], "'trian.py' is not a file"),
+        (["-m", "trian"], "no module named 'trian'"),
+        (["--last-batch", "padd", "train.py"], "'padd' is not a policy"),
+        (["--options", "none.toml", "train.py"], "none.toml"),
+        (["--report", "no/such/folder.json", "train.py"], "cannot be written"),
+    ],
+)
+def test_a_bad_argument_is_named_before_the_script_starts(tmp_path, arguments, message):
+    write(tmp_path / "train.py", "print('started')")
+    done = run(tmp_path, *arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_ranks_that_the_script_starts_itself_get_a_warning(tmp_path):
+    source = """
+        import os, torch
+        os.environ.update(RANK="0", WORLD_SIZE="2")
+        torch.utils.data.DataLoader([1])
+    """
+    write(tmp_path / "train.py", source)
+    assert "torchrun -m shim run" in run(tmp_path, "train.py").stderr
+
+
+def test_under_torchrun_each_rank_has_its_share_and_its_report(tmp_path):
+    source = """
+        import torch
+        torch.distributed.init_process_group("gloo")
+        list(torch.utils.data.DataLoader(torch.arange(11), 2, shuffle=True))
+        torch.distributed.destroy_process_group()
+    """
+    write(tmp_path / "train.py", source)
+    write(tmp_path / "options.json", '{"partition": true, "last_batch": "pad"}')
+    flags = ["--seed", "0", "--options", "options.json", "--report", "report.json"]
+    torchrun(tmp_path, "-m", "shim", "run", *flags, "train.py")
+    saved = [json.loads((tmp_path / f"report{rank}.json").read_text()) for rank in ("", ".rank1")]
+    assert [each["loaders"][0]["rows"] for each in saved] == [6, 5]
