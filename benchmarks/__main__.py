@@ -15,16 +15,18 @@ import torch
 import shim
 from benchmarks import measure, trainer
 from benchmarks.contenders import PEERS, contenders, missing_peers
+from benchmarks.studies import STUDIES
 from benchmarks.workloads import WORKLOADS
 
 Row = dict[str, Any]
+NAMES = [*WORKLOADS, *STUDIES]
 
 
 def _arguments() -> argparse.Namespace:
     cores = os.cpu_count() or 1
     counts = sorted({0, 1, 2} if cores <= 4 else {0, 2, cores // 4, cores // 2, cores - 2})
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)}; default all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--workers", type=int, nargs="+", default=counts, help="counts to try")
     parser.add_argument("--rounds", type=int, default=3)
@@ -32,8 +34,8 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="save the results here")
     parser.add_argument("--tiny", action="store_true", help="only show that everything runs")
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload is called {unknown.pop()!r}; use {', '.join(WORKLOADS)}")
+    if unknown := set(arguments.workloads) - set(NAMES):
+        parser.error(f"no workload is called {unknown.pop()!r}; use {', '.join(NAMES)}")
     if arguments.tiny:
         arguments.rounds, arguments.seconds = 1, 0
     return arguments
@@ -62,11 +64,16 @@ def _run(name: str, arguments: argparse.Namespace) -> list[Row]:
 
 
 def _ratios(rows: list[Row]) -> dict[str, float]:
+    auto = next(row["samples_per_second"] for row in rows if row["auto"])
+    rows = [row for row in rows if not row["auto"]]
+
     def best(libraries: tuple[str, ...], workers: int | None = None) -> float:
         chosen = [r for r in rows if r["library"] in libraries and workers in (None, r["workers"])]
         return float(max((row["samples_per_second"] for row in chosen), default=0))
 
     ratios = {"best against best peer": best(("shim",)) / best(PEERS)}
+    ratios["auto against best peer"] = auto / best(PEERS)
+    ratios["auto against our best count"] = auto / best(("shim",))
     for count in sorted({row["workers"] for row in rows if row["library"] == "shim"}):
         ratios[f"{count} workers each"] = best(("shim",), count) / best(PEERS, count)
     if limit := best(("limit",)):
@@ -113,11 +120,16 @@ def main() -> None:
         print(f"Not installed, so not compared: {', '.join(missing)}. Install the 'bench' extra.")
     saved["scope_microseconds"] = _scope_microseconds()
     print(f"Entering and leaving a scope: {saved['scope_microseconds']:.0f} us")
-    saved["workloads"] = {}
-    for name in arguments.workloads or WORKLOADS:
-        rows = _run(name, arguments)
-        saved["workloads"][name] = {"rows": rows, "ratios": _ratios(rows)}
-        _print(name, rows, _ratios(rows))
+    saved |= {"rounds": arguments.rounds, "workloads": {}, "studies": {}}
+    for name in arguments.workloads or NAMES:
+        if name in STUDIES:
+            settings = arguments.tiny, arguments.device, arguments.rounds, arguments.seconds
+            figures = saved["studies"][name] = STUDIES[name](*settings)
+            print(f"\n{name}", *(f"{k:<50}{v:>10,.1f}" for k, v in figures.items()), sep="\n  ")
+        else:
+            rows = _run(name, arguments)
+            saved["workloads"][name] = {"rows": rows, "ratios": _ratios(rows)}
+            _print(name, rows, _ratios(rows))
         if arguments.json:
             arguments.json.write_text(json.dumps(saved, indent=1) + "\n")
 

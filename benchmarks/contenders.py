@@ -20,11 +20,18 @@ class Contender:
     library: str  # One of PEERS, "shim", or "limit" for no loader at all.
     workers: int = 0
     pinned: bool = False
+    auto: bool = False  # Ours alone. It starts from no workers.
 
     def __str__(self) -> str:
         if self.library == "limit":
             return "no loader (the limit)"
+        if self.auto:
+            return "shim, auto"
         return f"{self.library}, {self.workers} workers{', pinned' * self.pinned}"
+
+    @property
+    def options(self) -> shim.Options:
+        return shim.Options(num_workers="auto" if self.auto else None)
 
     def loader(self, workload: Workload, device: torch.device, shuffle: bool) -> Iterable[Any]:
         arguments: dict[str, Any] = {
@@ -51,7 +58,9 @@ class Contender:
         loader = DataLoader(workload.dataset, **arguments)
         if self.library == "limit":
             return itertools.repeat([part.to(device) for part in tensors(next(iter(loader)))])
-        return shim.adopt(loader, device=device) if self.library == "shim" else loader
+        if self.library == "shim":
+            shim.adopt(loader, self.options, device=device, device_transform=workload.transform)
+        return loader
 
 
 def missing_peers() -> list[str]:
@@ -66,5 +75,5 @@ def contenders(workload: Workload, counts: list[int], device: torch.device) -> l
         for peer, count, pinned in itertools.product(peers, counts, pinning)
         if peer not in missing_peers() and (count or peer != "spdl")
     ]
-    found += [Contender("shim", count) for count in counts]
+    found += [Contender("shim", count) for count in counts] + [Contender("shim", auto=True)]
     return [*found, Contender("limit")] if workload.has_limit else found

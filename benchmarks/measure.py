@@ -4,7 +4,7 @@ import contextlib
 import gc
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import psutil
@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.contenders import Contender
 from benchmarks.workloads import Workload, tensors
+from shim.engine import limits
 
 
 class Round(NamedTuple):
@@ -23,11 +24,14 @@ class Round(NamedTuple):
 
 
 def _forever(
-    loader: Iterable[Any], device: torch.device
+    contender: Contender, workload: Workload, device: torch.device, shuffle: bool
 ) -> Generator[list[torch.Tensor], None, None]:
+    loader = contender.loader(workload, device, shuffle)
+    transform = None if contender.library == "shim" else workload.transform
     while True:
         for batch in loader:
-            yield [part.to(device, non_blocking=True) for part in tensors(batch)]
+            whole = batch if transform is None else transform([batch[0], batch[1].to(device)])
+            yield [part.to(device, non_blocking=True) for part in tensors(whole)]
 
 
 def check(contender: Contender, workload: Workload, device: torch.device) -> None:
@@ -36,7 +40,7 @@ def check(contender: Contender, workload: Workload, device: torch.device) -> Non
 
     def first_batches(who: Contender) -> list[torch.Tensor]:
         torch.manual_seed(0)
-        with contextlib.closing(_forever(who.loader(workload, device, is_ours), device)) as batches:
+        with contextlib.closing(_forever(who, workload, device, is_ours)) as batches:
             return [part for batch in itertools.islice(batches, 3) for part in batch]
 
     if contender.library in ("torch", "limit"):
@@ -89,11 +93,11 @@ def time_round(
 
     gc.collect()
     started = time.perf_counter()
-    with contextlib.closing(_forever(contender.loader(workload, device, True), device)) as batches:
+    with contextlib.closing(_forever(contender, workload, device, True)) as batches:
         next(batches)
         first = time.perf_counter() - started
         # Reading memory use is slow enough to let the queues fill, so it stays off the clock.
-        queued = 2 * contender.workers + 2
+        queued = 2 * (limits.cpus() if contender.auto else contender.workers) + 2
         run(batches, queued, 0)
         peak = megabytes()
         cpu = -cpu_seconds()

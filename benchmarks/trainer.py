@@ -30,7 +30,7 @@ def time_round(
 ) -> measure.Round:
     import transformers
 
-    steps = max(int(50 * seconds), 2)
+    steps = max(int(250 * seconds), 2)
     first: list[float] = []
     peak: list[float] = []
 
@@ -56,7 +56,7 @@ def time_round(
         trainer = transformers.Trainer(model, arguments, workload.collate_fn, workload.dataset)
         trainer.remove_callback(transformers.PrinterCallback)
         if contender.library == "shim":
-            shim.adopt(trainer)
+            shim.adopt(trainer, contender.options)
         cpu, started = measure.cpu_seconds(), time.perf_counter()
         trainer.train()
         elapsed, cpu = time.perf_counter() - started, measure.cpu_seconds() - cpu

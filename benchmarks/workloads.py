@@ -3,13 +3,13 @@
 import dataclasses
 import io
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks import resnet
 
@@ -20,8 +20,8 @@ _EPOCH_ROWS = 1_000_000
 def tensors(batch: Any) -> Iterator[torch.Tensor]:
     if isinstance(batch, torch.Tensor):
         yield batch
-    elif isinstance(batch, dict | list | tuple):
-        for part in batch.values() if isinstance(batch, dict) else batch:
+    elif isinstance(batch, list | tuple | Mapping):
+        for part in batch if isinstance(batch, list | tuple) else batch.values():
             yield from tensors(part)
 
 
@@ -41,12 +41,14 @@ class Workload:
     is_random: bool = False
     has_limit: bool = False  # Also time `consume` alone, on a batch that is already in place.
     in_trainer: bool = False
+    # Ours runs it as its device_transform. For a peer, the loop does.
+    transform: Callable[[Any], Any] | None = None
 
 
 class _Repeated(Dataset[Any]):
-    def __init__(self, stored: int, tiny: bool) -> None:
+    def __init__(self, stored: int, tiny: bool, scale: int = 1) -> None:
         self.stored = 8 if tiny else stored
-        self._length = 256 if tiny else _EPOCH_ROWS
+        self._length = scale * (256 if tiny else _EPOCH_ROWS)
 
     def __len__(self) -> int:
         return self._length
@@ -63,8 +65,8 @@ class Frames(_Repeated):
 
 
 class Tokens(_Repeated):
-    def __init__(self, tiny: bool) -> None:
-        super().__init__(20_000, tiny)
+    def __init__(self, tiny: bool, scale: int = 1) -> None:
+        super().__init__(20_000, tiny, scale)
         self.ids = torch.randint(50_000, (self.stored, 512))
         self.mask = torch.ones_like(self.ids)
         self.labels = self.ids.roll(-1, 1)
@@ -111,14 +113,60 @@ class Jpegs(_Repeated):
         return torch.from_numpy(crop).permute(2, 0, 1).contiguous().float().div_(255), index % 1000
 
 
-def _arrow(tiny: bool, in_trainer: bool) -> Workload:
+class _JpegBytes(_Repeated):
+    def __init__(self, tiny: bool) -> None:
+        super().__init__(256, tiny)
+        self.files = Jpegs(tiny).files
+
+    def __getitem__(self, index: int) -> tuple[bytes, int]:
+        return self.files[index % self.stored], index % 1000
+
+
+def _jpeg_device(tiny: bool, device: torch.device) -> Workload:
+    from docs.examples.decode_on_device import collate, decode_and_crop
+
+    size = 2 if tiny else 256 if device.type == "cuda" else 64
+    return Workload(_JpegBytes(tiny), size, collate, is_random=True, transform=decode_and_crop)
+
+
+def tabular(tiny: bool, scale: int = 1) -> Workload:
+    rows = scale * (4096 if tiny else 2_000_000)
+    return Workload(TensorDataset(torch.rand(rows, 64), torch.randint(10, (rows,))), 1024)
+
+
+def _tokenised(lengths: Any) -> Any:
+    """In chunks of 1,000 rows, as `Dataset.map` leaves them."""
     import datasets
+    import pyarrow as pa
+
+    rng = np.random.default_rng(0)
+
+    def chunk(rows: Any) -> Any:
+        offsets = np.concatenate([[0], np.cumsum(rows)]).astype("i4")
+        ids = rng.integers(50_000, size=offsets[-1], dtype="i4")
+        lists = {"input_ids": ids, "attention_mask": np.ones_like(ids, "i1")}
+        columns = {name: pa.ListArray.from_arrays(offsets, each) for name, each in lists.items()}
+        return pa.record_batch(columns | {"label": rng.integers(2, size=len(rows))})
+
+    table = pa.Table.from_batches(map(chunk, np.split(lengths, range(1000, len(lengths), 1000))))
+    return datasets.Dataset(table, fingerprint="benchmark")
+
+
+def arrow(tiny: bool, scale: int = 1, in_trainer: bool = False) -> Workload:
     import transformers
 
-    ids = np.random.default_rng(0).integers(50_000, size=(256 if tiny else 50_000, 512), dtype="i4")
-    columns = {"input_ids": ids, "attention_mask": np.ones_like(ids, "i1"), "label": ids[:, 0] % 2}
-    dataset = datasets.Dataset.from_dict(columns)
+    dataset = _tokenised(np.full(scale * (256 if tiny else 50_000), 512))
     return Workload(dataset, 32, transformers.default_data_collator, in_trainer=in_trainer)
+
+
+def _arrow_ragged(tiny: bool) -> Workload:
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0}, "[PAD]"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
+    dataset = _tokenised(32 + np.arange(256 if tiny else 50_000) * 7919 % 481)
+    return Workload(dataset, 32, transformers.DataCollatorWithPadding(tokenizer))
 
 
 def _resnet18(tiny: bool, device: torch.device) -> Workload:
@@ -131,7 +179,11 @@ WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
     "frames": lambda tiny, device: Workload(Frames(tiny), 64),
     "tokens": lambda tiny, device: Workload(Tokens(tiny), 32),
     "tokens-ragged": lambda tiny, device: Workload(RaggedTokens(tiny), 32, pad_tokens),
+    "tabular": lambda tiny, device: tabular(tiny),
+    "arrow": lambda tiny, device: arrow(tiny),
+    "arrow-ragged": lambda tiny, device: _arrow_ragged(tiny),
     "jpeg": lambda tiny, device: Workload(Jpegs(tiny), 2 if tiny else 64, is_random=True),
+    "jpeg-device": _jpeg_device,
     "resnet18": _resnet18,
-    "hf-trainer": lambda tiny, device: _arrow(tiny, in_trainer=True),
+    "hf-trainer": lambda tiny, device: arrow(tiny, in_trainer=True),
 }

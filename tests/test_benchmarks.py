@@ -1,6 +1,7 @@
 import json
 
 from benchmarks.contenders import PEERS
+from benchmarks.studies import STUDIES
 from benchmarks.workloads import WORKLOADS
 from tests.support import ROOT
 from tests.test_packaging import python
@@ -14,3 +15,6 @@ def test_every_workload_runs_at_a_tiny_size(tmp_path):
     assert {row["library"] for row in results["frames"]["rows"]} == {*PEERS, "shim"}
     for result in results.values():
         assert all(row["samples_per_second"] > 0 for row in result["rows"])
+    assert list(json.loads(saved.read_text())["studies"]) == list(STUDIES)
+    python("-m", "benchmarks.chart", saved, tmp_path / "chart.svg", cwd=ROOT)
+    assert all(name in (tmp_path / "chart.svg").read_text() for name in WORKLOADS)

@@ -9,6 +9,7 @@ from tests.support import ROOT, run_script, torchrun
 EXAMPLES = ROOT / "docs/examples"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRINTS = {
+    "decode_on_device.py": "(16, 3, 224, 224) on cpu",
     "with_hf_trainer.py": "30 predictions",
     "with_accelerate.py": "40 distinct rows",
     "with_lightning.py": "128 rows",

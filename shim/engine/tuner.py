@@ -24,7 +24,8 @@ class Tuner:
     """One loader's, for all its epochs. Its clock is the sum of the times that it is told."""
 
     def __init__(self, callers: int, least: int, cpus: int | None = None) -> None:
-        self._counts = range(least, (cpus or limits.cpus()) + 1)
+        self._cpus = cpus or limits.cpus()
+        self._counts = range(least, self._cpus + 1)
         if multiprocessing.current_process().daemon and not least:
             self._counts = range(1)  # It may have no children.
         self.home = self.count = min(max(callers, least), self._counts[-1])
@@ -76,7 +77,9 @@ class Tuner:
         def modelled(count: int) -> float:
             if not count:
                 return away + work
-            return max(away + _HANDOVER_SECONDS, _HEADROOM * (work + _HANDOVER_SECONDS) / count)
+            # The loop, the workers or the CPUs that they share may be what sets the pace.
+            each = _HEADROOM * (work + _HANDOVER_SECONDS) / count
+            return max(away + _HANDOVER_SECONDS, each, (work + 4 * _HANDOVER_SECONDS) / self._cpus)
 
         if self.count:
             self._shortfall = max(pace / modelled(self.count), 1.0), self._now + self._memory

@@ -1,0 +1,106 @@
+"""Measurements that are not a race: a larger dataset, a long run, an epoch's start, a seed."""
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Subset
+
+import shim
+from benchmarks import measure
+from benchmarks.contenders import Contender
+from benchmarks.workloads import Frames, Jpegs, Tokens, Workload, arrow, tabular, tensors, touch
+
+Figures = dict[str, float]
+
+
+def ten_times(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
+    """Each size is stored in full, but for `tokens`, whose epoch alone is longer."""
+    figures = {}
+    builders: dict[str, Callable[[int], Workload]] = {
+        "tokens": lambda scale: Workload(Tokens(tiny, scale), 32),
+        "tabular": lambda scale: tabular(tiny, scale),
+        "arrow": lambda scale: arrow(tiny, scale),
+    }
+    for (name, build), scale in itertools.product(builders.items(), (1, 10)):
+        workload = build(scale)
+        for library in ("torch", "shim"):
+            results = [
+                measure.time_round(Contender(library), workload, device, seconds)
+                for _ in range(rounds)
+            ]
+            rate = statistics.median(result.samples_per_second for result in results)
+            first = statistics.median(result.first_batch_seconds for result in results)
+            figures[f"{name} x{scale}, {library}: us a batch"] = 1e6 * workload.batch_size / rate
+            figures[f"{name} x{scale}, {library}: ms to the first"] = 1e3 * first
+    return figures
+
+
+def memory(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
+    """100 epochs of `frames`, in a pool that holds three batches."""
+    dataset, epochs = Subset(Frames(tiny), range(256 if tiny else 1024)), 2 if tiny else 100
+    figures = {}
+    for persistent in (True, False):
+        gc.collect()
+        before, seen = measure.megabytes(), []
+        loader = DataLoader(dataset, 64, True, num_workers=2, persistent_workers=persistent)
+        shim.adopt(loader, device=device, seed=0, max_buffer_bytes=128_000_000)
+        for epoch in range(epochs):
+            for number, batch in enumerate(loader):
+                touch(batch)
+                if number == len(loader) // 2 and epoch in (1, epochs - 1):
+                    seen.append(measure.megabytes() - before)
+        kind = "persistent" if persistent else "fresh"
+        figures[f"{kind} workers: MB added, epoch 2"] = seen[0]
+        figures[f"{kind} workers: MB added, epoch {epochs}"] = seen[-1]
+        del loader, batch
+    return figures
+
+
+def epoch_start(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
+    """The wait for an epoch's first batch of `jpeg`, in a loop that two workers can feed."""
+    size, figures = 2 if tiny else 64, {}
+    dataset = Subset(Jpegs(tiny), range(8 * size))
+    for library in ("torch", "shim"):
+        loader = DataLoader(dataset, size, True, num_workers=2, persistent_workers=True)
+        if library == "shim":
+            shim.adopt(loader, device=device, seed=0)
+        waits = []
+        for _ in range(rounds + 1):
+            started = time.perf_counter()
+            for number, _ in enumerate(loader):
+                if not number:
+                    waits.append(time.perf_counter() - started)
+                time.sleep(0 if tiny else 0.15)
+        figures[f"{library}: ms to an epoch's first batch"] = 1e3 * statistics.median(waits[1:])
+    return figures
+
+
+def light_work(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
+    """`tokens` without workers, where our own costs show most. Short turns cancel out noise."""
+    dataset = Tokens(tiny)
+    loaders: dict[str, Any] = {
+        "torch": DataLoader(dataset, 32, True),
+        "shim": shim.adopt(DataLoader(dataset, 32, True), device=device),
+        "shim with a seed": shim.adopt(DataLoader(dataset, 32, True), device=device, seed=0),
+    }
+    batches = {name: iter(loader) for name, loader in loaders.items()}
+    turn, times = 2 if tiny else 50, {name: list[float]() for name in loaders}
+    for _, name in itertools.product(range(2 if tiny else 400), loaders):
+        started = time.perf_counter()
+        for batch in itertools.islice(batches[name], turn):
+            touch([part.to(device) for part in tensors(batch)])
+        times[name].append((time.perf_counter() - started) / turn)
+    return {f"{name}: us a batch": 1e6 * statistics.median(each) for name, each in times.items()}
+
+
+STUDIES = {
+    "ten-times": ten_times,
+    "memory": memory,
+    "epoch-start": epoch_start,
+    "light-work": light_work,
+}
