@@ -171,8 +171,8 @@ class BatchIterator:
             # The placer may have had to fall back since the start.
             self._tally.on_device(self._placer.describe())
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and hasattr(self, "_closed"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting() and hasattr(self, "_closed"):
             self.close()
 
 

@@ -266,7 +266,7 @@ class Crew:
             while post.queue:
                 self.stores.take_back(post.queue.pop())
 
-    def __del__(self) -> None:
-        # At exit, the workers have been ended already.
-        if not sys.is_finalizing() and hasattr(self, "_board"):
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, the workers have been ended already, and this module's names may be gone.
+        if not is_exiting() and hasattr(self, "_board"):
             self.stop()

@@ -3,9 +3,11 @@
 import dataclasses
 import mmap
 import os
+import sys
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Protocol
 
 from shim.engine import forks, limits
@@ -136,9 +138,9 @@ class Pool:
                 self._page_lock.unlock(self.arena.address + block.offset)
             self.arena.discard(block.offset, block.size)
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # Batches that the caller still holds keep the mapping, so free the rest of it now.
-        if getattr(self, "_pid", None) != os.getpid() or self.arena is None:
+        if is_exiting() or getattr(self, "_pid", None) != os.getpid() or self.arena is None:
             return
         self._collect()
         self._discard_free()

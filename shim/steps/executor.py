@@ -180,7 +180,9 @@ class _Loop:
         self._finish_step(is_last=True)
 
     def __del__(self) -> None:
-        self.close()
+        # Closures still run at exit, unless Python has begun to empty the modules.
+        if sys is not None:
+            self.close()
 
 
 def _advance_epoch(loader: Any) -> None:

@@ -307,3 +307,17 @@ def test_a_batch_kept_from_each_of_many_loaders_holds_no_descriptor():
     kept = [next(iter(make(Filled(8, 10_000), 4, num_workers=1))) for _ in range(10)]
     assert psutil.Process().num_fds() <= before
     assert all(holds(batch, range(4)) for batch in kept)
+
+
+def test_exit_is_silent_when_an_iterator_outlives_the_modules(tmp_path):
+    source = """
+        batches = iter(make(Calls(20, lambda index: torch.zeros(9000)), num_workers=1))
+        batch = next(batches)
+        list(make(range(4), num_workers=1))  # A fork, which puts a guard on that batch.
+        del batch
+        steps = iter(shim.DataExecutor(make(range(4))))
+        next(steps)
+        # At exit, Python empties the modules that are still held, the newest first.
+        time.kept = batches, steps, list(sys.modules.values())
+    """
+    assert run_script(tmp_path, program(source, "fork")).stderr == ""
