@@ -32,6 +32,17 @@ def test_the_slowest_sample_is_named(workers, size):
     assert "Look at index 13" in text
 
 
+def test_a_slow_sample_is_found_late_in_a_long_epoch():
+    def row(index):
+        if index % 100 == 0:
+            time.sleep(0.3 if index == 12_000 else 0.01)
+        return index
+
+    loader = make(Calls(12_100, row), 100)
+    list(loader)
+    assert "slowest samples: 12000 (" in loader.report()
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_time_is_booked_where_it_was_spent(workers):
     def after(seconds, function):

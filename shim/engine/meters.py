@@ -12,8 +12,10 @@ from typing import Any
 
 from shim.stats import SLOWEST
 
-# Reading the clock takes 50 ns. That tells only in a long batch of very cheap samples.
-_LONG_BATCH, _CHEAP_SAMPLE_SECONDS = 64, 4e-6
+# Timing one sample takes up to 0.5 us, so once in this long is 0.5% of the time at most.
+_SAMPLE_PERIOD = 100e-6
+# Unused time is saved up to this much, which covers the first 10,000 samples of an epoch.
+_SAVINGS = 1.0
 _MEGABYTE = 1 << 20
 # Less than this is an allocator settling down.
 _NOTABLE_GROWTH = 32 * _MEGABYTE
@@ -23,18 +25,18 @@ class SampleMeter:
     """One producer's slowest samples."""
 
     def __init__(self) -> None:
-        self.is_on = True  # Whether to time the next batch's samples one by one.
+        self.due = float("-inf")  # A batch that starts after this is timed sample by sample.
         self._worst = [0.0] * SLOWEST  # A heap.
         self._least = float("inf")
 
-    def slow_ones(self, indices: Any, marks: list[float], seconds: float) -> list[Any] | None:
-        """The batch took `seconds` to load. `marks` has each sample's start, then the end."""
-        count = len(indices)
-        self.is_on = count <= _LONG_BATCH or seconds > count * _CHEAP_SAMPLE_SECONDS
+    def slow_ones(self, indices: Any, marks: list[float]) -> list[Any] | None:
+        """`marks` has each sample's start, then the end."""
+        seconds = marks[-1] - marks[0]
+        self.due = max(self.due, marks[0] - _SAVINGS) + len(indices) * _SAMPLE_PERIOD
         if seconds < self._least:
             self._least = seconds
         # A batch that took about as long as usual holds no new record.
-        if seconds - self._least < self._worst[0] / 2 or not marks:
+        if seconds - self._least < self._worst[0] / 2:
             return None
         found = []
         for taken, index in zip(map(operator.sub, marks[1:], marks), indices, strict=False):
@@ -59,6 +61,7 @@ class MemoryMeter:
         self._grown = self._rises = 0
         # Seconds that readings may still take. A hundredth of the time that passes is added.
         self._credit, self._credited_at = 0.03, self.due
+        self._interval = 0.01  # It grows, so that short runs are watched and long ones pay little.
 
     def growth(self) -> int:
         """Return how much it has grown, or 0 if that is no news. Call this once it is `due`."""
@@ -66,7 +69,8 @@ class MemoryMeter:
 
         now = time.perf_counter()
         self._credit += (now - self._credited_at) / 100
-        self._credited_at, self.due = now, now + 0.01
+        self._credited_at, self.due = now, now + self._interval
+        self._interval = min(self._interval * 1.1, 0.25)
         faulted = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * mmap.PAGESIZE
         last = self._last
         if self._credit < 0 or (last is not None and faulted - last[0] < 16 * _MEGABYTE):

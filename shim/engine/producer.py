@@ -97,6 +97,7 @@ class Producer:
         if self._listeners and self._seed is not None:
             epochs.insist(self._listeners, self._seed.epoch)
         started = perf_counter()
+        self._marks = [] if started > self._meter.due else None
         try:
             outcome = self._make(job)
         except Exception as error:
@@ -108,10 +109,9 @@ class Producer:
         ended = perf_counter()
         loaded_at = self._loaded_at if self._loaded_at > started else ended
         outcome.load_seconds, outcome.collate_seconds = loaded_at - started, ended - loaded_at
-        marks, self._marks = self._marks, None
-        if marks is not None and not outcome.skipped:
+        if self._marks and not outcome.skipped:
             indices = job.indices if self._recipe.batched else [job.indices]
-            if slow := self._meter.slow_ones(indices, marks, loaded_at - started):
+            if slow := self._meter.slow_ones(indices, self._marks):
                 outcome.told().slow_samples = slow
         if self._unreported is not None and outcome.kind is Kind.BATCH:
             outcome.told().why_general, self._unreported = self._unreported, None
@@ -139,18 +139,19 @@ class Producer:
         return function(*args)
 
     def _load(self, indices: Any) -> Any:
-        dataset, step = self._recipe.dataset, self._step
+        dataset, step, marks = self._recipe.dataset, self._step, self._marks
         step[0] = board.READING
         if not self._recipe.batched:
             started, sample = perf_counter(), dataset[indices]
-            self._marks = [started, perf_counter()]
+            if marks is not None:
+                marks[:] = started, perf_counter()
             return sample
         if _loads_in_bulk(dataset):
             return dataset.__getitems__(indices.tolist() if type(indices) is array else indices)
-        marks = self._marks = []
-        if not self._meter.is_on:
+        if marks is None:
             return [dataset[index] for step[0], index in enumerate(indices)]
         samples = []
+        marks.clear()  # Of an attempt that failed.
         for step[0], index in enumerate(indices):
             marks.append(perf_counter())
             samples.append(dataset[index])
