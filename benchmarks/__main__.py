@@ -29,6 +29,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)}; default all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--workers", type=int, nargs="+", default=counts, help="counts to try")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="may be none")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.0, help="least length of a round")
     parser.add_argument("--json", type=Path, help="save the results here")
@@ -45,7 +46,7 @@ def _run(name: str, arguments: argparse.Namespace) -> list[Row]:
     torch.manual_seed(0)
     device = arguments.device
     workload = WORKLOADS[name](arguments.tiny, device)
-    field = contenders(workload, arguments.workers, device)
+    field = contenders(workload, arguments.peers, arguments.workers, device)
     for contender in field:
         measure.check(contender, workload, device)
     time_round = trainer.time_round if workload.in_trainer else measure.time_round
@@ -71,9 +72,11 @@ def _ratios(rows: list[Row]) -> dict[str, float]:
         chosen = [r for r in rows if r["library"] in libraries and workers in (None, r["workers"])]
         return float(max((row["samples_per_second"] for row in chosen), default=0))
 
-    ratios = {"best against best peer": best(("shim",)) / best(PEERS)}
+    ratios = {"auto against our best count": auto / best(("shim",))}
+    if not best(PEERS):
+        return ratios
+    ratios["best against best peer"] = best(("shim",)) / best(PEERS)
     ratios["auto against best peer"] = auto / best(PEERS)
-    ratios["auto against our best count"] = auto / best(("shim",))
     for count in sorted({row["workers"] for row in rows if row["library"] == "shim"}):
         ratios[f"{count} workers each"] = best(("shim",), count) / best(PEERS, count)
     if limit := best(("limit",)):

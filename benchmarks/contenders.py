@@ -67,9 +67,11 @@ def missing_peers() -> list[str]:
     return [peer for peer in PEERS if importlib.util.find_spec(peer) is None]
 
 
-def contenders(workload: Workload, counts: list[int], device: torch.device) -> list[Contender]:
+def contenders(
+    workload: Workload, peers: list[str], counts: list[int], device: torch.device
+) -> list[Contender]:
     pinning = (False, True) if device.type == "cuda" else (False,)
-    peers = ("torch",) if workload.in_trainer else PEERS
+    peers = [peer for peer in peers if peer == "torch" or not workload.in_trainer]
     found = [
         Contender(peer, count, pinned)
         for peer, count, pinned in itertools.product(peers, counts, pinning)
