@@ -5,6 +5,7 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Generator
+from multiprocessing.shared_memory import SharedMemory
 from typing import Any, NamedTuple
 
 import psutil
@@ -28,10 +29,16 @@ def _forever(
 ) -> Generator[list[torch.Tensor], None, None]:
     loader = contender.loader(workload, device, shuffle)
     transform = None if contender.library == "shim" else workload.transform
-    while True:
-        for batch in loader:
-            whole = batch if transform is None else transform([batch[0], batch[1].to(device)])
-            yield [part.to(device, non_blocking=True) for part in tensors(whole)]
+    try:
+        while True:
+            for batch in loader:
+                whole = batch if transform is None else transform([batch[0], batch[1].to(device)])
+                yield [part.to(device, non_blocking=True) for part in tensors(whole)]
+    finally:
+        # Each SPDL loader leaves a copy of the dataset in /dev/shm, which would fill the memory.
+        for held in getattr(loader, "__dict__", {}).values():
+            if isinstance(held, SharedMemory):
+                held.unlink()
 
 
 def check(contender: Contender, workload: Workload, device: torch.device) -> None:
