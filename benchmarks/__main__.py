@@ -77,7 +77,7 @@ def _ratios(rows: list[Row]) -> dict[str, float]:
         return ratios
     ratios["best against best peer"] = best(("shim",)) / best(PEERS)
     ratios["auto against best peer"] = auto / best(PEERS)
-    for count in sorted({row["workers"] for row in rows if row["library"] == "shim"}):
+    for count in sorted({row["workers"] for row in rows if row["library"] in PEERS}):
         ratios[f"{count} workers each"] = best(("shim",), count) / best(PEERS, count)
     if limit := best(("limit",)):
         ratios["against the limit"] = best(("shim",)) / limit
