@@ -5,8 +5,8 @@ from typing import Any
 from shim.engine import limits
 from shim.stats import Stats
 
-# A loop that waits for less than this share of its time has nothing to gain.
-_NEGLIGIBLE = 0.05
+# A loop that waits for less than this share of its time, or this long in all, has nothing to gain.
+_NEGLIGIBLE, _NEGLIGIBLE_SECONDS = 0.05, 0.1
 
 
 def figures(stats: Stats) -> dict[str, Any]:
@@ -80,6 +80,8 @@ def advice(stats: Stats) -> str | None:
         return "Workers have died. Their warnings name the cause, and the sample being loaded."
     if _wait_share(stats) < _NEGLIGIBLE:
         return "Loading keeps up with the loop. There is nothing to gain here."
+    if stats.wait_seconds < _NEGLIGIBLE_SECONDS:
+        return "The loop has waited too briefly for any change to matter."
     return _against_waiting(stats)
 
 
@@ -111,6 +113,8 @@ def _against_waiting(stats: Stats) -> str:
         return f"Loading holds the loop up, and there are CPUs to spare. Use {more}."
     if profile.is_columnar:
         return "Rows are already gathered by column. Narrower dtypes would mean less to copy."
+    if max(load, collate) < work / 2:
+        return "No one part costs most. Larger batches would spread the fixed cost of each."
     if collate > load:
         return "Collation costs most. Return tensors from the dataset, or simplify collate_fn."
     return "Loading samples is the limit. Cache that work, or move it to a device_transform."

@@ -93,6 +93,7 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(store, grows):
         ({"is_stream": True}, "more workers"),
         ({"workers": 4}, "Loading samples is the limit"),
         ({"is_auto": True, "collate_seconds": 20}, "Collation costs most"),
+        ({"workers": 4, "collate_seconds": 9, "transfer_seconds": 9}, "No one part"),
         ({"transfer_seconds": 20}, "Moving batches"),
         ({"workers": 2, "epochs": 9, "startup_seconds": 8}, "persistent_workers=True"),
         ({"workers": 2, "load_seconds": 0.001}, "too cheap to be worth a worker"),
@@ -104,6 +105,11 @@ def test_the_advice_follows_from_the_figures(monkeypatch, changes, advice):
     monkeypatch.setattr(limits, "cpus", lambda: 4)
     profile = dataclasses.replace(Profile(1, loop_seconds=20, load_seconds=10), **changes)
     assert advice in diagnosis.advice(Stats(100, 3200, wait_seconds=10, profile=profile))
+
+
+def test_a_brief_wait_gets_no_advice_to_act_on():
+    profile = Profile(1, loop_seconds=0.01, load_seconds=0.01)
+    assert "too briefly" in diagnosis.advice(Stats(4, 100, wait_seconds=0.01, profile=profile))
 
 
 def test_loaders_that_are_gone_add_up():
