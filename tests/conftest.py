@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import os
 
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from torch.utils.data import DataLoader
 
 from shim.backends import registry
+from tests.support import torchrun
 
 settings.register_profile(
     "seeded",
@@ -40,3 +42,12 @@ def torch_is_left_as_found():
     yield
     for name in ("__init__", "__setattr__"):
         assert vars(DataLoader)[name] is before[name]
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory, request):
+    """For each `check_*` function of the module, its traceback on two ranks if it failed."""
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun(folder, "-m", "tests.two_ranks", request.module.__name__)
+    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+    return {name: results[0][name] + results[1][name] for name in results[0]}

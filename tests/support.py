@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import json
 import os
 import random
 import socket
@@ -195,13 +194,6 @@ def torchrun(folder, *arguments, ranks=2):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-def on_two_ranks(folder, module):
-    """Run each `check_*` function of `module` on both ranks. Return the failures, by name."""
-    torchrun(folder, "-m", "tests.two_ranks", module)
-    results = [json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1)]
-    return {name: results[0][name] + results[1][name] for name in results[0]}
 
 
 def checks_in(namespace):

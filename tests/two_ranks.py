@@ -1,4 +1,4 @@
-"""What torchrun runs for `on_two_ranks`. One launch serves many checks, since starting is slow."""
+"""What torchrun runs for the fixture `failures`. Starting is slow, so one launch serves all."""
 
 import datetime
 import importlib

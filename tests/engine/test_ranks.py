@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 import shim
-from tests.support import Noisy, Stream, checks_in, flat, gathered, make, on_two_ranks
+from tests.support import Noisy, Stream, checks_in, flat, gathered, make
 
 
 def train(loader):
@@ -88,11 +88,6 @@ def check_rank_0s_state_resumes_every_rank(folder):
         next(iterator), next(iterator)
         second.load_state_dict(gathered(first.state_dict())[0])
         assert train(second) == train(iterator)
-
-
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return on_two_ranks(tmp_path_factory.mktemp("ranks"), __name__)
 
 
 @pytest.mark.parametrize("name", checks_in(globals()))

@@ -16,7 +16,6 @@ from tests.support import (
     checks_in,
     flat,
     gathered,
-    on_two_ranks,
     seed_all,
     through_a_file,
 )
@@ -126,11 +125,6 @@ def check_adopt_reaches_inside_a_prepared_loader(folder):
 @pytest.mark.parametrize("name", checks_in(globals()))
 def test_on_one_rank(name, tmp_path):
     globals()[name](tmp_path)
-
-
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return on_two_ranks(tmp_path_factory.mktemp("ranks"), __name__)
 
 
 @pytest.mark.parametrize("name", checks_in(globals()))

@@ -9,7 +9,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shim
-from tests.support import Noisy, Stream, checks_in, gathered, on_two_ranks
+from tests.support import Noisy, Stream, checks_in, gathered
 
 L = pytest.importorskip("lightning.pytorch")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -148,11 +148,6 @@ def check_seed_everything_still_seeds_the_workers(folder):
 @pytest.mark.parametrize("name", checks_in(globals()))
 def test_on_one_rank(name, tmp_path):
     globals()[name](tmp_path)
-
-
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return on_two_ranks(tmp_path_factory.mktemp("ranks"), __name__)
 
 
 @pytest.mark.parametrize("name", checks_in(globals()))

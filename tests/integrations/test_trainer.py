@@ -11,7 +11,7 @@ import torch
 from torch.utils import data
 
 import shim
-from tests.support import Calls, Stream, assert_same, checks_in, gathered, on_two_ranks
+from tests.support import Calls, Stream, assert_same, checks_in, gathered
 
 transformers = pytest.importorskip("transformers")
 FORMS = ["adopt", "decorator", "with"]
@@ -237,11 +237,6 @@ def check_a_resumed_stream_gets_the_unbroken_runs_batches(folder):
 @pytest.mark.parametrize("name", checks_in(globals()))
 def test_on_one_rank(name, tmp_path):
     globals()[name](tmp_path)
-
-
-@pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    return on_two_ranks(tmp_path_factory.mktemp("ranks"), __name__)
 
 
 @pytest.mark.timeout(300)
