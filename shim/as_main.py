@@ -51,7 +51,8 @@ def _lead_path_with(folder: str) -> None:
 
 
 def execute(module: Any) -> None:
-    vars(module)["__builtins__"] = builtins
+    vars(module).update(__builtins__=builtins, __annotations__={})
+    vars(module).setdefault("__cached__", None)
     _replaced.append(sys.modules["__main__"])
     sys.modules["__main__"] = module
     try:

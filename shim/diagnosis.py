@@ -3,10 +3,11 @@
 from typing import Any
 
 from shim.engine import limits
-from shim.stats import Stats
+from shim.stats import OUTLIER_SECONDS, Stats
 
 # A loop that waits for less than this share of its time, or this long in all, has nothing to gain.
 _NEGLIGIBLE, _NEGLIGIBLE_SECONDS = 0.05, 0.1
+_AUTO = 'Set the shim option num_workers="auto".'
 
 
 def figures(stats: Stats) -> dict[str, Any]:
@@ -95,22 +96,28 @@ def _against_waiting(stats: Stats) -> str:
     work, workers = load + collate + transfer, profile.workers
     if profile.slowest:
         taken, index = profile.slowest[0]
-        if taken > max(0.01, 50 * load / max(stats.rows, 1)) and taken * profile.epochs > work / 10:
+        if (
+            taken > max(OUTLIER_SECONDS, 50 * load / max(stats.rows, 1))
+            and profile.outlier_seconds > work / 10
+        ):
             return f"A few samples cost far more than the rest. Look at index {index} first."
     is_mostly_startup = profile.startup_seconds > stats.wait_seconds / 2
     if workers and is_mostly_startup and profile.epochs > 1 and not profile.is_persistent:
-        return "Most of the wait is for workers to start. Pass persistent_workers=True and a seed."
+        return (
+            "Most of the wait is for workers to start. "
+            "Give the DataLoader num_workers and persistent_workers=True, and shim a seed."
+        )
     # Handing a batch over from a worker costs about a tenth of a millisecond.
     is_light = work / stats.batches < 3e-4
     if is_light and workers and not (profile.is_auto or profile.is_stream):
-        return 'These batches are too cheap to be worth a worker. Pass num_workers="auto".'
+        return f"These batches are too cheap to be worth a worker. {_AUTO}"
     if is_light:
         return "Batches are cheap, and the loop does little with each. Larger ones would be faster."
     if transfer > work / 2:
         return "Moving batches costs most. Load a narrow dtype, and widen it in a device_transform."
     if workers < limits.cpus() and not profile.is_auto:
-        more = "more workers" if profile.is_stream else 'num_workers="auto"'
-        return f"Loading holds the loop up, and there are CPUs to spare. Use {more}."
+        more = "Use more workers." if profile.is_stream else _AUTO
+        return f"Loading holds the loop up, and there are CPUs to spare. {more}"
     if profile.is_columnar:
         return "Rows are already gathered by column. Narrower dtypes would mean less to copy."
     if max(load, collate) < work / 2:

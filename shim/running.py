@@ -1,5 +1,6 @@
 """`python -m shim run`: a whole program in one scope, with the report at its exit."""
 
+import contextlib
 import functools
 import json
 import os
@@ -10,8 +11,9 @@ from pathlib import Path
 
 from shim import active
 from shim.backends import registry
+from shim.engine import sharing
 from shim.errors import OptionsError
-from shim.options import Options, Settings
+from shim.options import DataLoaderMode, Options, Settings
 from shim.report import Record
 from shim.sampling import partition
 
@@ -31,9 +33,22 @@ def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
     if not active.is_disabled():
         registry.check(options)
         active.cover_the_process(Settings(options), record)
+        active.integrations.append(_refuse_to_run_the_script_twice)
         if not any(name in os.environ for name in _LAUNCHED):
             active.integrations.append(_warn_of_other_ranks)
     return functools.partial(_report, record, report, os.getpid())
+
+
+def _refuse_to_run_the_script_twice(request: active.Request) -> None:
+    """A worker is outside the scope, so nothing would stop it from doing the whole training."""
+    options = request.settings.options
+    adds_workers = options.num_workers not in (None, 0, "auto")
+    adds_workers |= options.mode is not DataLoaderMode.SYNC
+    if adds_workers and sharing.workers_would_run_the_script(None):
+        raise OptionsError(
+            "The options ask for workers, and each would run the whole script again. Put its "
+            'top-level code under `if __name__ == "__main__":`, or leave the workers out.'
+        )
 
 
 def _warn_of_other_ranks(request: active.Request) -> None:
@@ -53,11 +68,16 @@ def _report(record: Record, path: Path | None, pid: int) -> None:
     text = "dataloader-shim: off (SHIM_DISABLE)" if active.is_disabled() else str(record)
     if not (data["loaders"] or active.is_disabled()):
         text += f". Processes that the script starts are outside the scope. {_USE_TORCHRUN}"
-    # One write, so that the ranks' reports do not run into each other.
-    sys.stderr.write(f"[rank {rank}] " * (world > 1) + f"{text}\n")
     if path is not None:
         path = path.with_suffix(f".rank{rank}{path.suffix}") if rank else path
         try:
             path.write_text(json.dumps(data, indent=1) + "\n")
         except OSError as error:
-            sys.stderr.write(f"dataloader-shim: the report could not be saved: {error}\n")
+            text += f"\ndataloader-shim: the report could not be saved: {error}"
+    # The script may have sent stderr to a file, and closed that.
+    for stream in (sys.stderr, sys.__stderr__):
+        if stream is not None:
+            with contextlib.suppress(OSError, ValueError):
+                # One write, so that the ranks' reports do not run into each other.
+                stream.write(f"[rank {rank}] " * (world > 1) + f"{text}\n")
+                return

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 SLOWEST = 5  # How many samples the report names.
+OUTLIER_SECONDS = 0.01  # No quicker sample is worth a look.
 
 
 @dataclass(slots=True)
@@ -18,6 +19,7 @@ class Profile:
     collate_seconds: float = 0.0
     transfer_seconds: float = 0.0
     slowest: list[tuple[float, Any]] = field(default_factory=list)  # Seconds and index.
+    outlier_seconds: float = 0.0  # Spent on such samples, each time that they were loaded.
     worker_growth_bytes: int = 0
     # How the latest batch was made.
     workers: int = 0

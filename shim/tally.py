@@ -6,7 +6,7 @@ import warnings
 from shim.engine.outcome import News, Outcome
 from shim.engine.skipping import Skipped
 from shim.errors import BatchError, LoadingError
-from shim.stats import Stats
+from shim.stats import OUTLIER_SECONDS, Stats
 
 
 @dataclasses.dataclass
@@ -51,6 +51,8 @@ class Tally:
             self._note_path()
         if news.slow_samples:
             profile.note_slow(news.slow_samples)
+            times = (seconds for seconds, _ in news.slow_samples)
+            profile.outlier_seconds += sum(each for each in times if each > OUTLIER_SECONDS)
         profile.worker_growth_bytes = max(profile.worker_growth_bytes, news.worker_growth_bytes)
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:

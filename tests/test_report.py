@@ -89,7 +89,7 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(store, grows):
     ("changes", "advice"),
     [
         ({"loop_seconds": 1000}, "keeps up"),
-        ({}, 'CPUs to spare. Use num_workers="auto"'),
+        ({}, 'CPUs to spare. Set the shim option num_workers="auto"'),
         ({"is_stream": True}, "more workers"),
         ({"workers": 4}, "Loading samples is the limit"),
         ({"is_auto": True, "collate_seconds": 20}, "Collation costs most"),
@@ -105,6 +105,15 @@ def test_the_advice_follows_from_the_figures(monkeypatch, changes, advice):
     monkeypatch.setattr(limits, "cpus", lambda: 4)
     profile = dataclasses.replace(Profile(1, loop_seconds=20, load_seconds=10), **changes)
     assert advice in diagnosis.advice(Stats(100, 3200, wait_seconds=10, profile=profile))
+
+
+def test_a_single_warm_up_is_not_blamed_on_its_sample():
+    delays = iter([0.1])
+    loader = make(Calls(50, lambda index: time.sleep(next(delays, 0.001)) or index), 5)
+    for _ in range(40):
+        list(loader)
+    assert "slowest samples: " in loader.report()
+    assert "Look at index" not in loader.report()
 
 
 def test_a_brief_wait_gets_no_advice_to_act_on():

@@ -121,3 +121,30 @@ def test_under_torchrun_each_rank_has_its_share_and_its_report(tmp_path):
     torchrun(tmp_path, "-m", "shim", "run", *flags, "train.py")
     saved = [json.loads((tmp_path / f"report{rank}.json").read_text()) for rank in ("", ".rank1")]
     assert [each["loaders"][0]["rows"] for each in saved] == [6, 5]
+
+
+def test_added_workers_never_run_an_unguarded_script_again(tmp_path):
+    source = """
+        import multiprocessing, time
+        from torch.utils.data import DataLoader
+
+        class Rows:
+            def __len__(self): return 100
+            def __getitem__(self, index): return time.sleep(0.01) or index
+
+        multiprocessing.set_start_method("spawn", force=True)
+        print(sum(time.sleep(0.01) or 1 for _ in DataLoader(Rows())))
+    """
+    write(tmp_path / "train.py", source)
+    done = run(tmp_path, "--num-workers", "auto", "train.py")
+    assert done.stdout == "100\n"
+    assert "the script has no __main__ guard" in done.stderr
+    done = run(tmp_path, "--num-workers", "1", "train.py")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "each would run the whole script again" in done.stderr
+
+
+def test_the_report_survives_a_script_that_closes_its_log(tmp_path):
+    write(tmp_path / "train.py", "import sys\nwith open('log', 'w') as sys.stderr: pass")
+    assert "0 loaders taken over" in run(tmp_path, "--report", "r.json", "train.py").stderr
+    assert json.loads((tmp_path / "r.json").read_text())["loaders"] == []

@@ -13,6 +13,9 @@ from shim.engine.tuner import Tuner
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed
 
+# Workers that the caller did not ask for are given up if a batch is this much overdue.
+_PATIENCE_SECONDS = 20.0
+
 
 class _Gate:
     """The epoch's jobs. Shutting it ends a leg, which first finishes the jobs that it has."""
@@ -77,11 +80,15 @@ class AutoSource:
         is_forking_anew = tuner.count and tuner.has_run_inline
         if is_forking_anew and (path := sharing.connection_in(recipe.dataset, recipe.collate_fn)):
             tuner.stay_at(0, f"workers cannot share {path}")
+        is_adding = tuner.count and not tuner.home
+        if is_adding and sharing.workers_would_run_the_script(self._engines.pace.context):
+            tuner.stay_at(0, "the script has no __main__ guard")
         if not tuner.count:
             tuner.has_run_inline = True
             self._engines.roster.dismiss_idle()
         self._gate.reopen()
-        self._leg: Source = self._engines.open(tuner.count, self._gate, self._gate.foresee)
+        timeout = _PATIENCE_SECONDS + 20 * tuner.longest_work if is_adding else 0
+        self._leg: Source = self._engines.open(tuner.count, self._gate, self._gate.foresee, timeout)
         self._count = tuner.count
         self._is_abroad = bool(tuner.count) != bool(tuner.home)
         self._returned_at: float | None = None
@@ -131,6 +138,7 @@ class AutoSource:
                 self._on_leg(tuner.count, True, tuner.why)
             self._retry = None
         work = outcome.load_seconds + outcome.collate_seconds + outcome.transfer_seconds
+        tuner.longest_work = max(tuner.longest_work, work)
         if tuner.count == self._count and self._gate.is_open:
             if self._returned_at is not None:
                 tuner.note(asked - self._returned_at, now - asked, work)

@@ -62,18 +62,21 @@ class Crew:
         self._replaced = self._deaths = 0
         self._shift: Shift
         self._ahead: list[Ticket] = []
+        self._guess: bytes | None = None
 
     def start_ahead(self, shift: Shift, tickets: list[Ticket]) -> None:
         """Begin an epoch that nobody has asked for yet. See Note [Head start]."""
         self.begin(shift)
-        self._ahead = tickets
+        self._ahead, self._guess = tickets, _snapshot([ticket.job for ticket in tickets])
         for ticket in tickets:
             self.submit(ticket)
 
     def claim(self, shift: Shift, jobs: list[Job]) -> list[Ticket] | None:
         """Return the tickets of `start_ahead`, if they are just these jobs and all is well."""
         tickets = self._ahead
-        if not tickets or shift.start != self._shift.start or jobs != [t.job for t in tickets]:
+        if not tickets or shift.start != self._shift.start:
+            return None
+        if self._guess is None or self._guess != _snapshot(jobs):
             return None
         if not all(post.process and post.process.is_alive() for post in self._posts):
             return None
@@ -270,3 +273,11 @@ class Crew:
         # At exit, the workers have been ended already, and this module's names may be gone.
         if not is_exiting() and hasattr(self, "_board"):
             self.stop()
+
+
+def _snapshot(jobs: list[Job]) -> bytes | None:
+    """Indices may be the sampler's own arrays, which it can refill in place."""
+    try:
+        return b"".join([wire.dumps(tuple(job)) for job in jobs])
+    except Exception:
+        return None

@@ -24,7 +24,11 @@ class Engines:
     pace: Pace
 
     def open(
-        self, workers: int, jobs: Iterator[Job] | StreamBook, foresee: Foresee | None
+        self,
+        workers: int,
+        jobs: Iterator[Job] | StreamBook,
+        foresee: Foresee | None,
+        timeout: float = 0,
     ) -> InlineSource | WorkerSource:
         contract, start = self.contract, self.shift.start
         if not workers:
@@ -36,4 +40,5 @@ class Engines:
             start = start._replace(states=[None] * workers)
         shift = self.shift._replace(start=start)
         contract = dataclasses.replace(contract, count=workers)
-        return WorkerSource(self.roster, contract, shift, jobs, self.pace, foresee)
+        pace = dataclasses.replace(self.pace, timeout=self.pace.timeout or timeout)
+        return WorkerSource(self.roster, contract, shift, jobs, pace, foresee)

@@ -66,7 +66,7 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
-        to_reopen = sharing.files_being_read() if contract.reopens_files else []
+        to_reopen = sharing.files_being_read() if contract.is_tuned else []
         links = worker.Links(theirs, read_end, arena, board, to_reopen)
         files = contextlib.ExitStack()
         arguments = (_InFile(contract, files), index, links)

@@ -1,6 +1,7 @@
 """Making one batch from one job. The same code runs inline and in a worker."""
 
 import dataclasses
+import functools
 from array import array
 from collections.abc import Callable
 from time import perf_counter
@@ -18,6 +19,7 @@ from shim.engine.stacking import Allocate, Stacker, no_memory
 from shim.errors import BatchError, annotate
 from shim.options import LastBatch
 from shim.patches import torch_data
+from shim.patches.torch_threads import call_on_one_thread
 from shim.sampling import epochs, generators
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed, RandomState
@@ -79,9 +81,12 @@ class Producer:
         self._meter = SampleMeter()
         self._marks: list[float] | None = None
         self._loaded_at = 0.0
+        self._like_a_worker = seed is not None and worker is None and not recipe.is_stream
         self._collate_fn = recipe.collate_fn
         if recipe.collate_fn is default_collate:
             self._collate_fn = torch_data.default_collate_with(self._stacker)
+        elif self._like_a_worker:
+            self._collate_fn = functools.partial(call_on_one_thread, recipe.collate_fn)
         self._random: RandomState | None = None
         self._listeners: list[Any] = []
         if seed is not None:
@@ -160,6 +165,8 @@ class Producer:
 
     def _from_indices(self, job: Job) -> Outcome:
         rows = len(job.indices) - job.padded if self._recipe.batched else 1
+        if self._like_a_worker:
+            return self._batch(call_on_one_thread(self._load, job.indices), rows, job.padded)
         return self._batch(self._load(job.indices), rows, job.padded)
 
     def _skipping(self, job: Job) -> Outcome:

@@ -1,11 +1,18 @@
 """What a worker's copy of a dataset would still have in common with the training process."""
 
+import asyncio
 import contextlib
 import io
 import mmap
+import multiprocessing
 import os
 import socket
 import stat
+import sys
+import threading
+from concurrent.futures import Executor
+from multiprocessing.pool import Pool
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +21,8 @@ import torch
 from shim.sampling import holdings
 
 _DESCRIPTORS = "/proc/self/fd"
+# A fork copies the object, but not the threads that do its work.
+_WITH_THREADS = (Executor, threading.Thread, Pool, asyncio.AbstractEventLoop)
 
 
 def _packages(node: object) -> set[str]:
@@ -26,13 +35,13 @@ def _is_connection(node: Any) -> bool:
             return bool(node.fileno() > 2 and (node.writable() or not os.path.isdir(_DESCRIPTORS)))
     if issubclass(type(node), socket.socket):
         return bool(node.fileno() >= 0)
-    return "sqlite3" in _packages(node)
+    return issubclass(type(node), _WITH_THREADS) or "sqlite3" in _packages(node)
 
 
 def connection_in(dataset: object, collate_fn: object) -> str | None:
-    """The path to a socket, database or writable file, which two processes cannot both use."""
+    """The path to a socket, database, thread or writable file, which a fork cannot also use."""
     for root, name in ((dataset, "dataset"), (collate_fn, "collate_fn")):
-        for path, _ in holdings.find(_is_connection, root, name):
+        for path, _ in holdings.find(_is_connection, root, name, in_code=True):
             return path
     return None
 
@@ -49,7 +58,22 @@ def _is_shared(node: Any) -> bool:
 
 
 def holds_shared_state(*roots: object) -> bool:
-    return any(True for root in roots for _ in holdings.find(_is_shared, root, ""))
+    return any(True for _ in holdings.find(_is_shared, roots, "", in_code=True))
+
+
+def workers_would_run_the_script(context: Any) -> bool:
+    """Unless it is forked, a worker imports the script. One that has no workers needs no guard."""
+    chosen = (context or multiprocessing).get_start_method(allow_none=True)
+    main = sys.modules["__main__"]
+    path = getattr(main, "__file__", None)
+    if (chosen or multiprocessing.get_all_start_methods()[0]) == "fork" or path is None:
+        return False
+    if getattr(main.__spec__, "name", "").rpartition(".")[2] == "__main__":
+        return False  # multiprocessing leaves a package's main module alone.
+    try:
+        return b"__main__" not in Path(path).read_bytes()
+    except OSError:
+        return False
 
 
 class OpenFile(NamedTuple):

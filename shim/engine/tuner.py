@@ -30,6 +30,7 @@ class Tuner:
             self._counts = range(1)  # It may have no children.
         self.home = self.count = min(max(callers, least), self._counts[-1])
         self.has_run_inline = False
+        self.longest_work = 0.0
         self.why: str | None = None  # Why the count is not free to change.
         self.batches_to_a_start: int | None = None  # None: workers start only once.
         self._window, self._memory, self._now = _FIRST_WINDOW, _FIRST_MEMORY, 0.0

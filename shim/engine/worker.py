@@ -33,9 +33,9 @@ from shim.engine.stacking import Stacker
 from shim.engine.streams import PROBE
 from shim.errors import LoadingError
 from shim.patches import torch_data
-from shim.sampling import epochs
+from shim.sampling import epochs, generators
 from shim.sampling.plan import Job
-from shim.sampling.seeds import EpochSeed
+from shim.sampling.seeds import EpochSeed, mix
 
 EPOCH, JOB, BLOCK, DONE, FAILED, BROKEN, NEED = range(7)
 
@@ -51,7 +51,7 @@ class Contract:
     base_seed: int
     init_fn: Callable[[int], None] | None
     persistent: bool
-    reopens_files: bool = False  # See `sharing.reopen`.
+    is_tuned: bool = False  # The dataset may have been written for no workers.
 
 
 class EpochStart(NamedTuple):
@@ -123,6 +123,8 @@ class _Worker:
             torch_data.enter_worker(self._index, contract.count, base_seed, recipe.dataset)
         if not self._is_set_up:
             torch_data.route_default_collate(Stacker(recipe.like_inline))
+            if contract.is_tuned:
+                self._reseed_held_generators(seed)
             if contract.init_fn is not None:
                 recipe = self._call_init_fn(contract.init_fn, recipe)
             self._is_set_up = True
@@ -144,6 +146,13 @@ class _Worker:
             )
         self._checksum = replay.checksum
         return producer
+
+    def _reseed_held_generators(self, seed: EpochSeed | None) -> None:
+        """Otherwise every worker, in every epoch, would make the same draws."""
+        contract, recipe = self._contract, self._contract.recipe
+        held = generators.held_by((recipe.dataset, recipe.collate_fn), "", in_code=True)
+        for path, generator in held.items():
+            generators.reseed(generator, mix(contract.base_seed, self._index, path, *seed or ()))
 
     def _call_init_fn(self, init_fn: Callable[[int], None], recipe: Recipe) -> Recipe:
         before = Columnar(recipe.dataset, recipe.collate_fn, recipe.batch_size)

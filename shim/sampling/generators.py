@@ -20,9 +20,9 @@ _BEHIND_GLOBALS = (random.random.__self__, np.random.rand.__self__, torch.defaul
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
-def held_by(root: object, name: str, avoid: object = None) -> dict[str, Any]:
+def held_by(root: object, name: str, avoid: object = None, in_code: bool = False) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
-    return dict(holdings.find(_can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS)))
+    return dict(holdings.find(_can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS), in_code))
 
 
 def _can_be_seeded(node: object) -> bool:

@@ -3,14 +3,17 @@
 import functools
 import itertools
 import os
+import random
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import get_worker_info
 
-from shim.engine import limits
+from shim.engine import auto, limits
 from shim.engine.tuner import Tuner
 from tests.support import Calls, Noisy, Stream, assert_same, flat, make
 
@@ -112,6 +115,33 @@ def test_each_row_is_loaded_once_and_no_draw_repeats(restless, tmp_path):
 
     assert len(set(flat(make(Calls(80, row), 2, options=AUTO)))) == 80
     assert sorted(map(int, (tmp_path / "calls").read_text().split())) == list(range(80))
+
+
+GLOBAL_RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}])
+def test_workers_that_were_not_asked_for_repeat_no_generators_draws(restless, options):
+    enclosed = random.Random(0)
+    dataset = Calls(30, lambda i: [dataset.rng.random(), enclosed.random(), GLOBAL_RNG.random()])
+    dataset.rng = np.random.default_rng(1)
+    loader = make(dataset, None, options=AUTO | options)
+    assert len({draw for _ in range(3) for row in loader for draw in row}) == 270
+
+
+def test_a_dataset_that_uses_a_thread_pool_stays_inline(restless):
+    with ThreadPoolExecutor(1) as pool:
+        loader = make(Calls(20, lambda index: pool.submit(int, index).result()), options=AUTO)
+        assert flat(loader) == list(range(20))
+    assert "workers cannot share dataset.function.pool" in loader.stats.path
+
+
+def test_workers_that_were_not_asked_for_are_given_up_if_they_hang(restless, monkeypatch):
+    monkeypatch.setattr(auto, "_PATIENCE_SECONDS", 0.2)
+    dataset = Calls(20, lambda index: time.sleep(999 * bool(get_worker_info())) or index)
+    loader = make(dataset, options=AUTO)
+    assert flat(loader) == list(range(20))
+    assert "LoaderTimeoutError in a worker" in loader.stats.path
 
 
 def test_slow_samples_get_workers():

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DistributedSampler
@@ -116,6 +117,26 @@ def test_a_dataset_that_is_steered_through_shared_memory_gets_no_head_start(shar
     for scale in range(1, 30):
         dataset.scale[0] = scale
         assert flat(loader) == [index * scale for index in range(12)]
+
+
+def test_shared_memory_in_a_closure_also_counts():
+    scale = multiprocessing.Value("i", 1)
+    loader = make(Calls(12, lambda index: index * scale.value), 2, options={"seed": 0}, **KEPT)
+    for scale.value in range(1, 30):
+        assert flat(loader) == [index * scale.value for index in range(12)]
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_batches_of_indices_may_be_refilled_or_reordered_in_place(kind):
+    order = kind(range(12))
+    batches = [order[start : start + 2] for start in range(0, 12, 2)]
+    loader = make(Calls(99, int), batch_sampler=batches, options={"seed": 0}, **KEPT)
+    for epoch in range(10):
+        assert flat(loader) == flat(batches)
+        if epoch % 2:
+            batches.reverse()
+        else:
+            order += 1
 
 
 def test_an_early_failure_is_tried_again_when_the_epoch_starts(tmp_path):

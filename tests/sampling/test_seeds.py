@@ -225,3 +225,22 @@ def test_a_callers_generator_moves_alike_if_the_loop_stops_at_the_last_batch():
         return [flat(itertools.islice(loader, 2)) for _ in range(2)]
 
     assert run(0) == run(1)
+
+
+@pytest.mark.parametrize("where", ["dataset", "collate_fn"])
+def test_with_a_seed_sums_are_rounded_alike_with_and_without_workers(where):
+    def total(_):
+        return torch.rand(200_000).sum()
+
+    arguments = {"collate_fn": total} if where == "collate_fn" else {}
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        inline, in_workers = (
+            list(make(Calls(20, total), options={"seed": 0}, num_workers=count, **arguments))
+            for count in (0, 2)
+        )
+        assert torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(before)
+    assert_same(inline, in_workers)
