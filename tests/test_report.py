@@ -3,7 +3,6 @@ import json
 import re
 import time
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -12,7 +11,7 @@ import shim
 from shim import diagnosis
 from shim.engine import limits
 from shim.stats import Profile, Stats
-from tests.support import ROOT, Calls, Stream, make
+from tests.support import ROOT, Calls, Stream, make, run_script
 
 
 def slow_at_13(index):
@@ -72,17 +71,24 @@ def test_a_stream_and_an_unread_loader_have_reports():
     assert "work: reading" in loader.report()
 
 
-@pytest.mark.parametrize(("store", "grows"), [(list, True), (np.array, False)])
-def test_a_worker_that_copies_a_big_python_list_is_noticed(store, grows):
-    names = store([f"{index:0200}".encode() for index in range(500_000)])
+def test_a_worker_that_copies_a_big_python_list_is_noticed(tmp_path):
+    # A fresh process, since the larger one is, the less often its memory is read.
+    source = """
+        import time
+        import numpy as np
+        from tests.support import Calls, make
 
-    def row(index):
-        time.sleep(0.002)
-        return sum(map(len, names[index * 2000 : (index + 1) * 2000]))
+        def row(index):
+            time.sleep(0.004)
+            return sum(map(len, names[index * 2000 : (index + 1) * 2000]))
 
-    loader = make(Calls(250, row), 2, num_workers=1, multiprocessing_context="fork")
-    list(loader)
-    assert ("private memory has grown" in loader.report()) == grows
+        for store in (list, np.array):
+            names = store([f"{index:0200}".encode() for index in range(500_000)])
+            loader = make(Calls(250, row), 2, num_workers=1, multiprocessing_context="fork")
+            list(loader)
+            print("private memory has grown" in loader.report())
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["True", "False"]
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,11 @@ class Block:
     guards: list[forks.Guard] = dataclasses.field(default_factory=list)
 
 
+class _Loan(weakref.ref[Bytes]):
+    __slots__ = ("block",)
+    block: Block
+
+
 class Pool:
     """Hands out blocks. One comes back by `release`, or by itself at the end of a `lend`."""
 
@@ -49,8 +54,8 @@ class Pool:
         self._free: list[Block] = []  # Oldest first.
         self._guarded: list[Block] = []
         # Finalizers run in any thread and at any point, so they take no lock and only append here.
-        self._returned: deque[Block] = deque()
-        self._loans: dict[Block, weakref.ref[Bytes]] = {}
+        self._returned: deque[Block | _Loan] = deque()
+        self._loans: dict[Block, _Loan] = {}
         if shared:
             forks.lenders.add(self)
 
@@ -82,27 +87,29 @@ class Pool:
         """Return the block's bytes. It is released when they, and all views of them, are gone."""
         assert self.arena is not None
         memory = self.arena.view(block.offset, block.size)
-        loans, returned = self._loans, self._returned
-
-        def end_loan(_: object) -> None:
-            del loans[block]
-            returned.append(block)
-
-        loans[block] = weakref.ref(memory, end_loan)
+        # A callback written in Python could swallow a Ctrl-C.
+        loan = _Loan(memory, self._returned.append)
+        loan.block = block
+        self._loans[block] = loan
         return memory
+
+    def _on_loan(self) -> list[Block]:
+        return [loan.block for loan in list(self._loans.values()) if loan() is not None]
 
     def can_lend(self, block_size: int) -> bool:
         """Whether one more loan would leave room for the batches to come."""
-        loans = list(self._loans)
+        loans = self._on_loan()
         on_loan = sum(block.size for block in loans) + block_size
         return len(loans) < _MAX_LOANS and 2 * on_loan <= self.capacity
 
     def guard_lists(self) -> list[list[forks.Guard]]:
-        return [block.guards for block in list(self._loans)]
+        return [block.guards for block in self._on_loan()]
 
     def _collect(self) -> None:
         while self._returned:
             block = self._returned.popleft()
+            if isinstance(block, _Loan):
+                block = self._loans.pop(block.block).block
             (self._guarded if block.guards else self._free).append(block)
         for block in list(self._guarded):
             # See Note [Forked readers].

@@ -94,7 +94,7 @@ def test_workers_die_with_a_killed_parent_whatever_they_are_doing(tmp_path, meth
 @each_method
 def test_ctrl_c_gives_one_traceback_and_the_loader_works_again(tmp_path, method):
     source = """
-        import traceback
+        import signal, traceback
 
         def row(index):
             while index == 4 and not os.path.exists("go"):
@@ -102,6 +102,8 @@ def test_ctrl_c_gives_one_traceback_and_the_loader_works_again(tmp_path, method)
             return index
 
         if __name__ == "__main__":
+            # A background job inherits an ignored SIGINT.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             workers = {"num_workers": 2, "multiprocessing_context": METHOD}
             loader = make(Calls(8, row), persistent_workers=True, **workers)
             for resumes in (True, False):
