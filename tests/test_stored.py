@@ -1,0 +1,53 @@
+"""What an earlier release stored still opens, and its seeds still give their batches."""
+
+import json
+import pickle
+
+import pytest
+
+import shim
+from tests import stored
+from tests.support import ROOT, Noisy
+
+FOLDER = ROOT / "tests/fixtures/0ad4d8c"
+RUNS = json.loads((FOLDER / "runs.json").read_text())
+PICKLES = pickle.loads((FOLDER / "pickles.pkl").read_bytes())
+
+pytestmark = pytest.mark.filterwarnings("error:The (sampler|stream)")
+
+
+@pytest.mark.parametrize("name", stored.LOADERS)
+def test_a_seed_gives_the_batches_that_it_gave(name):
+    loader = stored.LOADERS[name]()
+    assert [stored.values(loader) for _ in range(3)] == RUNS[name]["epochs"]
+
+
+@pytest.mark.parametrize("name", stored.LOADERS)
+def test_a_state_from_the_middle_of_an_epoch_resumes(name):
+    loader, (_, second, third) = stored.LOADERS[name](), RUNS[name]["epochs"]
+    loader.load_state_dict(RUNS[name]["state"])
+    assert [stored.values(loader), stored.values(loader)] == [second[3:], third]
+
+
+@pytest.mark.parametrize(("moment", "skipped"), [("after an epoch", 0), ("resumed", 3)])
+@pytest.mark.parametrize("name", stored.LOADERS)
+def test_a_pickled_loader_goes_on_where_it_was(name, moment, skipped):
+    loader, (_, second, third) = pickle.loads(PICKLES[name][moment]), RUNS[name]["epochs"]
+    assert loader.state_dict()["epoch"] == 1
+    assert stored.values(loader) == second[skipped:]
+    assert stored.values(pickle.loads(pickle.dumps(loader))) == third
+    assert "batches" in loader.report()
+
+
+def test_pickled_options_and_classes_open():
+    opened = {name: pickle.loads(each) for name, each in PICKLES.items() if type(each) is bytes}
+    assert repr(opened["options"]) == repr(shim.Options(**stored.OPTIONS))
+    assert opened["options with a backend"].backend.is_cpu
+    assert opened["worker_init"] == shim.WorkerInit(5)
+    assert stored.values(opened["class"](Noisy(24), 2, True)) == RUNS["combined"]["epochs"][0]
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_a_lightning_checkpoint_resumes_in_the_middle_of_its_epoch(tmp_path):
+    pytest.importorskip("lightning")
+    assert stored.lightning_run(tmp_path, 15, FOLDER / "lightning.ckpt") == RUNS["lightning"][8:]
