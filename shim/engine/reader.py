@@ -14,7 +14,7 @@ from shim.engine.producer import Producer, Recipe
 from shim.engine.streams import PROBE
 from shim.options import LastBatch
 from shim.patches import datasets
-from shim.sampling import epochs, generators
+from shim.sampling import epochs, generators, samplers
 from shim.sampling.partition import ALONE, Share
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed, mix, seed_globals
@@ -47,7 +47,7 @@ class StreamReader(Producer):
         self._has_state, self._is_resuming = has_own_state(recipe), state is not None
         if state is not None:
             dataset.load_state_dict(wire.loads(state))
-        self._stream = self._reading("open", iter, dataset)
+        self._stream = self._reading("open", samplers.started, dataset)
         self._in_hand: list[Any] = []
         self._skipped: list[skipping.Skipped] = []
         if recipe.max_skipped is not None:

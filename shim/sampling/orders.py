@@ -50,8 +50,13 @@ def _reseeded(sampler: Any) -> Iterator[Run]:
 
 
 def _distributed(sampler: Any) -> Iterator[Run]:
-    count = len(sampler.dataset)
-    places = np.arange(sampler.rank, sampler.total_size, sampler.num_replicas) % max(count, 1)
+    count, ranks = len(sampler.dataset), sampler.num_replicas
+    each = count // ranks if sampler.drop_last else -(-count // ranks)
+    if not sampler.total_size == each * ranks == sampler.num_samples * ranks:
+        # The dataset's length has changed. The sampler's own code says what happens then.
+        yield np.array(list(sampler), np.int64)
+        return
+    places = np.arange(sampler.rank, sampler.total_size, ranks) % max(count, 1)
     if sampler.shuffle:
         generator = torch.Generator()
         generator.manual_seed(sampler.seed + sampler.epoch)
@@ -64,7 +69,7 @@ def _order_of(sampler: Any) -> Order | None:
     order: Order
     if cls is data.SequentialSampler:
         order = _sequential
-    elif cls is data.DistributedSampler and _fits_its_dataset(sampler):
+    elif cls is data.DistributedSampler:
         order = _distributed
     elif cls is data.RandomSampler or accelerate.is_seedable_sampler(sampler):
         if sampler.replacement or (sampler.generator and sampler.generator.device.type != "cpu"):
@@ -73,13 +78,6 @@ def _order_of(sampler: Any) -> Order | None:
     else:
         return None
     return order if _agrees(order, cls, cls.__iter__) else None
-
-
-def _fits_its_dataset(sampler: Any) -> bool:
-    """False if the dataset's length has changed. The sampler's own code then says what happens."""
-    count, ranks = len(sampler.dataset), sampler.num_replicas
-    each = count // ranks if sampler.drop_last else -(-count // ranks)
-    return bool(sampler.total_size == each * ranks == sampler.num_samples * ranks)
 
 
 @functools.lru_cache(16)

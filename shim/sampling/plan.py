@@ -63,16 +63,16 @@ def jobs(
         return map(Job, itertools.count(), sampler)
     if samplers.is_regular(sampler):
         return _regular_jobs(sampler, policy, listener)
-    # A sampler may refill one list, and a job can wait a while before it is sent.
-    batches = (
-        copy.copy(batch) if isinstance(batch, list) else _sized(batch) for batch in iter(sampler)
-    )
+    batches = map(_kept, sampler)
     if not _may_change_tail(sampler, policy):
         return map(Job, itertools.count(), batches)
     return _with_tail(batches, sampler, policy, listener)
 
 
-def _sized(batch: Any) -> Any:
+def _kept(batch: Any) -> Any:
+    # A sampler may refill one list, and a job can wait a while before it is sent.
+    if isinstance(batch, list):
+        return copy.copy(batch)
     return batch if isinstance(batch, Sized) else list(batch)
 
 

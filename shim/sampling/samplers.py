@@ -59,11 +59,23 @@ class JoinedBatchSampler:
         return -(-len(self.batch_sampler) // self.factor)
 
 
+def started(items: Iterable[Any]) -> Iterator[Any]:
+    """`iter(items)`, safe to pass to itertools or a loop.
+
+    Those call `__iter__` on an iterator again. One that is its own iterable may rewind then, and
+    one that only has `__next__` would raise.
+    """
+    return map(next, itertools.repeat(iter(items)))
+
+
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     """Yield lists of `size` items, then a shorter one if any are left."""
-    iterator = iter(items)
+    iterator = started(items)
     while chunk := list(itertools.islice(iterator, size)):
+        is_last = len(chunk) < size
         yield chunk
+        if is_last:
+            return
 
 
 def layers(sampler: Any) -> Iterator[Any]:
