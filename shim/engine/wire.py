@@ -29,11 +29,15 @@ def tensor_over(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torc
     return tensor_over(buffer, _STAND_INS[dtype.itemsize], shape).view(dtype)
 
 
+def aligned(room: Bytes) -> Bytes:
+    """The aligned part of `room`, which has `ALIGNMENT` bytes to spare."""
+    start = -address_of(room) % ALIGNMENT
+    return room[start : start + len(room) - ALIGNMENT]
+
+
 def aligned_copy(buffer: Any) -> Bytes:
     source = np.frombuffer(buffer, np.uint8)
-    room = np.empty(len(source) + ALIGNMENT, np.uint8)
-    start = -address_of(room) % ALIGNMENT
-    copy = room[start : start + len(source)]
+    copy = aligned(np.empty(len(source) + ALIGNMENT, np.uint8))
     copy[:] = source
     return copy
 
@@ -51,6 +55,47 @@ def _tensor(
     return tensor.requires_grad_() if grad else tensor
 
 
+def _strided(
+    data: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], grad: bool
+) -> torch.Tensor:
+    """`data` is all the memory that the tensor spans, or else has its distinct elements alone."""
+    span = _span(shape, strides)
+    if data.numel() != span:
+        # The system provides a page of zeros only once it is written to.
+        room = aligned(np.zeros(span * data.itemsize + ALIGNMENT, np.uint8))
+        elements, data = data, tensor_over(room, data.dtype, (span,))
+        data.as_strided(elements.shape, strides).copy_(elements)
+    return data.as_strided(shape, strides).detach().requires_grad_(grad)
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    steps = zip(shape, strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
+
+
+def _is_packed(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether these are the very strides of a new tensor of this shape."""
+    step = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if stride != step:
+            return False
+        step *= size or 1
+    return True
+
+
+def _reduce_strided(tensor: torch.Tensor, grad: bool) -> tuple[Any, ...]:
+    """For a tensor with gaps or overlaps. Its strides decide what `view` and dropout do with it."""
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    span = _span(shape, strides)
+    distinct = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+    if span <= math.prod(distinct):
+        data = tensor.as_strided((span,), (1,))
+    else:
+        data = tensor.as_strided(distinct, strides).clone(memory_format=torch.contiguous_format)
+    return _strided, (data, shape, strides, grad)
+
+
 def _subclass(data: torch.Tensor, cls: type[torch.Tensor], attributes: dict[str, Any]) -> Any:
     tensor = torch.Tensor.as_subclass(data.detach(), cls)
     vars(tensor).update(attributes)
@@ -63,13 +108,16 @@ def _reduce_plain(tensor: torch.Tensor) -> tuple[Any, ...]:
         if not tensor.is_leaf:
             raise pickle.PicklingError("autograd cannot cross processes, so detach() the tensor")
         tensor = tensor.detach()
-    axes = None
-    if not tensor.is_contiguous():
+    axes, shape = None, tuple(tensor.shape)
+    if not _is_packed(shape, tensor.stride()):
         # Keep the order of the axes in memory: channels_last must arrive as channels_last.
         order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
-        axes = [order.index(axis) for axis in range(tensor.dim())]
-        tensor = tensor.permute(order).contiguous()
-    dtype, shape = tensor.dtype, tuple(tensor.shape)
+        permuted = tensor.permute(order)
+        shape = tuple(permuted.shape)
+        if not _is_packed(shape, permuted.stride()):
+            return _reduce_strided(tensor, grad)
+        axes, tensor = [order.index(axis) for axis in range(tensor.dim())], permuted
+    dtype = tensor.dtype
     buffer = None
     if tensor.numel():
         if tensor.is_conj() or tensor.is_neg():

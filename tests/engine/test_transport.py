@@ -6,7 +6,10 @@ import os
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from shim.engine import wire
 from shim.engine.arena import Arena
 from tests.support import Filled, Pair, assert_same, holds, make
 
@@ -107,3 +110,43 @@ def test_indices_may_be_tensors_or_keys():
         [1],
     ]
     assert list(make({"a": 1, "b": 2}, None, sampler=["b", "a"], num_workers=1)) == [2, 1]
+
+
+LAYOUTS = {
+    "expanded": lambda: ramp(6).expand(4, 6),
+    "expanded mask": lambda: torch.ones(1, 1, 1, 512).expand(4, 8, 512, 512),
+    "columns of a corpus": lambda: ramp(200_000).view(20, -1)[:, 35:70],
+    "shifted": lambda: ramp(60).view(6, 10)[:, 1:],
+    "windows": lambda: ramp(50).unfold(0, 8, 1),
+    "one row, transposed": lambda: ramp(5).view(5, 1).T,
+    "one channel, last": lambda: torch.ones(2, 4, 4, 1).permute(0, 3, 1, 2),
+    "empty": lambda: torch.zeros(4, 6)[:, :0],
+    "subclass": lambda: ramp(6).expand(4, 6).as_subclass(Tagged),
+}
+
+
+def test_strides_survive_the_trip_as_under_torch():
+    def batches(build):
+        return build(list(LAYOUTS), None, num_workers=1, collate_fn=lambda name: LAYOUTS[name]())
+
+    for got, expected in zip(batches(make), batches(torch.utils.data.DataLoader), strict=True):
+        assert (type(got), got.stride()) == (type(expected), expected.stride())
+        assert torch.equal(got, expected)
+        assert got.untyped_storage().nbytes() <= expected.untyped_storage().nbytes()
+
+
+@settings(max_examples=300)
+@given(
+    axes=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 30)), max_size=4),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.complex64]),
+    grad=st.booleans(),
+)
+def test_any_layout_is_pickled_exactly_and_without_its_gaps(axes, dtype, grad):
+    shape, strides = [size for size, _ in axes], [stride for _, stride in axes]
+    tensor = ramp(400).to(dtype).conj().as_strided(shape, strides, 3).detach().requires_grad_(grad)
+    buffers = []
+    data = wire.dumps(tensor, buffers)
+    got = wire.loads(data, [wire.aligned_copy(each.raw()) for each in buffers])
+    assert_same(got, tensor)
+    assert (got.stride(), got.is_leaf) == (tensor.stride(), True)
+    assert sum(each.raw().nbytes for each in buffers) <= tensor.nbytes
