@@ -53,7 +53,7 @@ class Crew:
     def __init__(self, contract: worker.Contract, context: Any, stores: Stores) -> None:
         self.contract, self.stores = contract, stores
         self.stopped = False
-        self.is_waiting = False  # An interrupt at this point has left nothing half done.
+        self.is_handling = False  # An interrupt at this point may leave a message half handled.
         self._context = context
         self._pid = os.getpid()
         self._posts = [_Post(index) for index in range(contract.count)]
@@ -154,19 +154,27 @@ class Crew:
     def pump(self, seconds: float, urgent: Ticket | None = None) -> None:
         """Exchange messages, waiting up to `seconds` for one. `urgent` must not wait for memory."""
         if self.stores.needs:
-            self._answer_needs(urgent)
-        self.is_waiting = True
-        events = self._selector.select(seconds)
-        self.is_waiting = False
-        for key, mask in events:
-            self._exchange(key.data, mask)
-        if self.stores.needs:
-            self._answer_needs(urgent)
-        if seconds and not events:
+            self._handle([], urgent)
+        if events := self._selector.select(seconds):
+            self._handle(events, urgent)
+        elif seconds:
             # A dead worker's socket stays open if a process that it forked lives on.
             for post in self._posts:
                 if post.process is not None and not post.process.is_alive():
+                    self.is_handling = True
                     self._on_death(post)
+                    self.is_handling = False
+
+    def _handle(
+        self, events: list[tuple[selectors.SelectorKey, int]], urgent: Ticket | None
+    ) -> None:
+        self.is_handling = True
+        for key, mask in events:
+            self._exchange(key.data, mask)
+        if self.stores.needs:
+            for ticket in self.stores.answered(urgent):
+                self._send(self._posts[ticket.worker], (worker.BLOCK, ticket.extent))
+        self.is_handling = False
 
     def _exchange(self, post: _Post, mask: int) -> None:
         assert post.process is not None
@@ -198,10 +206,6 @@ class Crew:
         if self.contract.recipe.is_stream and not ticket.abandoned:
             post.trail.extend(ticket.job, Kind(kind), facts)
         self.stores.finish(ticket)
-
-    def _answer_needs(self, urgent: Ticket | None) -> None:
-        for ticket in self.stores.answered(urgent):
-            self._send(self._posts[ticket.worker], (worker.BLOCK, ticket.extent))
 
     def _on_death(self, post: _Post) -> None:
         undone = [ticket for ticket in post.queue if not ticket.abandoned]

@@ -66,7 +66,7 @@ class WorkerSource:
         self._tickets: deque[Ticket] = deque()
         self._active = list(self._book.active) if self._book else [True] * count
         self._turn = self._book.turn if self._book else 0
-        self._closed = self._stalled = self._has_warned = False
+        self._closed = self._stalled = self._has_warned = self._is_waiting = False
         self._broken: str | None = None
         # A stream's first jobs wait until its rank's share has been settled.
         self._primed = False
@@ -148,8 +148,8 @@ class WorkerSource:
         try:
             outcome = self._next_outcome(wait)
         except BaseException as error:
-            if self._crew is not None and self._crew.is_waiting:
-                self._crew.is_waiting, self._stalled = False, True
+            if self._is_waiting and self._crew is not None and not self._crew.is_handling:
+                self._is_waiting, self._stalled = False, True
             else:
                 self._break(error)
             raise
@@ -165,7 +165,9 @@ class WorkerSource:
     def _next_outcome(self, wait: bool) -> Outcome | None:
         while self._tickets:
             crew = self._crew or self._hire()
+            self._is_waiting = True
             ready = self._wait(crew) if wait else self._poll(crew)
+            self._is_waiting = False
             if ready is None:
                 return None
             self._tickets.remove(ready)

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from shim.engine.arena import Arena
+from shim.engine.process import WorkerProcess
 from tests.support import (
     START_METHODS,
     Calls,
@@ -126,6 +127,24 @@ def test_ctrl_c_gives_one_traceback_and_the_loader_works_again(tmp_path, method)
             assert parent.stdout.readline() == f"{list(range(8))}\n"
         errors = parent.stderr.read()
     assert (errors.count("Traceback"), errors.count("KeyboardInterrupt")) == (2, 2)
+
+
+def test_an_interrupt_during_the_check_of_the_workers_health_loses_nothing(tmp_path, monkeypatch):
+    def row(index):
+        assert index < 2 or eventually((tmp_path / "go").exists)
+        return index
+
+    def interrupted(process):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    batches = iter(make(Calls(4, row), num_workers=1))
+    seen = [next(batches), next(batches)]
+    monkeypatch.setattr(WorkerProcess, "is_alive", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    (tmp_path / "go").touch()
+    assert flat([*seen, *batches]) == [0, 1, 2, 3]
 
 
 def test_the_loader_works_again_after_an_interrupt_at_any_moment():
