@@ -1,8 +1,16 @@
-"""multiprocessing's list of child processes. Python >= 3.11."""
+"""multiprocessing's handles on child processes. Python >= 3.11."""
 
+import functools
+import weakref
 from multiprocessing import process
 
 
 def disown(child: process.BaseProcess) -> None:
     """After a fork, keep the new process from terminating its parent's `child` when it exits."""
     process._children.discard(child)  # type: ignore[attr-defined]
+
+
+def terminate_by_killing(child: process.BaseProcess) -> None:
+    """For a started `child` that outlives SIGTERM. multiprocessing ends and joins it at exit."""
+    handle = child._popen  # type: ignore[attr-defined]
+    handle.terminate = functools.partial(type(handle).kill, weakref.proxy(handle))

@@ -231,7 +231,10 @@ class Crew:
         assert dead is not None
         self._selector.unregister(dead.channel.socket)
         process.end([dead], process.BUSY_GRACE_SECONDS)
-        story = f"DataLoader worker {post.index} (pid {dead.pid}) {dead.cause_of_death()}"
+        story = (  # It begins as torch's does, which programs match.
+            f"DataLoader worker (pid(s) {dead.pid}) exited unexpectedly: "
+            f"worker {post.index} {dead.cause_of_death()}"
+        )
         post.process, post.lost = None, f"{story} while {self._activity(post)}"
         while post.queue:
             self.stores.take_back(post.queue.pop())

@@ -7,6 +7,7 @@ PR_SET_PDEATHSIG would not do: it follows a thread, and under forkserver the wro
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import threading
@@ -22,6 +23,15 @@ def arm(read_end: Connection, pid: int) -> None:
             fcntl.fcntl(read_end, fcntl.F_SETOWN, pid)
             fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def is_held(write_end: Connection) -> bool:
+    """In the training process: whether the worker, or a fork of it, still has its end."""
+    if write_end.closed:
+        return False
+    poll = select.poll()
+    poll.register(write_end, 0)
+    return not poll.poll(0)
 
 
 def hold(read_end: Connection) -> None:

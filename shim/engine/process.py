@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import Any
 
-from shim.engine import failures, lifeline, sharing, worker
+from shim.engine import failures, lifeline, sharing, signals, worker
 from shim.engine.arena import Arena, unnamed_file
 from shim.engine.board import UNBORN, Board
 from shim.engine.channel import Channel
@@ -67,14 +67,14 @@ class WorkerProcess:
         self.channel = Channel(ours, blocking=False)
         read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
         to_reopen = sharing.files_being_read() if contract.is_tuned else []
-        links = worker.Links(theirs, read_end, arena, board, to_reopen)
+        links = worker.Links(theirs, read_end, arena, board, to_reopen, signals.to_survive())
         files = contextlib.ExitStack()
         arguments = (_InFile(contract, files), index, links)
         self._process = context.Process(target=_run, args=arguments, daemon=True)
         _live.add(self)
         with theirs, read_end, files:
             try:
-                self._process.start()
+                self._start(context.get_start_method(), links.signals)
             except BaseException as error:
                 self.disown()
                 if isinstance(error, pickle.PicklingError | AttributeError | TypeError):
@@ -83,12 +83,37 @@ class WorkerProcess:
             self.pid: int = self._process.pid
             lifeline.arm(read_end, self.pid)
 
+    def _start(self, method: str, numbers: list[int]) -> None:
+        """See Note [Signals in a worker]."""
+        process, self._has_a_server = self._process, method == "forkserver"
+        if self._has_a_server:
+            process.name = signals.BlockingName(process.name)
+            process.name.numbers = numbers
+        with signals.blocked_for_a_child(numbers, method):
+            try:
+                process.start()
+            except (EOFError, ConnectionError):
+                if not self._has_a_server:
+                    raise
+                process.start()  # The job's signal has ended the server, and this starts another.
+        process.name = str(process.name)
+        stdlib_multiprocessing.terminate_by_killing(process)
+
+    @property
+    def _has_lost_its_server(self) -> bool:
+        """A fork server dies of SIGTERM, and multiprocessing then takes its children for dead."""
+        return self._has_a_server and self._process.exitcode == 255
+
     def is_alive(self) -> bool:
-        return bool(self._process.is_alive())
+        if self._process.is_alive():
+            return True
+        return self._has_lost_its_server and lifeline.is_held(self._lifeline)
 
     def cause_of_death(self) -> str:
         """Describe how the process ended. Call this after `end`."""
         code = self._process.exitcode
+        if self._has_lost_its_server:
+            return "ended"
         if code is None or code >= 0:
             return f"exited with code {code}"
         known = {each.value: each.name for each in signal.Signals}
@@ -99,11 +124,22 @@ class WorkerProcess:
         try:
             # Not one long join: that waits on a pipe which the worker's own children may hold.
             while self.is_alive() and (left := deadline - time.monotonic()) > 0:
-                self._process.join(min(left, 0.05))
+                wait = time.sleep if self._has_lost_its_server else self._process.join
+                wait(min(left, 0.05))
         finally:
-            self._process.kill()
+            self._kill()
             self._lifeline.close()
         self._process.join()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        if self._has_lost_its_server and self.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            # Its blocks are about to be reused. The bound is for a fork of it that lives on.
+            deadline = time.monotonic() + BUSY_GRACE_SECONDS
+            while self.is_alive() and time.monotonic() < deadline:
+                time.sleep(0.001)
 
     def disown(self) -> None:
         _live.discard(self)

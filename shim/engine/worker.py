@@ -16,12 +16,13 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from multiprocessing import connection
 from typing import Any, NamedTuple
 
 import torch
 
 from shim.batches.walk import leaves
-from shim.engine import board, failures, lifeline, sharing, trail, wire
+from shim.engine import board, failures, lifeline, sharing, signals, trail, wire
 from shim.engine.arena import Arena
 from shim.engine.channel import Channel
 from shim.engine.columnar import Columnar
@@ -40,6 +41,8 @@ from shim.sampling.seeds import EpochSeed, mix
 EPOCH, JOB, BLOCK, DONE, FAILED, BROKEN, NEED = range(7)
 
 Extent = tuple[int, int]  # A block's offset and size.
+# Time for a script to print a traceback and hang up.
+_AFTER_A_SIGNAL_SECONDS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,13 +71,11 @@ class Links(NamedTuple):
     arena: Arena | None
     board: board.Board
     files: list[sharing.OpenFile]
+    signals: list[int]
 
 
 def main(contract: Contract, index: int, links: Links) -> None:
-    # Ctrl-C reaches the whole process group, but it is for the training process to act on.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # An inherited handler, such as a trainer's that saves a checkpoint, does not belong here.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signals.survive(links.signals)
     lifeline.hold(links.lifeline)
     links.board.answer_stack_requests()
     sharing.reopen(links.files)
@@ -165,8 +166,21 @@ class _Worker:
     def _reply(self, job: tuple[Any, ...], extent: Extent | None) -> tuple[Any, ...]:
         if isinstance(self._producer, failures.Failure):
             return BROKEN, self._producer
-        reply = self._attempt(self._work, self._producer, Job(*job), extent)
+        work = (self._work, self._producer, Job(*job), extent)
+        reply = self._attempt(*work)
+        if not signals.received.isdisjoint((signal.SIGINT, signal.SIGTERM)):
+            self._after_a_signal()
+            # It may have ended a program that the dataset was running, through no fault of a row.
+            if isinstance(reply, failures.Failure) and not self._contract.recipe.is_stream:
+                reply = self._attempt(*work)
         return (FAILED, reply) if isinstance(reply, failures.Failure) else (DONE, *reply)
+
+    def _after_a_signal(self) -> None:
+        """The script may be ending. Start no more of the dataset's programs, to outlive it."""
+        signals.received.clear()
+        deadline = time.monotonic() + _AFTER_A_SIGNAL_SECONDS
+        while connection.wait([self._channel.socket], deadline - time.monotonic()):
+            self._read()
 
     def _work(self, producer: Producer, job: Job, extent: Extent | None) -> tuple[Any, ...]:
         slab = self._slab(extent)

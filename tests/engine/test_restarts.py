@@ -109,7 +109,8 @@ def test_past_max_restarts_the_error_comes_in_order_with_the_signal_and_sample(w
     iterator = iter(loader)
     assert flat(next(iterator) for _ in range(4)) == list(range(8))
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=rf"SIGSEGV.*index 9.*max_restarts is {limit}"):
+        start = r"^DataLoader worker \(pid\(s\) \d+\) exited unexpectedly"
+        with pytest.raises(RuntimeError, match=rf"{start}.*SIGSEGV.*index 9.*restarts is {limit}"):
             next(iterator)
     assert loader.stats.restarts == limit
 
