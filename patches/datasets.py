@@ -12,18 +12,38 @@ _NUMBERS = (
 )
 
 
-def _is_stream(dataset: object) -> bool:
+# The steps of a stream that are known to resume at the very row where their state was taken. A
+# shuffle buffer does not: its rows are lost.
+_RESUME_EXACTLY = (
+    *("ExamplesIterable", "ArrowExamplesIterable", "RebatchedArrowExamplesIterable"),
+    *("SelectColumnsIterable", "FormattedExamplesIterable"),
+    *("MappedExamplesIterable", "FilteredExamplesIterable"),
+    *("VerticallyConcatenatedMultiSourcesExamplesIterable",),
+)
+
+
+def is_stream(dataset: object) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
 def is_split_by_node(dataset: object) -> bool:
     """Whether this stream has been through `split_dataset_by_node`."""
-    return _is_stream(dataset) and getattr(dataset, "_distributed", None) is not None
+    return is_stream(dataset) and getattr(dataset, "_distributed", None) is not None
+
+
+def has_complete_state(stream: Any) -> bool:
+    steps = [stream._ex_iterable]
+    for step in steps:
+        if type(step).__name__ not in _RESUME_EXACTLY:
+            return False
+        steps += getattr(step, "ex_iterables", [])
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+    return True
 
 
 def forget_loaded_state(dataset: object) -> None:
     """Left alone, a stream starts every later pass from the state that was loaded into it."""
-    if _is_stream(dataset):
+    if is_stream(dataset):
         vars(dataset)["_starting_state_dict"] = None
 
 

@@ -97,6 +97,16 @@ def is_batched(loader: Any) -> bool:
     return bool(loader._auto_collation)
 
 
+def promised_length(loader: Any) -> int | None:
+    """What a stream's length was when the caller last asked for the loader's."""
+    length: int | None = loader._IterableDataset_len_called
+    return length
+
+
+def promise_length(loader: Any, rows: int) -> None:
+    vars(loader)["_IterableDataset_len_called"] = rows
+
+
 def overwrite(loader: Any, **attributes: Any) -> None:
     """Set attributes past torch's guard, and past Lightning's record of changes to replay."""
     if "multiprocessing_context" in attributes:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from shim.engine import ranks
+from shim import resuming
+from shim.engine import marks, ranks
 from shim.engine.auto import AutoSource
 from shim.engine.crew import Shift
 from shim.engine.dispatch import Foresee, Pace, WorkerSource
 from shim.engine.engines import Engines
-from shim.engine.inline import InlineSource
+from shim.engine.inline import InlineStream, Snapshots
+from shim.engine.marks import Place
 from shim.engine.outcome import Kind, Source
 from shim.engine.producer import Recipe
 from shim.engine.reader import StreamReader
@@ -39,6 +41,7 @@ class Memory:
     base_seed: int | None = None
     stream_is_dealt: bool | None = None
     tuner: Tuner | None = None
+    book: StreamBook | None = None  # A stream's latest.
 
 
 class Epoch:
@@ -65,7 +68,7 @@ class Epoch:
             if layout.stream_is_read_by_all or (layout.host and layout.host.shuffler):
                 self._order_check()([hex(seed)])
         self.order: OrderDraws | None = None
-        self.jobs: Iterator[Job] | None = None
+        self.jobs: Iterator[Job] = iter(())
         if layout.is_stream:
             self._draw_base_seed()
         else:
@@ -78,9 +81,10 @@ class Epoch:
             # The draw moves the caller's generator, so that it gives the order it gives torch.
             call_with_torch_seed(0, torch_data.draw_base_seed, loader.generator)
             return False
-        if self._start.is_mid_epoch and self._start.base_seed is not None:
+        if self._start.has_begun and self._start.base_seed is not None:
             # The unbroken run drew long ago. A replay needs its draws, and anything else new ones.
-            replays = self._layout.is_stream and self._start.stream is None
+            is_replayed = self._layout.is_stream and marks.keeps_draws(self._start.stream)
+            replays = is_replayed or not self._start.is_mid_epoch
             fresh = mix(self._start.base_seed, self._start.batches) >> 2
             memory.base_seed = self._start.base_seed if replays else fresh
             return False
@@ -108,8 +112,7 @@ class Epoch:
         elif layout.skipped:
             begin = functools.partial(plan.lazily, begin)
 
-        replay = start.draws if start.is_mid_epoch else {}
-        order = self.order = OrderDraws(layout.sampler_generators(), seed is not None, replay)
+        order = self.order = OrderDraws(layout.sampler_generators(), seed is not None, start.draws)
         # A sampler may draw when it is started, so this is torch's sequence, step for step.
         jobs = order.run("start", begin)
         if self._draw_base_seed() and self._loader.num_workers:
@@ -120,10 +123,10 @@ class Epoch:
         )
 
     def _unfinished(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        start, first = self._start, max(self._start.batches, self._layout.skipped)
-        if not (first or start.is_mid_epoch):
+        first = resuming.first_cursor(self._start, self._layout)
+        if not (first.batches or first.ahead):
             return jobs
-        return plan.resumed(jobs, first, set(start.ahead), start.last_indices, self._tally)
+        return plan.resumed(jobs, first.batches, first.ahead, self._start.last_indices, self._tally)
 
     def _order_check(self) -> Callable[[Any], None]:
         if self._is_rehearsal or not _can_talk(self._layout):
@@ -132,24 +135,46 @@ class Epoch:
         site, length = self._memory.site.rpartition("/")[2], self._layout.identity.dataset_length
         return functools.partial(ranks.check_same_order, f"{site}/{length}/{self._start.epoch}")
 
-    def source(self, resources: Resources, announce: int | None, foresee: Foresee | None) -> Source:
+    def source(
+        self,
+        resources: Resources,
+        announce: int | None,
+        foresee: Foresee | None,
+        book: StreamBook | None,
+        snapshots: Snapshots,
+    ) -> Source:
         loader, layout, recipe = self._loader, self._layout, self._recipe()
-        mark = self._start.stream
-        book = StreamBook(loader.num_workers or 1, mark, self._tally)
         # torch would not call it, and it may change what the dataset gives.
         init_fn = loader.worker_init_fn if loader.num_workers else None
         base_seed, persistent = self._memory.base_seed or 0, loader.persistent_workers
         contract = Contract(recipe, 0, base_seed, init_fn, persistent, layout.is_tuned)
-        start = EpochStart(self.seed, announce, list(book.states))
+        mark = self._start.stream if self._start.is_mid_epoch else None
+        if book is not None and mark is not None and mark["dealt"]:
+            book.share = layout.own_share
+        places = [Place()] if book is None else book.places_to_go_to()
+        start = EpochStart(self.seed, announce, places, book.share if book else None)
         shift = Shift(start, layout.options.max_restarts, self._tally.restart)
-        engines = Engines(resources.roster, resources.pool, contract, shift, self._pace())
-        if layout.is_tuned and self.jobs is not None:
+        pool, pace = resources.pool, self._pace()
+        engines = Engines(resources.roster, pool, contract, shift, pace, snapshots)
+
+        source: Source
+        if book is not None:
+            source = self._stream_source(engines, book, mark)
+        elif layout.is_tuned:
             tuner = self._memory.tuner = self._memory.tuner or self._tuner(init_fn)
             tuner.batches_to_a_start = None if persistent else _length(layout.sampler)
-            return AutoSource(engines, tuner, self.jobs, foresee, self._tally.on_engine)
-        self._tally.on_engine(loader.num_workers)
-        reading = engines.open(loader.num_workers, self.jobs or book, foresee)
+            source = AutoSource(engines, tuner, self.jobs, foresee, self._tally.on_engine)
+        else:
+            self._tally.on_engine(loader.num_workers)
+            source = engines.open(loader.num_workers, self.jobs, foresee)
+        return self._replayed(source) if resuming.is_replayed(self._start, layout) else source
 
+    def _stream_source(
+        self, engines: Engines, book: StreamBook, mark: dict[str, Any] | None
+    ) -> Source:
+        layout, recipe = self._layout, engines.contract.recipe
+        self._tally.on_engine(self._loader.num_workers)
+        reading = engines.open_stream(self._loader.num_workers, book)
         source: Source = reading
         if recipe.loose_rows is not None:
             source = RegroupedSource(
@@ -162,9 +187,12 @@ class Epoch:
             source = ranks.PartitionedStream(
                 source, decide, recipe.last_batch, recipe.mask_key, self._tally
             )
-        if layout.is_stream and mark is None and self._start.batches:
-            source = ReplayedSource(source, self._start, self._tally)
         return source
+
+    def _replayed(self, source: Source) -> Source:
+        start, in_steps = self._start, self._start.rank != self._layout.rank
+        count = (start.steps_taken if in_steps else start.batches) - self._layout.skipped
+        return ReplayedSource(source, count, in_steps, start.last_indices, self._tally)
 
     def _tuner(self, init_fn: Any) -> Tuner:
         loader = self._loader
@@ -195,6 +223,7 @@ class Epoch:
             layout.stream_is_read_by_all,
             like_inline=self.seed is not None or layout.is_tuned,
             why_general=_why_general(layout),
+            readers_last=self._loader.persistent_workers or not self._loader.num_workers,
         )
 
 
@@ -237,7 +266,7 @@ def _with_shard_tail(
 
 def _decide(
     layout: Layout,
-    reading: InlineSource | WorkerSource,
+    reading: InlineStream | WorkerSource,
     book: StreamBook,
     mark: dict[str, Any] | None,
     memory: Memory,

@@ -12,6 +12,7 @@ import itertools
 import weakref
 from typing import Any
 
+from shim import interrupts
 from shim.engine import sharing
 from shim.engine.dispatch import Foresee
 from shim.epoch import Epoch, Memory
@@ -48,7 +49,8 @@ def _first_jobs(
             for sampler in epochs.listeners(layout.sampler, None):
                 sampler.set_epoch(epoch)
             rehearsal = Epoch(loader, layout, Position(epoch), Memory(""), unheard, True)
-            jobs = list(itertools.islice(rehearsal.jobs or (), count))
+            jobs = list(itertools.islice(rehearsal.jobs, count))
             return rehearsal.seed and (rehearsal.seed, jobs)
     except Exception:
+        interrupts.pass_on()
         return None  # If it is real, it is raised when that epoch starts.

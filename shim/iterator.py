@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -9,13 +10,14 @@ from typing import Any, NoReturn, Self
 
 import torch
 
+from shim import interrupts
 from shim.backends.placer import Placer, Transform
 from shim.engine.outcome import Kind, Outcome, Source
 from shim.errors import LoadingError
 from shim.layout import Layout
 from shim.patches.torch_profiler import is_recording
 from shim.sampling import generators
-from shim.sampling.position import Progress
+from shim.sampling.progress import Progress, Tracker
 from shim.sampling.seeds import EpochSeed, RandomState
 from shim.tally import Tally
 
@@ -30,6 +32,7 @@ class BatchIterator:
         layout: Layout,
         seed: EpochSeed | None,
         tally: Tally,
+        tracker: Tracker,
         progress: Progress,
         length: Callable[[], int],
     ) -> None:
@@ -40,11 +43,13 @@ class BatchIterator:
         # How early a batch is ready is a matter of timing, which must not order unseeded draws.
         may_run_early = seed is not None or self._transform is None
         self._ahead = options.prefetch if placer.overlaps and may_run_early else 0
-        # A batch waits here while its warnings are given, since one may have been made an error.
-        self._announced: list[Any] = []
+        self._tracker = tracker
+        self._lock = threading.RLock()  # Threads may share an iterator.
+        # It waits here until it is given: a warning that was made an error may come first.
+        self._ready: Outcome | None = None
         self._staged: deque[Outcome] = deque()
-        self._sent = progress.start.batches
-        self._finished = self._closed = self._is_handing_over = False
+        self._sent = progress.reached.batches
+        self._closed = self._is_handing_over = False
         self._random: RandomState | None = None
         if seed is not None and self._transform is not None:
             held = generators.held_by(self._transform, "device_transform")
@@ -63,33 +68,43 @@ class BatchIterator:
         raise NotImplementedError("A loader's iterator cannot be pickled. Pickle the loader.")
 
     def __next__(self) -> Any:
-        if is_recording():
-            with torch.profiler.record_function("shim: waiting for a batch"):
-                return self._next()
-        return self._next()
-
-    def _next(self) -> Any:
-        if self._finished:
+        progress, outcome = self._progress, None
+        try:
+            with self._lock:
+                if self._ready is None and is_recording():
+                    with torch.profiler.record_function("shim: waiting for a batch"):
+                        self._prepare()
+                elif self._ready is None:
+                    self._prepare()
+                self._tally.speak()
+                outcome, self._ready, given = self._ready, None, progress.reached
+        except BaseException:
+            self._ready = self._ready or outcome
+            raise
+        # See Note [The position is always whole]. From here on, nothing may be called.
+        if outcome is None:
             raise StopIteration
+        if outcome.counts:
+            progress.given, self._tracker.latest = (given, progress.given[0]), progress
+        if outcome.kind is Kind.BATCH:
+            return outcome.value
+        try:
+            raise outcome.value
+        finally:
+            outcome.value = None  # Or the traceback's cycle would keep the workers alive.
+
+    def _prepare(self) -> None:
+        """Have the next batch or error ready, or else finish the epoch."""
+        tally, progress = self._tally, self._progress
+        if progress.is_finished:
+            return
         if self._closed or self._is_handing_over:
             what = "The loader was closed" if self._closed else "A batch was lost to an interrupt"
             raise LoadingError(f"{what} in the middle of this epoch. Start a new loop.")
-        if self._announced:
-            return self._announced.pop()
-        tally, self._progress.was_read = self._tally, True
-        started = time.perf_counter()
+        progress.was_read, started = True, time.perf_counter()
         try:
             while (outcome := self._next_outcome()).kind is Kind.EMPTY:
                 self._is_handing_over = False
-        except StopIteration as error:
-            self._is_handing_over = False
-            raise LoadingError(
-                "The dataset, collate_fn or device_transform raised StopIteration, which would "
-                "have cut the epoch short. Look for a bare next() in the traceback above."
-            ) from error
-        except Exception:
-            self._is_handing_over = False
-            raise
         finally:
             now, stats = time.perf_counter(), tally.stats
             stats.wait_seconds += now - started
@@ -98,37 +113,37 @@ class BatchIterator:
                 stats.profile.startup_seconds += now - started
             stats.profile.loop_seconds += now - (self._last_returned or started)
             self._last_returned = now
-        self._is_handing_over = False
+        if outcome.kind is Kind.END:
+            progress.is_finished = True
+            self._placer.finish()
+            self.close()
+            tally.finish()
+            return
+        self._ready, self._is_handing_over = outcome, False
         if outcome.kind is Kind.BATCH:
-            self._announced.append(outcome.value)
             tally.deliver(outcome)
-            return self._announced.pop()
-        self._finished = self._progress.finished = True
-        self._placer.finish()
-        self.close()
-        tally.finish()
-        raise StopIteration
+        elif isinstance(outcome.value, StopIteration):
+            outcome.value = _stopped_early(outcome.value)
 
     def _next_outcome(self) -> Outcome:
         is_staged = bool(self._staged)
         outcome = self._staged.popleft() if is_staged else self._source.take()
         self._is_handing_over = True
-        outcome = outcome if is_staged else self._send(outcome)
         if outcome.kind is not Kind.END:
-            self._progress.advance(
-                None if self._is_stream else outcome.job, outcome.mark, outcome.fingerprint
-            )
+            outcome = outcome if is_staged else self._send(outcome)
+            is_step = outcome.kind is not Kind.EMPTY or outcome.was_step
+            job = None if self._is_stream else outcome.job
+            if outcome.counts or job is None:
+                self._progress.advance(job, is_step, outcome.mark, outcome.fingerprint)
             self._source.delivered()
-        if outcome.kind is Kind.BATCH:  # A placer must get back all that it was sent, in order.
-            outcome.value = self._placer.receive(outcome.value)
-        if outcome.skipped:
-            self._tally.skip(outcome.skipped)
-        if outcome.kind is Kind.ERROR:
-            try:
-                self._tally.speak()
-                raise outcome.value
-            finally:
-                outcome.value = None  # Or the traceback's cycle would keep the workers alive.
+        try:
+            if outcome.kind is Kind.BATCH:  # A placer must get back all that it was sent, in order.
+                outcome.value = self._placer.receive(outcome.value)
+        except Exception as error:
+            interrupts.pass_on()
+            outcome.kind, outcome.value = Kind.ERROR, error
+        if outcome.skipped and (too_many := self._tally.skip(outcome.skipped)):
+            return Outcome(Kind.ERROR, too_many, counts=False)
         if self._ahead and outcome.kind is Kind.BATCH:
             self._stage()
         return outcome
@@ -140,6 +155,7 @@ class BatchIterator:
             try:
                 outcome = self._source.take_if_ready()
             except Exception:
+                interrupts.pass_on()
                 return  # The source raises again at the right place in the order.
             if outcome is None:
                 return
@@ -158,6 +174,7 @@ class BatchIterator:
         try:
             outcome.value = self._placer.send(outcome.value, transform)
         except Exception as error:
+            interrupts.pass_on()
             outcome.kind, outcome.value = Kind.ERROR, error
         outcome.transfer_seconds += time.perf_counter() - started
         return outcome
@@ -165,6 +182,7 @@ class BatchIterator:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            self._tracker.close(self._progress)
             self._staged.clear()
             self._source.close()
             self._placer.close()
@@ -176,10 +194,22 @@ class BatchIterator:
             self.close()
 
 
+def _stopped_early(cause: StopIteration) -> LoadingError:
+    error = LoadingError(
+        "The dataset, collate_fn or device_transform raised StopIteration, which would have cut "
+        "the epoch short. Look for a bare next() in the traceback above."
+    )
+    error.__cause__ = cause
+    return error
+
+
 class RollingIterator:
     """The rest of a resumed epoch, or the next epoch if nothing of it turns out to be left."""
 
-    def __init__(self, rest: BatchIterator, next_epoch: Callable[[], Iterator[Any]]) -> None:
+    def __init__(
+        self, rest: BatchIterator, progress: Progress, next_epoch: Callable[[], Iterator[Any]]
+    ) -> None:
+        self._progress = progress
         self._current: Iterator[Any] = rest
         self._next_epoch: Callable[[], Iterator[Any]] | None = next_epoch
         self._length = rest.__len__
@@ -191,11 +221,11 @@ class RollingIterator:
         return self._length()
 
     def __next__(self) -> Any:
-        next_epoch, self._next_epoch = self._next_epoch, None
+        # Not next(): a signal handler may run after that. See Note [The position is always whole].
         try:
-            return next(self._current)
+            return self._current.__next__()
         except StopIteration:
-            if next_epoch is None:
+            if self._next_epoch is None or self._progress.steps_given:
                 raise
-        self._current = next_epoch()
-        return next(self._current)
+        self._current, self._next_epoch = self._next_epoch(), None
+        return self._current.__next__()

@@ -111,17 +111,19 @@ class Layout:
         *_, innermost = samplers.layers(self.sampler)
         return generators.held_by(innermost, "sampler", avoid=self.dataset)
 
-    def length(self, stream_is_dealt: bool | None) -> int:
-        """Batches in an epoch. `stream_is_dealt` is None until a partitioned stream is read."""
+    def length(self, stream_is_dealt: bool | None, rows: int | None = None) -> int:
+        """Batches in an epoch. `stream_is_dealt` is None until a partitioned stream is read.
+
+        `rows` is a stream's length, if that is known already.
+        """
         if not self.is_stream:
             if self.own_share is not None:
                 return self.deal().length() - self.skipped
             return plan.length(self.sampler, self.batched, self.options.last_batch) - self.skipped
         is_dealt = not self.stream_shards_itself if stream_is_dealt is None else stream_is_dealt
         share = self.own_share if self.own_share and is_dealt else ALONE
-        return partition.batch_count(
-            len(self.dataset), self.batch_size or 1, share, self.last_batch
-        )
+        rows = len(self.dataset) if rows is None else rows
+        return partition.batch_count(rows, self.batch_size or 1, share, self.last_batch)
 
 
 def combined_size(loader: Any) -> int | None:

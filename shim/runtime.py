@@ -7,19 +7,22 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from shim import foresight, resuming
+from shim import foresight, interrupts, passes, resuming
 from shim import state as state_format
 from shim.backends import current, registry
-from shim.engine import streams
+from shim.engine import marks
+from shim.engine.inline import Snapshots
+from shim.engine.streams import StreamBook
 from shim.epoch import Epoch, Memory
 from shim.errors import OptionsError
 from shim.iterator import BatchIterator, RollingIterator
 from shim.layout import Layout
 from shim.options import LastBatch, Options, Settings, batch_factor
-from shim.patches import accelerate, lightning
+from shim.patches import accelerate, lightning, torch_data
 from shim.resources import Resources
 from shim.sampling import epochs, generators, samplers
-from shim.sampling.position import Position, Progress
+from shim.sampling.position import Position
+from shim.sampling.progress import Progress, Tracker
 from shim.sampling.seeds import mix
 from shim.stats import Stats
 from shim.tally import Tally
@@ -43,17 +46,22 @@ class Runtime:
         self._memory = Memory(site)
         self._identity: state_format.Identity | None = None
         self._loaded: Position | None = None
-        self._progress: Progress | None = None
+        self._starting: Position | None = None  # Of an epoch that has no iterator yet.
+        self._tracker = Tracker()
+        self._saves_states = False
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"stats": copy.deepcopy(self.stats), "clock": self.clock.detached()}
-        left_behind = dict.fromkeys(["host", "_progress", "_resources", "_iterators"])
-        return vars(self) | own | left_behind | {"_memory": Memory(self.site)}
+        left_behind = ("host", "_starting", "_tracker", "_resources", "_iterators")
+        kept = {name: value for name, value in vars(self).items() if name not in left_behind}
+        return kept | own | {"_memory": Memory(self.site)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _iterators=weakref.WeakSet())
+        # An earlier release's pickle lacks newer attributes, and has None for those left behind.
+        vars(self).update(vars(Runtime(state["site"])))
+        vars(self).update(item for item in state.items() if item[1] is not None)
 
     def configure(self, settings: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
         self.settings, self.options, self.changed = settings, settings.resolved(), changed
@@ -75,58 +83,76 @@ class Runtime:
         return Layout.of(loader, self.options, self.host)
 
     def length(self, loader: Any) -> int:
-        return self.layout(loader).length(self._memory.stream_is_dealt)
+        layout, rows = self.layout(loader), None
+        if layout.is_stream:
+            torch_data.promise_length(loader, rows := len(layout.dataset))
+        return layout.length(self._memory.stream_is_dealt, rows)
 
     def set_epoch(self, loader: Any, epoch: int) -> None:
-        pending, progress = self._pending_resume(), self._progress
-        self._loaded = (
-            pending if pending and pending.is_mid_epoch and pending.epoch == epoch else None
-        )
-        is_running = progress and progress.start.epoch == epoch and len(self._iterators)
-        self._progress = progress if is_running else None
+        pending, running = self._pending_resume(), self._tracker.latest
+        self._loaded = pending if pending and pending.has_begun and pending.epoch == epoch else None
+        if not (running and running.is_open and running.start.epoch == epoch):
+            self._tracker.latest = None
+        self._starting = None
         self.clock.choose(epoch, self.layout(loader).audience())
 
     def iterate(self, loader: Any) -> Iterator[Any]:
         _check_pace(loader)
-        layout = self.layout(loader)
-        resources = self._resources_for(loader)
+        interrupts.note_handlers()
+        layout, memory = self.layout(loader), self._memory
         reader = lightning.reader()
         if reader is not None:
             self._catch_up(reader.epoch)
             current.offer_to(reader.trainer)
+        resources = self._resources_for(loader)
         start, begun = self._begin(layout)
         tally = self._tally(loader, layout, start)
+        book, is_later_pass = None, passes.carries_on(memory.book, loader)
+        if layout.is_stream:
+            start, book = self._open_book(loader, start, tally)
+        self._starting = start
+        self._follow(book)
         self._identity = None
-        epoch = Epoch(loader, layout, start, self._memory, tally)
+        epoch = Epoch(loader, layout, start, memory, tally)
         foresee = foresight.for_epoch_after(start.epoch, loader, layout)
-        source = epoch.source(resources, begun.announce, foresee)
+        snapshots = self._snapshots(reader is not None, is_later_pass and start.stream is None)
+        source = epoch.source(resources, begun.announce, foresee, book, snapshots)
         workers = loader.num_workers if layout.is_stream else None
-        start = dataclasses.replace(start, base_seed=self._memory.base_seed, workers=workers)
-        progress = Progress(start, layout.skipped, epoch.order, reader and reader.lag)
-        self._progress = progress
-        length = functools.partial(layout.length, self._memory.stream_is_dealt)
+        progress = Progress(
+            dataclasses.replace(start, base_seed=memory.base_seed, workers=workers),
+            resuming.first_cursor(start, layout),
+            layout.rank,
+            epoch.order,
+            functools.partial(passes.stored, book, is_later_pass) if book else None,
+            reader and reader.lag,
+        )
+        length = functools.partial(layout.length, memory.stream_is_dealt)
+        placer = resources.placer.for_epoch()
         iterator = BatchIterator(
-            source, resources.placer.for_epoch(), layout, epoch.seed, tally, progress, length
+            source, placer, layout, epoch.seed, tally, self._tracker, progress, length
         )
         self._iterators.add(iterator)
+        self.clock.count(start.next_epoch or start.epoch + 1)
+        self._tracker.begin(progress)
+        self._loaded = self._starting = None
         if start.is_mid_epoch and not begun.is_callers:
-            return RollingIterator(iterator, functools.partial(self.iterate, loader))
+            return RollingIterator(iterator, progress, functools.partial(self.iterate, loader))
         return iterator
 
     def _catch_up(self, epoch: int) -> None:
         """Be at no earlier epoch than the framework that is asking for one."""
-        pending, last = self._pending_resume(), self._progress
+        pending, last = self._pending_resume(), self._tracker.latest
         if pending is not None and pending.epoch < epoch:
-            self._loaded = self._progress = None
+            self._loaded = self._tracker.latest = None
         is_unused = last is not None and not last.was_read
         self.clock.rewind(
             max(last.start.epoch if last and is_unused else self.clock.upcoming, epoch)
         )
 
     def _pending_resume(self) -> Position | None:
-        last = self._progress
+        last = self._tracker.latest
         # Frameworks make iterators that they never read, which must not use up a resume.
-        is_unread = last is not None and last.start.is_mid_epoch and not last.was_read
+        is_unread = last is not None and last.start.has_begun and not last.was_read
         return last.start if last and is_unread else self._loaded
 
     def _begin(self, layout: Layout) -> tuple[Position, epochs.Begun]:
@@ -134,12 +160,44 @@ class Runtime:
         if pending is not None:
             self.clock.rewind(pending.epoch)
         insistent = layout.host if layout.host and (layout.skipped or layout.host.skips) else None
-        begun = self.clock.begin(audience, self.options.seed is not None, insistent)
-        self._loaded = None
+        seeded = self.options.seed is not None
+        begun = self.clock.look_ahead(audience, seeded, insistent)
+        self.clock.begin(begun, audience, seeded)
         told = epochs.told(audience)
-        if pending is not None and pending.is_mid_epoch and self._resumes(pending, begun, told):
-            return pending, begun
-        return resuming.epoch_start(begun.epoch, layout, told), begun
+        start = resuming.epoch_start(begun.epoch, layout, told)
+        if pending is not None and pending.has_begun and self._resumes(pending, begun, told):
+            order = {"draws": pending.draws, "base_seed": pending.base_seed}
+            start = pending if pending.is_mid_epoch else dataclasses.replace(start, **order)  # type: ignore[arg-type]
+        return start, begun
+
+    @property
+    def _may_ask_a_stream(self) -> bool:
+        """torch never takes a dataset's state, so there has to be a sign that it will be wanted."""
+        return self._saves_states or self.options.seed is not None
+
+    def _open_book(self, loader: Any, start: Position, tally: Tally) -> tuple[Position, StreamBook]:
+        book = passes.book_at(start, tally)
+        if book is None:
+            # A replayed epoch starts from the dataset as it is.
+            earlier = None if start.is_mid_epoch else self._memory.book
+            mark, to_load = passes.next_start(earlier, loader, self._may_ask_a_stream)
+            book = StreamBook(mark, to_load, tally)
+            start = dataclasses.replace(start, stream=marks.stored(mark))
+        return start, book
+
+    def _follow(self, book: StreamBook | None) -> None:
+        last, self._memory.book = self._memory.book, book
+        if last is not None:
+            last.take_snapshot = None  # This lets go of the last pass before the next one starts.
+
+    def _snapshots(self, is_read_ahead: bool, starts_unknown: bool) -> Snapshots:
+        if is_read_ahead:
+            return Snapshots.IF_DUE
+        if self.host:
+            return Snapshots.WHEN_ASKED_IF_DUE
+        return (
+            Snapshots.FIRST if starts_unknown and self._may_ask_a_stream else Snapshots.WHEN_ASKED
+        )
 
     def _resumes(self, loaded: Position, begun: epochs.Begun, told: list[int | None]) -> bool:
         """False if the caller has asked for another epoch since the state was loaded."""
@@ -148,30 +206,43 @@ class Runtime:
         return begun.epoch == loaded.epoch
 
     def state_dict(self, loader: Any) -> dict[str, Any]:
-        layout = self.layout(loader)
-        position = self._loaded
-        if position is None and self._progress is not None:
-            position = self._progress.position(layout.host.batches_per_step if layout.host else 1)
-        if position is None:
-            held = {} if layout.is_stream else layout.sampler_generators()
-            epoch, told = self.clock.upcoming, epochs.told(layout.audience())
-            position = dataclasses.replace(
-                # A prepared loader counts the epoch only after it has asked for this state.
-                resuming.epoch_start(epoch, layout, [epoch, *told[1:]] if layout.host else told),
-                draws={"before": generators.encoded(generators.states(held))},
-                base_seed=self._memory.base_seed,
-            )
-        if position.stream is not None:
-            position = dataclasses.replace(position, stream=streams.stored(position.stream))
-        # accelerate asks for the state at every batch, and a stream's length can be slow to find.
-        self._identity = self._identity if self._identity and layout.is_stream else layout.identity
-        return state_format.encode(self._identity, position)
+        layout, self._saves_states = self.layout(loader), True
+        position = self._loaded or self._position(layout) or self._next_start(loader, layout)
+        # accelerate asks for the state at every batch, and a length can be slow to find.
+        is_known = self._identity is not None and (layout.is_stream or layout.host)
+        self._identity = identity = (
+            self._identity if self._identity and is_known else layout.identity
+        )
+        return state_format.encode(identity, position)
+
+    def _position(self, layout: Layout) -> Position | None:
+        """Return None between epochs."""
+        progress = self._tracker.running
+        if progress is None and self._starting is not None:
+            return self._starting
+        if (progress := progress or self._tracker.latest) is None:
+            return None
+        position = progress.position(layout.host.batches_per_step if layout.host else 1)
+        if position is None or self.clock.upcoming <= position.epoch + 1:
+            return position
+        return dataclasses.replace(position, next_epoch=self.clock.upcoming)
+
+    def _next_start(self, loader: Any, layout: Layout) -> Position:
+        audience = layout.audience()
+        epoch, told = self.clock.upcoming, epochs.told(audience)
+        # A prepared loader counts the epoch only after it has asked for this state.
+        start = resuming.epoch_start(epoch, layout, [epoch, *told[1:]] if layout.host else told)
+        mark, _ = passes.next_start(self._memory.book, loader, may_ask=True)
+        return dataclasses.replace(
+            start, base_seed=self._memory.base_seed, stream=marks.stored(mark)
+        )
 
     def load_state_dict(self, loader: Any, state: object) -> None:
         layout = self.layout(loader)
         position = resuming.fitted(
             state_format.decode(state, layout.identity), layout, loader.num_workers
         )
+        book = None if position.is_mid_epoch else passes.book_at(position)
         audience = layout.audience()
         same_listeners = self.options.seed is None and len(position.told) == len(audience)
         self.clock.resume(position.epoch, audience, position.told if same_listeners else None)
@@ -180,7 +251,8 @@ class Runtime:
         if loader.persistent_workers and position.base_seed is not None:
             # torch's persistent loader draws this once in its life, and the run has done so.
             self._memory.base_seed = mix(position.base_seed, position.epoch) >> 2
-        self._loaded, self._progress = position, None
+        self._loaded, self._starting, self._tracker.latest = position, None, None
+        self._memory.book, self._saves_states, self._identity = book, True, None
         if layout.host:
             layout.host.remember(self.state_dict(loader))
 
@@ -209,7 +281,13 @@ class Runtime:
         profile = self.stats.profile
         profile.is_persistent, profile.is_stream = loader.persistent_workers, layout.is_stream
         return Tally(
-            self.stats, layout.batch_size, must_yield, warning, self._warned, options.max_skipped
+            self.stats,
+            layout.batch_size,
+            must_yield,
+            warning,
+            self._warned,
+            options.max_skipped,
+            torch_data.promised_length(loader),
         )
 
 

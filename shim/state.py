@@ -1,7 +1,6 @@
 """The format of `state_dict()`. docs/resuming.md describes it."""
 
 import copy
-import dataclasses
 import json
 import zlib
 from collections.abc import Mapping
@@ -10,8 +9,13 @@ from typing import Any, NamedTuple
 from shim.errors import StateError
 from shim.sampling.position import Position
 
-FORMAT = 1
-_POSITION = [field.name for field in dataclasses.fields(Position)]
+FORMAT = 2
+_FIRST_KEYS = (
+    *("epoch", "batches", "world_size", "rank", "presharded", "ahead", "earlier", "told", "draws"),
+    *("last_indices", "base_seed", "workers", "stream"),
+)
+# The fields of `Position` that each format stores.
+_KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "steps", "substream", "next_epoch")}
 
 
 class Identity(NamedTuple):
@@ -26,14 +30,14 @@ class Identity(NamedTuple):
 def encode(identity: Identity, position: Position) -> dict[str, Any]:
     state = {"format": FORMAT, **identity._asdict()}
     state |= copy.deepcopy(
-        {name: getattr(position, name) for name in _POSITION if name != "stream"}
+        {name: getattr(position, name) for name in _KEYS[FORMAT] if name != "stream"}
     )
     state["stream"] = position.stream
     return state | {"checksum": _checksum(state)}
 
 
 def _checksum(state: Mapping[str, Any]) -> int:
-    ours = {name: state[name] for name in ("format", *Identity._fields, *_POSITION)}
+    ours = {name: state[name] for name in ("format", *Identity._fields, *_KEYS[state["format"]])}
     if ours["stream"] is not None:
         ours["stream"] = {**ours["stream"], "states": len(ours["stream"]["states"])}
     return zlib.crc32(json.dumps(ours, sort_keys=True).encode())
@@ -51,11 +55,11 @@ def decode(state: object, identity: Identity) -> Position:
         )
     if version > FORMAT:
         raise StateError(
-            f"The state has format {version}, but this release reads format {FORMAT}. "
+            f"The state has format {version}, but this release reads formats up to {FORMAT}. "
             "Upgrade dataloader-shim."
         )
     if missing := [
-        name for name in (*Identity._fields, *_POSITION, "checksum") if name not in state
+        name for name in (*Identity._fields, *_KEYS[version], "checksum") if name not in state
     ]:
         raise StateError(f"The state is damaged: it has {list(state)}, and lacks {missing}.")
     for name, ours in identity._asdict().items():
@@ -69,7 +73,7 @@ def decode(state: object, identity: Identity) -> Position:
             f"The state is damaged: it was saved with checksum {state['checksum']!r}, but its "
             f"contents (epoch={state['epoch']!r}, batches={state['batches']!r}) give {checksum}."
         )
-    return Position(**copy.deepcopy({name: state[name] for name in _POSITION}))
+    return Position(**copy.deepcopy({name: state[name] for name in _KEYS[version]}))
 
 
 def require_equal(name: str, saved: object, ours: object, why: str = "") -> None:

@@ -19,6 +19,7 @@ class Tally:
     drop_warning: str | None
     warned: set[str]  # The loader's, so that nothing is said twice.
     max_skipped: int
+    promised_length: int | None = None  # A stream's, if the caller has asked for it.
     _skipped: int = 0
     _pending: list[str] = dataclasses.field(default_factory=list)
     _batches: int = 0
@@ -53,6 +54,8 @@ class Tally:
             profile.note_slow(news.slow_samples)
             times = (seconds for seconds, _ in news.slow_samples)
             profile.outlier_seconds += sum(each for each in times if each > OUTLIER_SECONDS)
+        for text in news.notices:
+            self.notify(text)
         profile.worker_growth_bytes = max(profile.worker_growth_bytes, news.worker_growth_bytes)
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
@@ -71,10 +74,11 @@ class Tally:
         self.stats.restarts += 1
         self._pending.append(story)
 
-    def skip(self, skipped: list[Skipped]) -> None:
+    def skip(self, skipped: list[Skipped]) -> LoadingError | None:
+        """Return the error to raise, if these are too many."""
         for index, cause in skipped:
             if self._skipped == self.max_skipped:
-                raise LoadingError(
+                return LoadingError(
                     f"More than max_skipped={self.max_skipped} samples have raised in this epoch. "
                     f"The next, at index {index!r}, raised {cause}. Mend the data, or raise "
                     "max_skipped."
@@ -86,6 +90,7 @@ class Tally:
                 )
             self._skipped += 1
             self.stats.skipped.append(index)
+        return None
 
     def deliver(self, outcome: Outcome) -> None:
         self._batches += 1
@@ -99,8 +104,12 @@ class Tally:
         profile.transfer_seconds += outcome.transfer_seconds
         if outcome.news is not None:
             self._hear(outcome.news)
-        if self._pending:
-            self.speak()
+        if self.promised_length is not None and self._batches > self.promised_length:
+            self.notify(
+                f"Length of IterableDataset was reported to be {self.promised_length} (when "
+                "accessing len(dataloader)), but more batches than that have been fetched. With "
+                "workers, it is probably not splitting itself by get_worker_info()."
+            )
 
     def finish(self) -> None:
         if self._dropped and not self._batches and self.must_yield:
@@ -109,8 +118,7 @@ class Tally:
                 f"{self.batch_size}, and a short batch is dropped. Use a smaller batch, or "
                 "last_batch='keep' or 'pad'."
             )
-        self.speak()
 
     def speak(self) -> None:
         while self._pending:
-            warnings.warn(self._pending.pop(0), stacklevel=5)
+            warnings.warn(self._pending.pop(0), stacklevel=3)

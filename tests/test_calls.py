@@ -79,6 +79,15 @@ class ReadOnce(RewindingStream):
         return self
 
 
+class Resumable(RewindingStream):
+    def state_dict(self):
+        called("state_dict")
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
 class Rows(Sized):
     def __getitem__(self, index):
         called("getitem")
@@ -159,3 +168,40 @@ def test_the_batches_are_torchs_and_no_method_is_called_more_often(name, workers
 def test_no_option_makes_a_stream_start_again(cls, fields):
     loader = shim.adopt(DataLoader(cls(), 2), **fields)
     assert torch.cat(list(itertools.islice(loader, 20))).tolist() == list(range(7))
+
+
+def test_without_workers_a_streams_state_is_taken_only_when_asked_for():
+    CALLS[:] = [0] * len(METHODS)
+    loader = shim.adopt(DataLoader(Resumable(), 2))
+    list(loader), list(loader), next(iter(loader))
+    assert CALLS[METHODS.index("state_dict")] == 0
+    assert loader.state_dict()["stream"]["states"] == [{"at": 2}]
+    assert CALLS[METHODS.index("state_dict")] == 1
+
+
+class Headed(data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __len__(self):
+        return 21
+
+    def __iter__(self):
+        return iter([-1, *self.rows(data.get_worker_info().id)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "warning"),
+    [
+        (lambda worker: range(worker, 18, 2), None),
+        (lambda worker: range(3), "begin this IterableDataset with the same rows"),
+        (lambda worker: range(worker, worker + 20), "was reported to be 21"),
+    ],
+)
+def test_a_stream_that_is_not_split_gets_a_warning_and_a_shared_header_does_not(
+    rows, warning, recwarn
+):
+    loader = shim.adopt(DataLoader(Headed(rows), num_workers=2))
+    assert len(loader) == 21
+    list(loader)
+    assert [warning in str(each.message) for each in recwarn] == [True] * bool(warning)

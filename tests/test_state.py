@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import shim
+from shim.engine import reader
 from tests.support import (
     ROOT,
     Calls,
@@ -224,7 +225,9 @@ class Stateful(data.IterableDataset):
 
 @pytest.mark.parametrize("workers", [0, 3])
 @pytest.mark.parametrize("stop", [1, 2, 4, 5, 7])
-def test_a_stream_with_its_own_state_resumes_without_replay(workers, stop):
+def test_a_stream_with_its_own_state_resumes_without_replay(workers, stop, monkeypatch):
+    monkeypatch.setattr(reader, "_SNAPSHOT_PERIOD", 0)  # However slow this machine is just now.
+
     def build(forbidden=()):
         return make(Stateful(forbidden), 3, num_workers=workers, options={"seed": 0})
 
@@ -294,7 +297,7 @@ def without(name):
         (lambda s: make(range(6), 3, options={"seed": 0}).state_dict(), "size=3.*size=2"),
         (lambda s: make(range(6), 2, options={"seed": 1}).state_dict(), "seed=1.*seed=0"),
         (lambda s: make(range(6), 2).state_dict(), "seed=None.*seed=0"),
-        (lambda s: s | {"format": 2}, "has format 2, but this release reads format 1"),
+        (lambda s: s | {"format": 3}, "has format 3, but this release reads formats up to 2"),
         (lambda s: s | {"batches": -4}, r"damaged.*checksum \d+.*batches=-4\) give \d+"),
         (lambda s: s | {"epoch": object()}, "damaged"),
         (lambda s: s | {"stream": 3}, "damaged"),

@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Self
 
+from shim import interrupts
 from shim.engine import sharing
 from shim.engine.dispatch import Foresee
 from shim.engine.engines import Engines
 from shim.engine.outcome import Kind, Outcome, Source
 from shim.engine.tuner import Tuner
+from shim.errors import LoadingError
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed
 
 # Workers that the caller did not ask for are given up if a batch is this much overdue.
 _PATIENCE_SECONDS = 20.0
+_INTERRUPTED = "This epoch's sampler was interrupted, and cannot go on. Start a new loop."
 
 
 class _Gate:
@@ -23,7 +26,8 @@ class _Gate:
     def __init__(self, jobs: Iterator[Job], foresee: Foresee | None) -> None:
         self.is_open, self._is_exhausted = True, False
         self.out: dict[int, Job] = {}  # With the leg, by position.
-        self.error: Exception | None = None  # The sampler's. A leg that is given up might lose it.
+        # The sampler's. A leg that is given up might lose it.
+        self.error: Exception | str | None = None
         self._jobs, self._foresee = jobs, foresee
         self._recalled: deque[Job] = deque()
 
@@ -33,9 +37,13 @@ class _Gate:
     def __next__(self) -> Job:
         if not self.is_open:
             raise StopIteration
+        # If that is interrupted the sampler has ended, which must not pass for the epoch's end.
+        earlier, self.error = self.error, _INTERRUPTED
         try:
             job = self._recalled.popleft() if self._recalled else next(self._jobs, None)
+            self.error = earlier
         except Exception as error:
+            interrupts.pass_on()
             job, self.error = None, error
         if job is None:
             self._is_exhausted = True
@@ -100,8 +108,7 @@ class AutoSource:
             outcome, self._held = self._held or self._from_leg(), None
             if outcome.kind is Kind.END:
                 if self._gate.is_spent:
-                    error, self._gate.error = self._gate.error, None
-                    return outcome if error is None else Outcome(Kind.ERROR, error, job=Job(-1))
+                    return self._at_the_end(outcome)
                 self._open()
             elif self._is_abroad and (failure := _failure(outcome)):
                 self._retry = failure
@@ -111,10 +118,17 @@ class AutoSource:
             else:
                 return self._noted(outcome, asked)
 
+    def _at_the_end(self, end: Outcome) -> Outcome:
+        if isinstance(self._gate.error, str):
+            raise LoadingError(self._gate.error)
+        error, self._gate.error = self._gate.error, None
+        return end if error is None else Outcome(Kind.ERROR, error, job=Job(-1), counts=False)
+
     def _from_leg(self) -> Outcome:
         try:
             return self._leg.take()
         except Exception as error:
+            interrupts.pass_on()
             if not self._is_abroad:
                 raise
             return Outcome(Kind.ERROR, error)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from shim import interrupts
 from shim.engine import gathers
 from shim.engine.arrow_gather import ArrowGather
 from shim.engine.gathers import Gather, Unfit
@@ -33,6 +34,7 @@ class Columnar:
                 raise Unfit("torch's default device is not the CPU")
             self._gather = self._build(dataset, is_outermost=True)
         except Exception as error:
+            interrupts.pass_on()
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
@@ -54,6 +56,7 @@ class Columnar:
                 raise Unfit("the dataset changed during the epoch")
             return self._gather(gathers.as_indices(indices), allocate)
         except Exception as error:
+            interrupts.pass_on()
             self._give_up(error)
             return None
 

@@ -12,8 +12,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shim.engine import failures, process, wire, worker
+from shim import interrupts
+from shim.engine import board, failures, process, wire, worker
 from shim.engine.board import Board
+from shim.engine.marks import Place
 from shim.engine.outcome import Kind
 from shim.engine.process import WorkerProcess
 from shim.engine.producer import describe_job
@@ -43,7 +45,8 @@ class _Post:
     index: int
     process: WorkerProcess | None = None
     queue: deque[Ticket] = dataclasses.field(default_factory=deque)
-    trail: Trail = dataclasses.field(default_factory=Trail)
+    trail: Trail = dataclasses.field(default_factory=lambda: Trail(Place(), Place()))
+    has_read: bool = False  # A process that died here had got as far as the dataset.
     lost: str = ""  # What became of the last process that died here.
 
 
@@ -107,7 +110,8 @@ class Crew:
         for post in self._posts:
             if post.process is None:
                 self._hire(post, same_draws=not post.lost)
-            post.trail = Trail()
+            place = shift.start.places[post.index]
+            post.trail = Trail(place, place, share=shift.start.share)
             self._send(post, (worker.EPOCH, shift.start, None))
 
     def _with_new_draws(self) -> worker.Contract:
@@ -124,7 +128,7 @@ class Crew:
 
     def submit(self, ticket: Ticket) -> None:
         post = self._posts[ticket.worker]
-        if post.trail.ended:
+        if not post.trail.place.active:
             ticket.reply, ticket.done = ([wire.dumps(None)], Kind.END), True
             return
         if post.process is None:
@@ -134,6 +138,7 @@ class Crew:
         try:
             message = wire.dumps((worker.JOB, tuple(ticket.job), ticket.extent))
         except Exception as error:
+            interrupts.pass_on()
             ticket.error = LoadingError(
                 f"The sampler's indices cannot be pickled, so no worker can get them: {error}"
             )
@@ -203,6 +208,7 @@ class Crew:
             kind, facts = message[2], message[5]
         else:
             ticket.error, ticket.is_fatal = failures.revive(message[1]), message[0] == worker.BROKEN
+            ticket.counts = message[2]
         if self.contract.recipe.is_stream and not ticket.abandoned:
             post.trail.extend(ticket.job, Kind(kind), facts)
         self.stores.finish(ticket)
@@ -211,7 +217,7 @@ class Crew:
         undone = [ticket for ticket in post.queue if not ticket.abandoned]
         story, shift = self._bury(post), self._shift
         self._deaths += 1
-        if post.trail.ended:
+        if not post.trail.place.active:
             shift.on_restart(f"{story}. Its stream had already ended.")
         elif self._deaths > shift.max_restarts:
             post.lost = (
@@ -243,8 +249,10 @@ class Crew:
     def _restart(self, post: _Post) -> None:
         """See Note [Replaying a stream]."""
         is_stream = self.contract.recipe.is_stream
+        has_read = is_stream and (post.has_read or self._board.cell(post.index)[0] != board.UNBORN)
+        post.has_read = has_read
         self._hire(post, same_draws=is_stream)
-        self._send(post, (worker.EPOCH, self._shift.start, post.trail if is_stream else None))
+        self._send(post, (worker.EPOCH, self._shift.start, post.trail if has_read else None))
 
     def _activity(self, post: _Post) -> str:
         if not post.queue:
@@ -287,4 +295,5 @@ def _snapshot(jobs: list[Job]) -> bytes | None:
     try:
         return b"".join([wire.dumps(tuple(job)) for job in jobs])
     except Exception:
+        interrupts.pass_on()
         return None

@@ -9,7 +9,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shim import interrupts
 from shim.engine.crew import Crew, Shift
+from shim.engine.marks import Place
 from shim.engine.outcome import Kind, Outcome
 from shim.engine.roster import Roster
 from shim.engine.streams import PROBE, StreamBook
@@ -64,7 +66,7 @@ class WorkerSource:
         self._reader: int | None = None  # The thread that last hired.
         count = contract.count
         self._tickets: deque[Ticket] = deque()
-        self._active = list(self._book.active) if self._book else [True] * count
+        self._active = self._book.active if self._book else [True] * count
         self._turn = self._book.turn if self._book else 0
         self._closed = self._stalled = self._has_warned = self._is_waiting = False
         self._broken: str | None = None
@@ -86,7 +88,8 @@ class WorkerSource:
         try:
             job = jobs.job_for(worker) if isinstance(jobs, StreamBook) else next(jobs, None)
         except Exception as error:
-            self._tickets.append(Ticket(Job(-1), worker, error=error, done=True))
+            interrupts.pass_on()
+            self._tickets.append(Ticket(Job(-1), worker, error=error, counts=False, done=True))
             return
         if job is None:
             self._all_are_drawn = True
@@ -259,7 +262,7 @@ class WorkerSource:
         self._foresee = None
         if self._roster.keeps(crew) and (seen := foresee(self._pace.prefetch_factor * count)):
             seed, jobs = seen
-            start = EpochStart(seed, seed.epoch, [None] * count)
+            start = EpochStart(seed, seed.epoch, [Place()] * count)
             tickets = [Ticket(job, turn % count) for turn, job in enumerate(jobs)]
             crew.start_ahead(self._shift._replace(start=start), tickets)
 

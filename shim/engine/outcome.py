@@ -4,6 +4,7 @@ import dataclasses
 import enum
 from typing import Any, Protocol
 
+from shim.engine.marks import Mark, Place, Snapshot
 from shim.engine.skipping import Skipped
 from shim.sampling.plan import Job
 
@@ -26,7 +27,7 @@ class StreamFacts:
     dropped: int = 0
     dropped_by_all: int = 0
     checksum: int = 0  # See Note [Replaying a stream].
-    state: bytes | None = None  # The dataset's own state_dict after these rows, pickled.
+    snapshot: Snapshot | None = None  # From just after these rows.
 
 
 @dataclasses.dataclass(slots=True)
@@ -36,6 +37,7 @@ class News:
     why_general: str | None = None  # The path from here on. Empty for the columnar one.
     slow_samples: list[tuple[float, Any]] | None = None
     worker_growth_bytes: int = 0
+    notices: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,7 +57,10 @@ class Outcome:
     # The training process fills in the rest.
     job: Job | None = None
     worker: int = 0
-    mark: dict[str, Any] | None = None  # Resumes a stream just after this outcome.
+    mark: Mark | None = None  # Resumes a stream just after this outcome.
+    # False for an error that is not its rows' doing. A resume must come to those rows again.
+    counts: bool = True
+    was_step: bool = False  # It is EMPTY because the caller had it before a resume.
 
     def told(self) -> News:
         """Return the news, to be added to."""
@@ -66,6 +71,16 @@ class Outcome:
     def fingerprint(self) -> str | None:
         """Of all that this worker's stream has given so far. Only workers keep a checksum."""
         return hex(self.facts.checksum) if self.facts and self.facts.checksum else None
+
+
+def place_after(place: Place, kind: Kind, facts: StreamFacts | None) -> Place:
+    """Where a stream's reader is after one more job. One that raised has no `facts`."""
+    if not place.active:
+        return place
+    if facts is None:
+        return place._replace(taken=place.taken + 1)
+    is_active = not (facts.exhausted or kind is Kind.END)
+    return Place(place.taken + 1, facts.checksum, is_active, facts.snapshot or place.snapshot)
 
 
 class Source(Protocol):

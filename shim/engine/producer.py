@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import Subset, default_collate
 
+from shim import interrupts
 from shim.batches.padding import filler, mask_for, with_mask
 from shim.batches.walk import check_depth
 from shim.engine import board, skipping
@@ -47,6 +48,7 @@ class Recipe:
     # Workers stack as torch does without any, if batches must not depend on where they are made.
     like_inline: bool = False
     why_general: str | None = None  # Why the columnar path is not to be tried.
+    readers_last: bool = False  # The same copies of the dataset serve the next epoch.
 
 
 def _loads_in_bulk(dataset: Any) -> bool:
@@ -78,6 +80,7 @@ class Producer:
             columnar = Columnar(recipe.dataset, recipe.collate_fn, recipe.batch_size)
             self._columnar = None if columnar.why_not else columnar
             self._unreported = columnar.why_not or ""
+        self.notices: list[str] = []  # Warnings that go with the next outcome.
         self._meter = SampleMeter()
         self._marks: list[float] | None = None
         self._loaded_at = 0.0
@@ -106,6 +109,7 @@ class Producer:
         try:
             outcome = self._make(job)
         except Exception as error:
+            interrupts.pass_on()
             indices = job.indices if self._step[0] >= 0 else None
             annotate(
                 error, f"Raised while {board.activity(self._step[0], indices, self.describe(job))}."
@@ -120,7 +124,18 @@ class Producer:
                 outcome.told().slow_samples = slow
         if self._unreported is not None and outcome.kind is Kind.BATCH:
             outcome.told().why_general, self._unreported = self._unreported, None
+        if self.notices:
+            outcome.told().notices, self.notices = tuple(self.notices), []
         return outcome
+
+    @property
+    def error_counts(self) -> bool:
+        """After `make` has raised. A stream's rows until then go into its next batch."""
+        return not (self._recipe.is_stream and self._step[0] == board.READING)
+
+    def release(self) -> None:
+        """Let go of the memory that the last batch came from."""
+        self._stacker.allocate = no_memory
 
     def describe(self, job: Job) -> str:
         return describe_job(self._recipe, job)
@@ -182,6 +197,7 @@ class Producer:
                 outcome = self._from_indices(attempt)
                 break
             except Exception:
+                interrupts.pass_on()
                 found = skipping.culprits(good, self._load_one, self._collate_fn)
                 if not found and retried:
                     self._step[0] = board.COLLATING

@@ -1,12 +1,12 @@
-"""Stages for streams: joining partial batches into one tail, and replaying to resume."""
+"""Stages: joining a stream's partial batches into one tail, and replaying an epoch to resume."""
 
 from typing import Any
 
+from shim import interrupts
 from shim.engine.outcome import Kind, Outcome, Source, Stage
 from shim.engine.reader import StreamReader
 from shim.engine.streams import StreamBook
 from shim.sampling.plan import Job, Listener
-from shim.sampling.position import Position
 
 
 class RegroupedSource(Stage):
@@ -40,6 +40,7 @@ class RegroupedSource(Stage):
         try:
             outcome = self._producer.join(rows, Job(self._joined, share))
         except Exception as error:
+            interrupts.pass_on()
             return Outcome(Kind.ERROR, error)
         self._book.count(outcome)
         return outcome
@@ -50,26 +51,42 @@ class RegroupedSource(Stage):
 
 
 class ReplayedSource(Stage):
-    """Resumes a stream that has no state of its own, by reading past what was delivered."""
+    """Resumes by making the batches that were delivered again, and passing them on as empty."""
 
-    def __init__(self, source: Source, position: Position, listener: Listener) -> None:
+    def __init__(
+        self, source: Source, count: int, in_steps: bool, expected: str | None, listener: Listener
+    ) -> None:
+        """With `in_steps`, a batch whose samples are all skipped is not part of the `count`."""
         super().__init__(source)
-        self._to_skip, self._expected = position.batches, position.last_indices
+        self._left, self._in_steps, self._expected = count, in_steps, expected
         self._listener = listener
+        self._error: Outcome | None = None
 
     def take(self) -> Outcome:
-        while self._to_skip:
-            outcome = self._source.take()
-            self._to_skip = 0 if outcome.kind is Kind.END else self._to_skip - 1
-            if not self._to_skip and self._expected not in (None, outcome.fingerprint):
-                self._listener.notify(
-                    "The stream has not repeated the rows that the state was saved after, so this "
-                    "epoch may repeat some and miss others. Pass a seed, or give the dataset "
-                    "state_dict and load_state_dict."
-                )
-            if outcome.kind is Kind.END:
-                return outcome
-        return self._source.take()
+        outcome = self._source.take()
+        if self._left <= 0:
+            return outcome
+        if outcome.kind is Kind.END:
+            self._left = 0
+            if self._error is not None:  # It was new, and has ended the stream.
+                return self._error
+            if not self._in_steps:  # Another rank may just have had more.
+                self._warn()
+            return outcome
+        if outcome.kind is Kind.ERROR and not outcome.counts:
+            self._error = outcome
+        is_step = outcome.kind is not Kind.EMPTY
+        self._left -= is_step or not self._in_steps
+        if not self._left and self._expected not in (None, outcome.fingerprint):
+            self._warn()
+        return Outcome(Kind.EMPTY, job=outcome.job, was_step=is_step)
+
+    def _warn(self) -> None:
+        self._listener.notify(
+            "The stream has not repeated the rows that the state was saved after, so this epoch "
+            "may repeat some and miss others. Pass a seed, or give the dataset state_dict and "
+            "load_state_dict."
+        )
 
     def take_if_ready(self) -> Outcome | None:
-        return None if self._to_skip else self._source.take_if_ready()
+        return None if self._left > 0 else self._source.take_if_ready()

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from shim import interrupts
 from shim.errors import annotate
 
 
@@ -29,6 +30,7 @@ def culprits(
             blame = uncollatable
             collate(samples)
         except Exception as error:
+            interrupts.pass_on()
             blame[place] = Skipped(index, _cause(error))
     # If no sample can be collated alone, that says more about collate_fn than about the samples.
     return unloadable or (uncollatable if len(uncollatable) < len(indices) else {})
@@ -43,6 +45,7 @@ def lenient(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Iterato
         except StopIteration:
             break
         except Exception as error:
+            interrupts.pass_on()
             failure, run = error, run + 1
             skipped.append(Skipped(number, _cause(error)))
             if run > most:

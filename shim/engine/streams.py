@@ -1,9 +1,9 @@
 """The training process's books on one epoch of an iterable dataset."""
 
-from typing import Any
+from collections.abc import Callable, Collection
 
-from shim.engine import wire
-from shim.engine.outcome import Kind, Outcome
+from shim.engine.marks import Mark, Place, Snapshot
+from shim.engine.outcome import Outcome, place_after
 from shim.sampling import partition
 from shim.sampling.partition import Share
 from shim.sampling.plan import Job, Listener
@@ -11,29 +11,27 @@ from shim.sampling.plan import Job, Listener
 PROBE = -1  # The position of a job that only looks at the first rows.
 
 
-class _Pickled(bytes):
-    """A dataset's state. Most are never asked for, so they are unpickled only on demand."""
-
-
 class StreamBook:
-    """Writes the jobs for each reader of a stream, and notes what comes back.
+    """Writes the jobs for each reader of a stream, and notes what comes back."""
 
-    A reader is a worker, or the training process itself.
-    """
-
-    def __init__(self, readers: int, mark: dict[str, Any] | None, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, start: Mark, to_load: Collection[int], listener: Listener) -> None:
+        """The readers in `to_load` are not at `start`, and have to be brought there."""
+        self._start, self._to_load, self._listener = start, to_load, listener
         self.share: Share | None = None  # Set if every rank reads this stream, and keeps a part.
-        self.turn: int = mark["turn"] if mark else 0
-        self._taken: list[int] = list(mark["taken"]) if mark else [0] * readers
-        self.active: list[bool] = list(mark["active"]) if mark else [True] * readers
-        self.states: list[bytes | None] = [None] * readers
-        if mark:
-            # A reader that has finished would keep its state for the next epoch.
-            saved = zip(self.active, mark["states"], strict=True)
-            self.states = [wire.dumps(s) if live and s is not None else None for live, s in saved]
-        self._sent = list(self._taken)
+        self.turn = start.turn
+        self.places = list(start.places)
+        # Without workers: gives a snapshot from after so many jobs, if the dataset is just there.
+        self.take_snapshot: Callable[[int], Snapshot | None] | None = None
+        self._sent = [place.taken for place in start.places]
         self._digests: dict[int, str | None] = {}
+
+    @property
+    def active(self) -> list[bool]:
+        return [place.active for place in self.places]
+
+    def places_to_go_to(self) -> list[Place]:
+        starts = enumerate(self._start.places)
+        return [p if reader in self._to_load and p.active else Place() for reader, p in starts]
 
     def job_for(self, reader: int) -> Job:
         self._sent[reader] += 1
@@ -41,26 +39,36 @@ class StreamBook:
 
     def note(self, outcome: Outcome) -> None:
         """Take in an outcome, in the order of delivery, and give it its `mark`."""
-        reader, facts = outcome.worker, outcome.facts
-        self._taken[reader] += 1
-        self.turn = (reader + 1) % len(self._taken)
-        self.states[reader] = None if facts is None else facts.state
-        if facts is not None:
-            self.active[reader] = not (facts.exhausted or outcome.kind is Kind.END)
+        reader, facts, places = outcome.worker, outcome.facts, self.places
+        places[reader] = place_after(places[reader], outcome.kind, facts)
+        self.turn = (reader + 1) % len(places)
+        outcome.mark = Mark(tuple(places), self.turn, self.share is not None)
+        if facts is not None and not places[reader].active:
             self.count(outcome)
-            if facts.digest is not None:
-                self._compare(reader, facts.digest)
-        readers = zip(self.active, self._taken, self.states, strict=True)
-        if any(self.states) and all(
-            state or not (live and taken) for live, taken, state in readers
-        ):
-            outcome.mark = {
-                "turn": self.turn,
-                "taken": list(self._taken),
-                "active": list(self.active),
-                "dealt": self.share is not None,
-                "states": [each and _Pickled(each) for each in self.states],
-            }
+        if facts is not None and facts.digest is not None:
+            self._compare(reader, facts.digest)
+        for text in outcome.news.notices if outcome.news else ():
+            self._listener.notify(text)
+
+    def refreshed(self, mark: Mark) -> Mark:
+        """Return `mark` with a snapshot from that very point, if one can be taken now."""
+        place = mark.places[0]
+        if self.take_snapshot is None or (place.snapshot and place.snapshot.taken == place.taken):
+            return mark
+        if snapshot := self.take_snapshot(place.taken):
+            self.places[0] = self.places[0]._replace(snapshot=snapshot)
+        newest = self.places[0].snapshot
+        is_behind = newest is not None and newest.taken <= place.taken
+        return mark._replace(places=(place._replace(snapshot=newest),)) if is_behind else mark
+
+    def next_start(self, may_ask: bool) -> tuple[Mark, set[int]]:
+        """The arguments for the next epoch's book, if it has these same readers."""
+        mark = Mark(tuple(self.places))
+        if may_ask and not self.places[0].active:
+            mark = self.refreshed(mark)
+        places = tuple(Place(snapshot=place.end_of_last_pass) for place in mark.places)
+        starts = self._start.places
+        return Mark(places), {each for each in self._to_load if self.places[each] is starts[each]}
 
     def count(self, outcome: Outcome) -> None:
         if (facts := outcome.facts) is not None:
@@ -70,16 +78,10 @@ class StreamBook:
 
     def _compare(self, reader: int, digest: str) -> None:
         self._digests[reader] = digest
-        count = len(self._taken)
+        count = len(self.places)
         if len(self._digests) == count > 1 and len(set(self._digests.values())) == 1:
             self._listener.notify(
                 f"All {count} workers begin this IterableDataset with the same rows, so each row "
                 f"is likely to come {count} times. Split the stream in __iter__ by "
                 "torch.utils.data.get_worker_info(), or use one worker."
             )
-
-
-def stored(mark: dict[str, Any]) -> dict[str, Any]:
-    """Return a mark as a loader state holds it: with the dataset's states, not their pickles."""
-    states = [wire.loads(each) if isinstance(each, _Pickled) else each for each in mark["states"]]
-    return {**mark, "states": states}

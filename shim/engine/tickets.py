@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from shim import interrupts
 from shim.engine import parcel
 from shim.engine.outcome import Kind, Outcome
 from shim.engine.pool import Block, Pool
@@ -23,6 +24,7 @@ class Ticket:
     reply: Any = None  # The value's parts, then the other fields of its Outcome, in order.
     error: BaseException | None = None
     is_fatal: bool = False  # The error ends the epoch.
+    counts: bool = True  # See Outcome.
     done: bool = False
     abandoned: bool = False
 
@@ -85,6 +87,7 @@ class Stores:
         """Turn a finished ticket into its outcome."""
         outcome = self._unpack(ticket)
         outcome.job, outcome.worker = ticket.job, ticket.worker
+        outcome.counts = ticket.counts and not ticket.is_fatal
         return outcome
 
     def _unpack(self, ticket: Ticket) -> Outcome:
@@ -99,6 +102,7 @@ class Stores:
         try:
             value = parcel.unpack(parts, memory, lend, self._lend_small)
         except Exception as error:
+            interrupts.pass_on()
             annotate(error, "Raised while unpickling a batch from a DataLoader worker.")
             return Outcome(Kind.ERROR, error)
         outcome = Outcome(Kind(kind), value, *rest)

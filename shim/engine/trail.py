@@ -1,8 +1,8 @@
-"""What it takes to bring a new worker to where a dead one was in its stream.
+"""Bringing a new reader to a place in its stream: a saved one, or where a dead worker was.
 
 Note [Replaying a stream]
 Each reply carries a checksum of all the batches so far, and a successor must arrive at it too.
-A dataset with a state of its own first tries to do so by redoing only its last batch. Otherwise the
+A dataset with a state of its own first tries to do so from a recent snapshot. Otherwise the
 stream is read again from the start. One that comes from a queue or from the clock will not match,
 and then the epoch ends in an error.
 """
@@ -11,14 +11,19 @@ import contextlib
 import dataclasses
 import zlib
 from collections.abc import Callable
+from typing import NamedTuple
 
+from shim import interrupts
 from shim.engine import wire
-from shim.engine.outcome import Kind, StreamFacts
+from shim.engine.marks import Place, Snapshot
+from shim.engine.outcome import Kind, StreamFacts, place_after
 from shim.engine.parcel import Parcel
-from shim.engine.producer import Producer, Recipe
-from shim.engine.reader import has_own_state
+from shim.engine.producer import Recipe
+from shim.engine.reader import StreamReader, has_state_methods
 from shim.engine.streams import PROBE
+from shim.errors import LoadingError
 from shim.sampling import generators
+from shim.sampling.partition import Share
 from shim.sampling.plan import Job
 
 # Larger buffers are sampled, so that the checksum costs microseconds.
@@ -38,66 +43,100 @@ def checksum(before: int, parcel: Parcel) -> int:
 class Trail:
     """The jobs that one worker has answered in this epoch."""
 
+    origin: Place
+    place: Place
+    older: Snapshot | None = None  # The one before `place.snapshot`.
+    share: Share | None = None
     probed: bool = False
-    first: Job | None = None
-    count: int = 0
-    checksum: int = 0
-    state: bytes | None = None
-    before_last: tuple[bytes | None, int] = (None, 0)  # The state and checksum one job ago.
-    ended: bool = False
 
     def extend(self, job: Job, kind: Kind, facts: StreamFacts | None) -> None:
         if job.position == PROBE:
             self.probed = True
             return
-        self.first, self.count = self.first or job, self.count + 1
-        self.before_last = self.state, self.checksum
-        self.state = None if facts is None else facts.state
-        if facts is not None:
-            self.checksum, self.ended = facts.checksum, facts.exhausted or kind is Kind.END
+        if facts is not None and facts.snapshot is not None:
+            self.older = self.place.snapshot
+        self.place, self.share = place_after(self.place, kind, facts), job.indices
 
-    def jobs(self) -> list[Job]:
-        first = self.first or Job(0)
-        answered = [first._replace(position=first.position + step) for step in range(self.count)]
-        return [Job(PROBE)] * self.probed + answered
+
+class Replayed(NamedTuple):
+    checksum: int
+    has_ended: bool
+    error: Exception | None
+
+
+def replay(
+    reader: StreamReader, start: Snapshot | None, taken: int, share: Share | None, sums: bool
+) -> Replayed:
+    """Make the batches from `start`, where `reader` was opened, until `taken` jobs are done."""
+    total, has_ended, error = start.checksum if start else 0, False, None
+    for position in range(start.taken if start else 0, taken):
+        try:
+            made = reader.make(Job(position, share))
+            has_ended = made.kind is Kind.END
+            total = checksum(total, Parcel(made.value)) if sums else 0
+        except Exception as caught:
+            interrupts.pass_on()
+            error = caught  # The caller has probably had it already.
+    return Replayed(total, has_ended, error)
+
+
+def resume(reader: StreamReader, place: Place, share: Share | None) -> None:
+    """Bring a reader that was opened at `place.snapshot` to `place`, which was saved."""
+    replayed = replay(reader, place.snapshot, place.taken, share, sums=bool(place.checksum))
+    if replayed.has_ended and replayed.error is not None:
+        raise replayed.error
+    if replayed.has_ended or (place.checksum and replayed.checksum != place.checksum):
+        reader.notices.append(
+            "From its own state, the stream has not repeated the rows that the loader's state was "
+            "saved after, so this epoch may repeat some and miss others. Make its state_dict cover "
+            "its buffers and generators."
+        )
 
 
 def caught_up(
-    trail: Trail,
-    recipe: Recipe,
-    open_stream: Callable[[bytes | None], Producer],
-    state: bytes | None,
-) -> Producer | None:
-    """Return a reader at the end of `trail`, which began at `state`. None if there can be none."""
-    if state is None and has_own_state(recipe):
+    trail: Trail, recipe: Recipe, open_at: Callable[[Snapshot | None], StreamReader], seeded: bool
+) -> StreamReader:
+    """Return a reader at the end of `trail`, or raise if there can be none."""
+    origin, goal = trail.origin.snapshot, trail.place
+    # A snapshot with no batch after it could not be checked.
+    recent = [each for each in (goal.snapshot, trail.older) if each and each.taken < goal.taken]
+    is_unanswered = goal.taken == trail.origin.taken
+    if origin is None and has_state_methods(recipe) and (recent or is_unanswered):
         with contextlib.suppress(Exception):
-            state = wire.dumps(recipe.dataset.state_dict())  # To undo an attempt that fails.
+            origin = Snapshot(wire.dumps(recipe.dataset.state_dict()))  # To undo an attempt.
 
-    def attempt(start: bytes | None, jobs: list[Job], total: int) -> tuple[Producer, int, bool]:
-        reader, is_empty = open_stream(start), False
-        for job in jobs:
-            with contextlib.suppress(Exception):  # The caller has had this error already.
-                made = reader.make(job)
-                is_empty = made.kind is Kind.END
-                total = total if job.position == PROBE else checksum(total, Parcel(made.value))
-        return reader, total, is_empty
+    def attempt(start: Snapshot | None, taken: int) -> tuple[StreamReader, Replayed]:
+        reader = open_at(start)
+        if trail.probed and start is origin:
+            with contextlib.suppress(Exception):
+                reader.make(Job(PROBE))
+        return reader, replay(reader, start, taken, trail.share, sums=True)
 
-    def rehearsal(start: bytes | None, jobs: list[Job], total: int) -> tuple[Producer, int, bool]:
+    def rehearsal() -> tuple[int, bool]:
         with generators.preserved(generators.GLOBALS):
-            return attempt(start, jobs, total)
+            return attempt(origin, goal.taken + 1)[1][:2]
 
-    if trail.before_last[0] is not None:
+    if recent:
         put_back = list(map(generators.snapshot, generators.GLOBALS.values()))
-        reader, total, _ = attempt(trail.before_last[0], trail.jobs()[-1:], trail.before_last[1])
-        if total == trail.checksum:
+        reader, replayed = attempt(recent[0], goal.taken)
+        if replayed.checksum == goal.checksum:
             return reader
         for each in put_back:
             each()
-    if not trail.count:
-        # The dead worker may have taken rows, but left no checksum. See whether the start repeats.
-        # If it is empty, the dead worker may have drained it.
-        first, second = (rehearsal(state, [Job(0)], 0)[1:] for _ in range(2))
-        if first != second or first[1]:
-            return None
-    reader, total, _ = attempt(state, trail.jobs(), 0)
-    return reader if total == trail.checksum else None
+    # The dead worker may have taken rows, but left no checksum. See whether the start repeats.
+    first, second = (rehearsal(), rehearsal()) if is_unanswered else ((0, False),) * 2
+    is_empty = first[1]  # It may be that the dead worker drained it.
+    if first == second and (seeded or not is_empty):
+        reader, replayed = attempt(origin, goal.taken)
+        if is_empty:
+            reader.notices.append(
+                "A restarted worker has found its stream empty. If the rows come from a source "
+                "that reading uses up, such as a queue, the dead worker may have taken some."
+            )
+        if replayed.checksum == goal.checksum:
+            return reader
+    raise LoadingError(
+        "A DataLoader worker died, and its stream gives other rows when it is read again, so some "
+        "would be lost or repeated. Pass a seed if the stream is random, or give the dataset "
+        "state_dict and load_state_dict."
+    )

@@ -26,15 +26,17 @@ from shim.engine import board, failures, lifeline, sharing, signals, trail, wire
 from shim.engine.arena import Arena
 from shim.engine.channel import Channel
 from shim.engine.columnar import Columnar
+from shim.engine.marks import Place, Snapshot
 from shim.engine.meters import MemoryMeter
 from shim.engine.parcel import SMALL_BATCH, Parcel, Part, Slab
 from shim.engine.producer import Producer, Recipe
-from shim.engine.reader import producer_for
+from shim.engine.reader import StreamReader
 from shim.engine.stacking import Stacker
 from shim.engine.streams import PROBE
 from shim.errors import LoadingError
 from shim.patches import torch_data
 from shim.sampling import epochs, generators
+from shim.sampling.partition import Share
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed, mix
 
@@ -60,7 +62,8 @@ class Contract:
 class EpochStart(NamedTuple):
     seed: EpochSeed | None
     announce: int | None  # The epoch to pass to the dataset's set_epoch, if any.
-    states: list[bytes | None]  # For each worker, the state that its stream resumes from.
+    places: list[Place]  # For each worker, where its stream is to start.
+    share: Share | None = None  # That of the jobs which led there.
 
 
 class Links(NamedTuple):
@@ -118,7 +121,7 @@ class _Worker:
 
     def _begin(self, start: EpochStart, replay: trail.Trail | None) -> Producer:
         contract, recipe, seed = self._contract, self._contract.recipe, start.seed
-        self._step[0], self._checksum = board.STARTING, 0
+        self._step[0] = board.STARTING
         if seed is not None or not self._is_set_up:
             base_seed = contract.base_seed if seed is None else seed.own("workers") >> 2
             torch_data.enter_worker(self._index, contract.count, base_seed, recipe.dataset)
@@ -133,20 +136,21 @@ class _Worker:
             for dataset in epochs.dataset_listeners(recipe.dataset):
                 dataset.set_epoch(start.announce)
 
-        def open_epoch(state: bytes | None) -> Producer:
-            return producer_for(recipe, seed, self._index, state, self._step)
+        if not recipe.is_stream:
+            return Producer(recipe, seed, self._index, self._step)
 
-        if replay is None:
-            return open_epoch(start.states[self._index])
-        producer = trail.caught_up(replay, recipe, open_epoch, start.states[self._index])
-        if producer is None:
-            raise LoadingError(
-                f"DataLoader worker {self._index} died, and its stream gives other rows when it is "
-                "read again, so some would be lost or repeated. Pass a seed if the stream is "
-                "random, or give the dataset state_dict and load_state_dict."
-            )
-        self._checksum = replay.checksum
-        return producer
+        def open_at(snapshot: Snapshot | None) -> StreamReader:
+            reader = StreamReader(recipe, seed, self._index, self._step)
+            reader.open(snapshot)
+            return reader
+
+        place = start.places[self._index] if replay is None else replay.place
+        self._checksum = place.checksum
+        if replay is not None:
+            return trail.caught_up(replay, recipe, open_at, seed is not None)
+        reader = open_at(place.snapshot)
+        trail.resume(reader, place, start.share)
+        return reader
 
     def _reseed_held_generators(self, seed: EpochSeed | None) -> None:
         """Otherwise every worker, in every epoch, would make the same draws."""
@@ -165,7 +169,7 @@ class _Worker:
 
     def _reply(self, job: tuple[Any, ...], extent: Extent | None) -> tuple[Any, ...]:
         if isinstance(self._producer, failures.Failure):
-            return BROKEN, self._producer
+            return BROKEN, self._producer, False
         work = (self._work, self._producer, Job(*job), extent)
         reply = self._attempt(*work)
         if not signals.received.isdisjoint((signal.SIGINT, signal.SIGTERM)):
@@ -173,7 +177,9 @@ class _Worker:
             # It may have ended a program that the dataset was running, through no fault of a row.
             if isinstance(reply, failures.Failure) and not self._contract.recipe.is_stream:
                 reply = self._attempt(*work)
-        return (FAILED, reply) if isinstance(reply, failures.Failure) else (DONE, *reply)
+        if isinstance(reply, failures.Failure):
+            return FAILED, reply, self._producer.error_counts
+        return DONE, *reply
 
     def _after_a_signal(self) -> None:
         """The script may be ending. Start no more of the dataset's programs, to outlive it."""
@@ -196,6 +202,8 @@ class _Worker:
             ) from error
         if made.facts is not None and job.position != PROBE:
             made.facts.checksum = self._checksum = trail.checksum(self._checksum, parcel)
+            if isinstance(producer, StreamReader) and producer.takes_snapshots:
+                made.facts.snapshot = producer.snapshot_if_due(job.position + 1, self._checksum)
         parts = slab.place(parcel)
         placed_at = time.perf_counter()
         parts = parts or self._place_elsewhere(parcel)

@@ -129,8 +129,8 @@ class EpochClock:
     def rewind(self, epoch: int) -> None:
         self._next = epoch
 
-    def begin(self, audience: list[Any], seeded: bool, insistent: Any = None) -> Begun:
-        """Start an epoch. An `insistent` listener's epoch counts even if nobody has changed it."""
+    def look_ahead(self, audience: list[Any], seeded: bool, insistent: Any = None) -> Begun:
+        """The epoch that a loop would be. An `insistent` listener's counts even if unchanged."""
         # Most scripts and frameworks call set_epoch on the sampler, not on the loader.
         theirs = [
             value
@@ -138,12 +138,17 @@ class EpochClock:
             if value is not None and (each is insistent or self._set_by_caller(each))
         ]
         epoch = theirs[0] if theirs else self.upcoming
+        return Begun(epoch, epoch if seeded else self._unannounced, self._chosen or bool(theirs))
+
+    def begin(self, begun: Begun, audience: list[Any], seeded: bool) -> None:
+        """Until `count`, the epoch stays the next one: it may fail to start."""
+        self._next, self._chosen = begun.epoch, begun.is_callers
         # Without a seed, torch's behaviour stands: only the caller moves the sampler.
-        self._tell(audience, [epoch if seeded else None] * len(audience))
-        begun = Begun(epoch, epoch if seeded else self._unannounced, self._chosen or bool(theirs))
-        self._next, self._chosen, self._unannounced = epoch + 1, False, None
-        self._ledger.next_epoch.update(dict.fromkeys(self._keys, epoch + 1))
-        return begun
+        self._tell(audience, [begun.epoch if seeded else None] * len(audience))
+
+    def count(self, following: int) -> None:
+        self._next, self._chosen, self._unannounced = following, False, None
+        self._ledger.next_epoch.update(dict.fromkeys(self._keys, following))
 
     def _set_by_caller(self, listener: Any) -> bool:
         value, left = listener.epoch, self._left.get(id(listener), 0)

@@ -98,13 +98,19 @@ def encoded(plain: Mapping[str, Any]) -> dict[str, str]:
     return {path: base64.b64encode(data).decode() for path, data in packed.items()}
 
 
+def decoded(texts: Mapping[str, str]) -> dict[str, Any]:
+    packed = {path: base64.b64decode(text) for path, text in texts.items()}
+    return {path: json.loads(zlib.decompress(data)) for path, data in packed.items()}
+
+
 def restore(generators: Mapping[str, Any], texts: Mapping[str, str]) -> None:
     """Give each generator the state that `encoded` has for its path, if there is one."""
-    for path in generators.keys() & texts.keys():
-        generator, state = (
-            generators[path],
-            json.loads(zlib.decompress(base64.b64decode(texts[path]))),
-        )
+    set_states(generators, decoded(texts))
+
+
+def set_states(generators: Mapping[str, Any], plain: Mapping[str, Any]) -> None:
+    for path in generators.keys() & plain.keys():
+        generator, state = generators[path], plain[path]
         if isinstance(generator, torch.Generator):
             generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
         elif isinstance(generator, np.random.Generator):

@@ -10,6 +10,7 @@ import numpy.typing as npt
 import torch
 from torch.utils import data
 
+from shim import interrupts
 from shim.patches import accelerate
 from shim.sampling import samplers
 from shim.sampling.seeds import call_with_torch_seed
@@ -92,6 +93,7 @@ def _agrees(order: Order, cls: Any, version: object) -> bool:
         theirs = call_with_torch_seed(1, lambda: list(cls(*arguments)))
         return theirs == call_with_torch_seed(1, ours)
     except Exception:
+        interrupts.pass_on()
         return False
 
 

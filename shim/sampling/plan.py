@@ -178,7 +178,11 @@ def lazily(start: Callable[[], Iterator[Job]]) -> Iterator[Job]:
 
 
 def resumed(
-    plan: Iterator[Job], first: int, done: set[int], last_digest: str | None, listener: Listener
+    plan: Iterator[Job],
+    first: int,
+    done: frozenset[int],
+    last_digest: str | None,
+    listener: Listener,
 ) -> Iterator[Job]:
     """Leave out the jobs before `first`, and those in `done`."""
     for job in plan:

@@ -1,12 +1,11 @@
-"""Where a loader is in its run, counted in what the caller has been given."""
+"""A point in a loader's run, and the draws that its epoch's order came from."""
 
 import dataclasses
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from shim.sampling import generators
-from shim.sampling.plan import Job, digest
+from shim.sampling.plan import Job
 
 T = TypeVar("T")
 States = dict[str, str]  # Encoded generator states, by path.
@@ -29,10 +28,23 @@ class Position:
     base_seed: int | None = None
     workers: int | None = None
     stream: dict[str, Any] | None = None
+    steps: int | None = None
+    substream: int = 0
+    next_epoch: int | None = None
 
     @property
     def is_mid_epoch(self) -> bool:
         return bool(self.batches or self.ahead or self.earlier)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the epoch's order is settled, even if no batch has been given."""
+        return self.is_mid_epoch or "first" in self.draws
+
+    @property
+    def steps_taken(self) -> int:
+        """`batches`, less those whose samples were all skipped."""
+        return self.batches if self.steps is None else self.steps
 
 
 class OrderDraws:
@@ -44,73 +56,33 @@ class OrderDraws:
     def __init__(self, held: Mapping[str, Any], seeded: bool, replay: dict[str, States]) -> None:
         self._all = {**({} if seeded else generators.GLOBALS), **held}
         self._is_replay = "start" in replay
-        self.draws = dict(replay)
+        self._draws = dict(replay)
+        self._drawing_from: dict[str, Any] | None = None
         if self._is_replay:
             generators.restore(held, replay.get("before", {}))
-        else:
-            self.draws["before"] = generators.encoded(generators.states(held))
+
+    def saved(self) -> dict[str, States]:
+        """A sampler that has yet to draw for its first batch will do so from the present states."""
+        if "first" in self._draws or self._is_replay:
+            return dict(self._draws)
+        states = self._drawing_from or generators.states(self._all)
+        return self._draws | {"first": generators.encoded(states)}
 
     def run(self, phase: str, function: Callable[..., T], *args: Any) -> T:
         if not self._is_replay:
-            before = generators.states(self._all)
+            before = self._drawing_from = generators.states(self._all)
             result = function(*args)
             after = generators.states(self._all)
             moved = {path: state for path, state in before.items() if state != after[path]}
-            self.draws[phase] = generators.encoded(moved)
+            self._draws[phase] = generators.encoded(moved)
+            self._drawing_from = None
             return result
         # The sampler's own generators must go on from here. The global ones are the caller's.
         with generators.preserved(generators.GLOBALS):
-            generators.restore(self._all, self.draws.get(phase, {}))
+            generators.restore(self._all, self._draws.get(phase, {}))
             return function(*args)
 
     def watch(self, jobs: Iterator[Job]) -> Iterator[Job]:
         if (first := self.run("first", next, jobs, None)) is not None:
             yield first
             yield from jobs
-
-
-class Progress:
-    """Follows one epoch. An outcome that was an error counts: the caller has had it."""
-
-    def __init__(
-        self, start: Position, skipped: int, order: OrderDraws | None, lag: Callable[[], int] | None
-    ):
-        self.start = start
-        self.finished = False
-        self.was_read = False
-        self._order, self._lag = order, lag
-        self._count = max(start.batches, skipped)
-        self._ahead = set(start.ahead)
-        # The last two, for a caller that reads one batch ahead.
-        self._marks: deque[tuple[Any, ...]] = deque([(None, start.stream, start.last_indices)], 2)
-
-    def advance(
-        self, job: Job | None, stream: dict[str, Any] | None, fingerprint: str | None
-    ) -> None:
-        """A stream's outcome has no `job` here, and may have the state that resumes after it."""
-        self._marks.append((job, stream, fingerprint))
-        if job is None or job.position == self._count:
-            self._count += 1
-            while self._count in self._ahead:
-                self._ahead.remove(self._count)
-                self._count += 1
-        elif job.position > self._count:
-            self._ahead.add(job.position)
-
-    def position(self, batches_per_step: int) -> Position | None:
-        """Return None once the caller has seen the epoch end."""
-        lag = min(self._lag() if self._lag else 0, len(self._marks) - 1)
-        if self.finished and not lag:
-            return None
-        job, stream, last = self._marks[-1 - lag]
-        count = self._count - lag
-        if count % batches_per_step:
-            count, job, stream, last = count - count % batches_per_step, None, None, None
-        return dataclasses.replace(
-            self.start,
-            batches=count,
-            ahead=sorted(self._ahead),
-            draws=dict(self._order.draws) if self._order else {},
-            last_indices=digest(job.indices) if job and job.position == count - 1 else last,
-            stream=stream,
-        )

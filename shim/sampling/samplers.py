@@ -59,18 +59,18 @@ class JoinedBatchSampler:
         return -(-len(self.batch_sampler) // self.factor)
 
 
-def started(items: Iterable[Any]) -> Iterator[Any]:
-    """`iter(items)`, safe to pass to itertools or a loop.
+def rest_of(iterator: Iterator[Any]) -> Iterator[Any]:
+    """A caller's `iterator`, made safe to pass to itertools or a loop.
 
-    Those call `__iter__` on an iterator again. One that is its own iterable may rewind then, and
-    one that only has `__next__` would raise.
+    Those call `__iter__` on it again. One that is its own iterable may rewind then, and one that
+    only has `__next__` would raise.
     """
-    return map(next, itertools.repeat(iter(items)))
+    return map(next, itertools.repeat(iterator))
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
     """Yield lists of `size` items, then a shorter one if any are left."""
-    iterator = started(items)
+    iterator = rest_of(iter(items))
     while chunk := list(itertools.islice(iterator, size)):
         is_last = len(chunk) < size
         yield chunk

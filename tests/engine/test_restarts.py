@@ -284,3 +284,15 @@ def test_a_worker_that_dies_while_it_reads_a_large_dataset_is_restarted(tmp_path
     dataset.bulk = DiesWhenUnpickled(tmp_path), list(map(str, range(200_000)))
     loader = make(dataset, num_workers=1, multiprocessing_context=method)
     assert (flat(loader), loader.stats.restarts) == ([0, 1, 2, 3], 1)
+
+
+def test_with_a_seed_a_worker_whose_shard_is_empty_may_die_before_its_first_reply(tmp_path):
+    class OneShard(data.IterableDataset):
+        def __iter__(self):
+            if data.get_worker_info().id:
+                once(tmp_path / "died", kill)
+                return iter(())
+            return iter(range(8))
+
+    with pytest.warns(UserWarning, match="found its stream empty"):
+        assert flat(make(OneShard(), 4, num_workers=2, options={"seed": 0})) == list(range(8))
