@@ -7,15 +7,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shim import variants
+from shim import lineage, variants
 from shim.errors import TakeoverError
-from shim.loader import is_ours, link, runtime_of, take_over
+from shim.loader import brings_its_seed, is_ours, link, runtime_of, take_over
 from shim.options import Options, Settings
 from shim.patches import accelerate, torch_data
 from shim.report import Entry, Record
 from shim.runtime import Runtime
-from shim.sampling import epochs, partition, samplers
-from shim.sampling.epochs import Ledger
+from shim.sampling.series import Ledger
 from shim.sites import construction_site
 
 
@@ -101,6 +100,7 @@ def _built(loader: Any) -> None:
         return
     records = [frame.record for frame in frames]
     request = Request(frames, frames[0].settings, type(loader).__name__, records, frames[0].ledger)
+    is_new = not brings_its_seed(loader)
     try:
         for integration in integrations:
             integration(request)
@@ -120,18 +120,8 @@ def _built(loader: Any) -> None:
         link(loader, prepared)
     if request.then is not None:
         request.then(runtime)
-    # One helper often builds both the training and the evaluation loader.
-    place = (runtime.site, request.name, samplers.is_sequential(torch_data.index_sampler(loader)))
-    sharders = list(
-        filter(partition.declared_share, epochs.listeners(torch_data.index_sampler(loader), None))
-    )
-    if sharders and runtime.options.seed is not None:
-        runtime.clock.listen(sharders)
-    # One rank's look at the dataset must not put it an epoch ahead of the others.
-    is_sharded = bool(sharders) or runtime.options.partition
-    runtime.clock.join(
-        request.ledger, request.ledger.keys(place, None if is_sharded else loader.dataset)
-    )
+    origin = runtime_of(source) if is_ours(source) else None
+    place = lineage.join(loader, runtime, request.ledger, request.name, origin, is_new)
     for record in request.records:
         record.add(Entry(request.name, runtime.site, runtime.stats), loader, place)
 

@@ -46,6 +46,9 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
 
 def _adopt_loader(loader: Any, prepared: Any, settings: Settings) -> None:
     runtime = take_over(loader, settings)
+    if settings.options.seed is not None and runtime.clock.substream:
+        runtime.clock.leave_numbering()
+        take_over(loader, settings)  # Its class has the number too.
     if prepared is not None:
         link(loader, prepared)
         assert runtime.host is not None

@@ -64,9 +64,10 @@ class Epoch:
             seed = 0  # Ranks can only deal a stream out if they all draw the same one.
         self.seed: EpochSeed | None = None
         if seed is not None:
-            self.seed = EpochSeed(seed, start.epoch, layout.process.rank, len(start.earlier))
+            rank, handovers = layout.process.rank, len(start.earlier)
+            self.seed = EpochSeed(seed, start.epoch, rank, handovers, start.substream)
             if layout.stream_is_read_by_all or (layout.host and layout.host.shuffler):
-                self._order_check()([hex(seed)])
+                self._order_check()([hex(seed), start.substream])
         self.order: OrderDraws | None = None
         self.jobs: Iterator[Job] = iter(())
         if layout.is_stream:

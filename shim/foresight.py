@@ -25,16 +25,17 @@ from shim.stats import Stats
 from shim.tally import Tally
 
 
-def for_epoch_after(epoch: int, loader: Any, layout: Layout) -> Foresee | None:
+def for_epoch_after(start: Position, loader: Any, layout: Layout) -> Foresee | None:
     if layout.options.seed is None or not loader.persistent_workers:
         return None
     if layout.is_stream or layout.skipped or not samplers.can_be_rehearsed(layout.sampler):
         return None
-    return functools.partial(_first_jobs, weakref.ref(loader), layout, epoch + 1)
+    following = Position(start.epoch + 1, substream=start.substream)
+    return functools.partial(_first_jobs, weakref.ref(loader), layout, following)
 
 
 def _first_jobs(
-    watched: weakref.ref[Any], layout: Layout, epoch: int, count: int
+    watched: weakref.ref[Any], layout: Layout, start: Position, count: int
 ) -> tuple[EpochSeed, list[Job]] | None:
     loader = watched()
     # Through shared memory, the caller can still change what the workers' datasets give.
@@ -47,8 +48,8 @@ def _first_jobs(
     try:
         with generators.preserved(held):
             for sampler in epochs.listeners(layout.sampler, None):
-                sampler.set_epoch(epoch)
-            rehearsal = Epoch(loader, layout, Position(epoch), Memory(""), unheard, True)
+                sampler.set_epoch(start.epoch)
+            rehearsal = Epoch(loader, layout, start, Memory(""), unheard, True)
             jobs = list(itertools.islice(rehearsal.jobs, count))
             return rehearsal.seed and (rehearsal.seed, jobs)
     except Exception:

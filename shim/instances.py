@@ -6,7 +6,7 @@ from typing import Any
 
 from shim.backends import ipu
 from shim.options import Options, layered
-from shim.sampling.epochs import Ledger
+from shim.sampling.series import Ledger
 
 
 def options_of(instance: Any, for_training: bool | None) -> Options:

@@ -1,13 +1,12 @@
 """`DeviceDataLoader`, and turning any DataLoader into one."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
 
-from shim import policy, variants
+from shim import lineage, policy, variants
 from shim.backend_types import BackendType
 from shim.backends import csx, ipu, registry
 from shim.errors import TakeoverError
@@ -22,6 +21,7 @@ from shim.stats import Stats
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 _RUNTIME = "_shim_runtime"
+_OWN_SEED = "_shim_has_own_seed"
 
 
 class _soft_property(Generic[T]):
@@ -42,7 +42,10 @@ class DeviceDataLoader(DataLoader[T_co]):
         self, dataset: Any, *args: Any, options: Options | None = None, **kwargs: Any
     ) -> None:
         own = Settings(from_arguments(options, {}))
+        if own.options.seed is not None:
+            vars(self)[_OWN_SEED] = True
         super().__init__(dataset, *args, **kwargs)
+        vars(self).pop(_OWN_SEED, None)
         if options is not None or _RUNTIME not in vars(self):
             take_over(self, own)
 
@@ -101,12 +104,11 @@ class DeviceDataLoader(DataLoader[T_co]):
         if not variants.is_variant(cls):
             return super().__reduce_ex__(protocol)
         # dill, which Cerebras uses, would try to pickle the class's own code.
-        return variants.blank, (cls.__bases__, variants.settings_of(cls)), self.__getstate__()
+        return variants.blank, variants.arguments_of(cls), self.__getstate__()
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()
-        # Even a shallow copy counts its own epochs, and has its own workers.
-        own = {_RUNTIME: copy.copy(runtime_of(self))}
+        own = {_RUNTIME: runtime_of(self).copy_for(self)}
         return (state[0] | own, state[1]) if isinstance(state, tuple) else state | own  # type: ignore[operator]
 
 
@@ -127,6 +129,11 @@ def runtime_of(loader: Any) -> Runtime:
 
 def is_ours(loader: object) -> bool:
     return _RUNTIME in getattr(loader, "__dict__", ())
+
+
+def brings_its_seed(loader: Any) -> bool:
+    """For a loader that is being built: whether its class or its own options have the seed."""
+    return _OWN_SEED in vars(loader) or variants.is_variant(type(loader))
 
 
 def link(loader: Any, prepared: Any) -> None:
@@ -151,7 +158,10 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
         return _rebuild_for_ipu(loader, settings)
     if backend_type is BackendType.CSX:
         settings = csx.with_static_shapes(settings)
-    runtime = vars(loader).get(_RUNTIME) or Runtime(construction_site(type(loader)))
+    runtime: Runtime | None
+    if (runtime := vars(loader).get(_RUNTIME)) is None:
+        runtime = Runtime(construction_site(type(loader)))
+        lineage.start(loader, runtime)
 
     asked = {name: getattr(loader, name) for name in policy.ATTRIBUTES}
     for name, (callers, ours) in runtime.changed.items():
@@ -160,7 +170,8 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
     attributes = policy.applied(asked, settings.resolved())
 
     try:
-        torch_data.become(loader, variants.variant(_bases(type(loader)), settings))
+        cls = variants.variant(_bases(type(loader)), settings, runtime.clock.substream)
+        torch_data.become(loader, cls)
     except TypeError as error:
         raise TakeoverError(f"its class cannot be extended ({error})") from error
     torch_data.overwrite(loader, **attributes, **{_RUNTIME: runtime})

@@ -12,7 +12,7 @@ from shim.sampling.position import Position
 from shim.sampling.progress import Cursor
 
 
-def epoch_start(epoch: int, layout: Layout, told: list[int | None]) -> Position:
+def epoch_start(epoch: int, layout: Layout, told: list[int | None], substream: int) -> Position:
     held = {} if layout.is_stream else layout.sampler_generators()
     return Position(
         epoch,
@@ -20,6 +20,7 @@ def epoch_start(epoch: int, layout: Layout, told: list[int | None]) -> Position:
         rank=layout.rank,
         presharded=layout.given_share is not None,
         told=told,
+        substream=substream,
         draws={"before": generators.encoded(generators.states(held))},
     )
 

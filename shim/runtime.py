@@ -52,11 +52,16 @@ class Runtime:
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
+    def copy_for(self, loader: Any) -> "Runtime":
+        """For a copy or a pickle of `loader`. It counts its own epochs, and has its own workers."""
+        listeners = epochs.listeners(torch_data.index_sampler(loader), loader.dataset)
+        twin = copy.copy(self)
+        twin.stats, twin.clock = copy.deepcopy(self.stats), self.clock.detached(listeners)
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
-        own = {"stats": copy.deepcopy(self.stats), "clock": self.clock.detached()}
-        left_behind = ("host", "_starting", "_tracker", "_resources", "_iterators")
-        kept = {name: value for name, value in vars(self).items() if name not in left_behind}
-        return kept | own | {"_memory": Memory(self.site)}
+        left_behind = ("host", "_memory", "_starting", "_tracker", "_resources", "_iterators")
+        return {name: value for name, value in vars(self).items() if name not in left_behind}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # An earlier release's pickle lacks newer attributes, and has None for those left behind.
@@ -114,7 +119,7 @@ class Runtime:
         self._follow(book)
         self._identity = None
         epoch = Epoch(loader, layout, start, memory, tally)
-        foresee = foresight.for_epoch_after(start.epoch, loader, layout)
+        foresee = foresight.for_epoch_after(start, loader, layout)
         snapshots = self._snapshots(reader is not None, is_later_pass and start.stream is None)
         source = epoch.source(resources, begun.announce, foresee, book, snapshots)
         workers = loader.num_workers if layout.is_stream else None
@@ -164,7 +169,7 @@ class Runtime:
         begun = self.clock.look_ahead(audience, seeded, insistent)
         self.clock.begin(begun, audience, seeded)
         told = epochs.told(audience)
-        start = resuming.epoch_start(begun.epoch, layout, told)
+        start = resuming.epoch_start(begun.epoch, layout, told, self.clock.substream)
         if pending is not None and pending.has_begun and self._resumes(pending, begun, told):
             order = {"draws": pending.draws, "base_seed": pending.base_seed}
             start = pending if pending.is_mid_epoch else dataclasses.replace(start, **order)  # type: ignore[arg-type]
@@ -231,7 +236,8 @@ class Runtime:
         audience = layout.audience()
         epoch, told = self.clock.upcoming, epochs.told(audience)
         # A prepared loader counts the epoch only after it has asked for this state.
-        start = resuming.epoch_start(epoch, layout, [epoch, *told[1:]] if layout.host else told)
+        told = [epoch, *told[1:]] if layout.host else told
+        start = resuming.epoch_start(epoch, layout, told, self.clock.substream)
         mark, _ = passes.next_start(self._memory.book, loader, may_ask=True)
         return dataclasses.replace(
             start, base_seed=self._memory.base_seed, stream=marks.stored(mark)
@@ -243,6 +249,7 @@ class Runtime:
             state_format.decode(state, layout.identity), layout, loader.num_workers
         )
         book = None if position.is_mid_epoch else passes.book_at(position)
+        self.clock.set_substream(position.substream)
         audience = layout.audience()
         same_listeners = self.options.seed is None and len(position.told) == len(audience)
         self.clock.resume(position.epoch, audience, position.told if same_listeners else None)

@@ -11,7 +11,7 @@ from shim.errors import TargetError
 from shim.loader import DeviceDataLoader
 from shim.options import Options, Settings, flag, from_arguments, layered
 from shim.report import Record
-from shim.sampling.epochs import Ledger
+from shim.sampling.series import Ledger
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -21,17 +21,18 @@ _BY_VALUE = (int, str, type(None), torch.device)
 _classes: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDictionary()
 
 
-def variant(bases: tuple[type, ...], settings: Settings) -> type:
-    """Return the subclass of `bases` that has `settings`."""
+def variant(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> type:
+    """Return the subclass of `bases` that has `settings`, for the scope's loader `substream`."""
     fields = vars(settings.options).items()
     key = (
         tuple(map(id, bases)),
         settings.for_training,
+        substream,
         frozenset((name, v if isinstance(v, _BY_VALUE) else id(v)) for name, v in fields),
     )
     cls = _classes.get(key)
     if cls is None:
-        cls = _classes[key] = _create(bases, settings)
+        cls = _classes[key] = _create(bases, settings, substream)
     return cls
 
 
@@ -39,16 +40,25 @@ def settings_of(cls: type) -> Settings:
     return getattr(cls, "_shim_settings", None) or Settings(Options())
 
 
+def substream_of(cls: type) -> int:
+    return getattr(cls, "_shim_substream", 0)
+
+
+def arguments_of(cls: type) -> tuple[tuple[type, ...], Settings, int]:
+    """Those that `variant` made this class from."""
+    return cls.__bases__, settings_of(cls), substream_of(cls)
+
+
 def is_variant(cls: type) -> bool:
     return "_shim_settings" in vars(cls)
 
 
-def blank(bases: tuple[type, ...], settings: Settings) -> Any:
+def blank(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> Any:
     """An instance that unpickling can fill in."""
-    return object.__new__(variant(bases, settings))
+    return object.__new__(variant(bases, settings, substream))
 
 
-def _create(bases: tuple[type, ...], settings: Settings) -> type:
+def _create(bases: tuple[type, ...], settings: Settings, substream: int) -> type:
     first: Any = bases[0]
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -63,6 +73,7 @@ def _create(bases: tuple[type, ...], settings: Settings) -> type:
         "__qualname__": first.__qualname__,
         "__doc__": first.__doc__,
         "_shim_settings": settings,
+        "_shim_substream": substream,
     }
     metaclass: Any = type(first)
     cls: Any = _picklable(metaclass)(first.__name__, bases, namespace)
@@ -83,4 +94,4 @@ def _picklable(metaclass: type) -> type:
 
 
 def _reduce(cls: Any) -> Any:
-    return (variant, (cls.__bases__, settings_of(cls))) if is_variant(cls) else cls.__qualname__
+    return (variant, arguments_of(cls)) if is_variant(cls) else cls.__qualname__

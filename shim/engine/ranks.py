@@ -32,7 +32,8 @@ def check_same_order(key: str, first_units: Any) -> None:
     if torch_distributed.first_value(name, ours) != ours:
         raise OptionsError(
             "partition=True, but the processes have shuffled this epoch differently, so their "
-            "shares would overlap. Give them all the same seed: draws differ by rank anyway."
+            "shares would overlap. Give them all the same seed: draws differ by rank anyway. "
+            "They must also build their partitioned loaders in the same order."
         )
 
 

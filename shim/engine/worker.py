@@ -157,7 +157,8 @@ class _Worker:
         contract, recipe = self._contract, self._contract.recipe
         held = generators.held_by((recipe.dataset, recipe.collate_fn), "", in_code=True)
         for path, generator in held.items():
-            generators.reseed(generator, mix(contract.base_seed, self._index, path, *seed or ()))
+            parts = seed.parts if seed else ()
+            generators.reseed(generator, mix(contract.base_seed, self._index, path, *parts))
 
     def _call_init_fn(self, init_fn: Callable[[int], None], recipe: Recipe) -> Recipe:
         before = Columnar(recipe.dataset, recipe.collate_fn, recipe.batch_size)

@@ -20,7 +20,7 @@ from shim.patches import accelerate
 from shim.patches import transformers as hf
 from shim.report import Record
 from shim.runtime import Runtime
-from shim.sampling.epochs import Ledger
+from shim.sampling.series import Ledger
 from shim.scope import Scope
 from shim.stats import Stats
 

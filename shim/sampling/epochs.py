@@ -1,17 +1,40 @@
 """Which epoch comes next, and telling the sampler and the dataset about it."""
 
+import marshal
 import numbers
-import weakref
-from collections.abc import Hashable, Iterator, Sequence
+import struct
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
 from shim.sampling import samplers
+from shim.sampling.series import Group, Ledger, Series
 
 
 class _Ours(int):
-    """An epoch that we set. When the caller sets one, even an equal one, the type shows it."""
+    """Stands in where `_marked` cannot be had. Pickled loaders of earlier releases hold these."""
+
+
+_marks: dict[int, int] = {}
+
+
+def _marked(epoch: int) -> int:
+    """Return the int object by which we know an `epoch` that we set from an equal of the caller's.
+
+    It may end up in the caller's checkpoint, so it must be a plain int. Python keeps one object
+    for each small value, but marshal makes a new one from the long form: 15 bits to a digit.
+    """
+    if epoch not in _marks:
+        digits = [epoch >> shift & 0x7FFF for shift in range(0, epoch.bit_length(), 15)]
+        data = struct.pack(f"<ci{len(digits)}H", b"l", len(digits), *digits)
+        mark = marshal.loads(data)
+        _marks.setdefault(epoch, _Ours(epoch) if mark is marshal.loads(data) else mark)
+    return _marks[epoch]
+
+
+def _is_marked(value: object) -> bool:
+    return type(value) is _Ours or (type(value) is int and _marks.get(value) is value)
 
 
 def dataset_listeners(dataset: Any) -> Iterator[Any]:
@@ -39,32 +62,8 @@ def listeners(sampler: Any, dataset: Any) -> list[Any]:
 def insist(datasets: list[Any], epoch: int) -> None:
     """Put back `epoch` in a dataset that another of our loaders has since given its own."""
     for dataset in datasets:
-        if isinstance(value := getattr(dataset, "epoch", None), _Ours) and value != epoch:
-            dataset.set_epoch(_Ours(epoch))
-
-
-class Ledger:
-    """Remembers, for one scope, how many epochs its loaders have run."""
-
-    def __init__(self) -> None:
-        self.next_epoch: dict[Hashable, int] = {}
-        self._watched: dict[int, weakref.ref[Any]] = {}
-
-    def keys(self, site: Hashable, dataset: object) -> list[Hashable]:
-        """A loader succeeds an earlier one from the same `site`, or over the same dataset."""
-        key = id(dataset)
-        next_epoch, watched = self.next_epoch, self._watched
-
-        def forget(_: object) -> None:
-            next_epoch.pop(key, None)
-            watched.pop(key, None)
-
-        try:
-            watched.setdefault(key, weakref.ref(dataset, forget))
-        except TypeError:
-            # A plain list cannot be watched, and its id may pass to another object.
-            return [site]
-        return [site, key]
+        if _is_marked(value := getattr(dataset, "epoch", None)) and value != epoch:
+            dataset.set_epoch(_marked(epoch))
 
 
 def told(audience: list[Any]) -> list[int | None]:
@@ -83,28 +82,55 @@ class EpochClock:
     """Counts one loader's epochs."""
 
     def __init__(self) -> None:
-        self._next: int | None = None
+        self._next = 0
         self._chosen = False
         self._unannounced: int | None = None
         self._left: dict[int, int] = {}
-        self._ledger = Ledger()
-        self._keys: list[Hashable] = []
+        self.series = Series(Ledger())  # Earlier pickles look for Ledger in this module.
+        self.substream = 0
+        self._group: Group | None = None  # Set if the substream is the series' own.
+        self._marked: list[Any] = []  # In a copy: the listeners whose epoch we had set.
 
-    def detached(self) -> "EpochClock":
-        """Return a clock at the same epoch, with no tie to a scope."""
+    def detached(self, audience: list[Any]) -> "EpochClock":
+        """Return a clock at the same epoch, with no tie to a scope, for a copy of the loader."""
         clock = EpochClock()
-        vars(clock).update(_next=self.upcoming, _chosen=self._chosen)
+        vars(clock).update(_next=self.upcoming, _chosen=self._chosen, substream=self.substream)
+        clock._marked = [
+            each for each in audience if _is_marked(getattr(each, "__dict__", {}).get("epoch"))
+        ]
         return clock
 
-    def join(self, ledger: Ledger, keys: list[Hashable]) -> None:
-        """Start where the loaders that `ledger` knows under `keys` left off."""
-        self._ledger, self._keys = ledger, keys
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(EpochClock()))
+        vars(self).update((name, state[name]) for name in state.keys() & vars(self).keys())
+        while self._marked:  # Pickling has turned each mark into an ordinary int.
+            attributes = vars(self._marked.pop())
+            if "epoch" in attributes:
+                attributes["epoch"] = _marked(int(attributes["epoch"]))
+
+    def join(self, series: Series, group: Group | None) -> None:
+        """Go on where `series` left off. With a `group`, its substream becomes this loader's."""
+        self.series, self._group, self._next = series, group, series.next_epoch
+        if group is not None:
+            self.substream = series.substream(group)
+
+    @property
+    def is_numbered(self) -> bool:
+        return self._group is not None
+
+    def leave_numbering(self) -> None:
+        """For a loader that has been given a seed of its own."""
+        self.substream, self._group = 0, None
+
+    def set_substream(self, number: int) -> None:
+        """For this loader, and those that replace it."""
+        self.substream = number
+        if self._group is not None:
+            self.series.root.substreams[self._group] = number
 
     @property
     def upcoming(self) -> int:
-        if self._next is not None:
-            return self._next
-        return max((self._ledger.next_epoch.get(key, 0) for key in self._keys), default=0)
+        return self._next
 
     def choose(self, epoch: int, audience: list[Any]) -> None:
         """The caller's `set_epoch`."""
@@ -148,17 +174,16 @@ class EpochClock:
 
     def count(self, following: int) -> None:
         self._next, self._chosen, self._unannounced = following, False, None
-        self._ledger.next_epoch.update(dict.fromkeys(self._keys, following))
+        self.series.count(following)
 
     def _set_by_caller(self, listener: Any) -> bool:
         value, left = listener.epoch, self._left.get(id(listener), 0)
-        if isinstance(value, _Ours) or value < 0:
+        if _is_marked(value) or value < 0:
             return False
-        return isinstance(left, _Ours) or bool(value != left)
+        return _is_marked(left) or bool(value != left)
 
     def _tell(self, audience: list[Any], values: Sequence[int | None]) -> None:
         for listener, value in zip(audience, values, strict=True):
             if value is not None:
-                # An int of our own type must not find its way into somebody's checkpoint.
-                listener.set_epoch(value if hasattr(listener, "state_dict") else _Ours(value))
+                listener.set_epoch(_marked(value) if value >= 0 else value)
         self._left = {id(listener): getattr(listener, "epoch", 0) for listener in audience}

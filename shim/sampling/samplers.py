@@ -117,6 +117,15 @@ def is_sequential(sampler: Any) -> bool:
     )
 
 
+def is_shuffled(sampler: Any) -> bool:
+    """Whether the order is known to be drawn at random."""
+    kinds = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
+    return any(
+        isinstance(layer, kinds) or getattr(layer, "shuffle", None) is True
+        for layer in layers(sampler)
+    )
+
+
 def draws_from_torch_alone(sampler: Any) -> bool:
     return all(is_regular(s) or type(s) in _DRAW_FROM_TORCH_ALONE for s in layers(sampler))
 

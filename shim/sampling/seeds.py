@@ -28,14 +28,23 @@ class EpochSeed(NamedTuple):
     epoch: int
     rank: int
     handovers: int = 0  # How often the epoch has passed to another number of processes.
+    substream: int = 0  # Which of a scope's loaders this is.
+
+    @property
+    def _loader(self) -> tuple[int | str, ...]:
+        return ("substream", self.substream) if self.substream else ()
+
+    @property
+    def parts(self) -> tuple[int | str, ...]:
+        return self.seed, self.epoch, self.rank, self.handovers, *self._loader
 
     def shared(self, *purpose: int | str) -> int:
         """A seed on which all ranks agree."""
-        return mix(self.seed, self.epoch, *purpose)
+        return mix(self.seed, self.epoch, *purpose, *self._loader)
 
     def own(self, *purpose: int | str) -> int:
         """A seed that differs between ranks."""
-        return mix(self.seed, self.epoch, "rank", self.rank, *purpose, *["again"] * self.handovers)
+        return self.shared("rank", self.rank, *purpose, *["again"] * self.handovers)
 
 
 def seed_globals(seed: int) -> None:
