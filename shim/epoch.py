@@ -29,7 +29,7 @@ from shim.resources import Resources
 from shim.sampling import generators, partition, plan
 from shim.sampling.plan import Job
 from shim.sampling.position import OrderDraws, Position
-from shim.sampling.seeds import EpochSeed, WorkerInit, call_with_torch_seed, mix
+from shim.sampling.seeds import EpochSeed, WorkerInit, mix
 from shim.tally import Tally
 
 
@@ -80,7 +80,8 @@ class Epoch:
         loader, memory = self._loader, self._memory
         if self.seed is not None:
             # The draw moves the caller's generator, so that it gives the order it gives torch.
-            call_with_torch_seed(0, torch_data.draw_base_seed, loader.generator)
+            if loader.generator not in (None, torch.default_generator):
+                torch_data.draw_base_seed(loader.generator)
             return False
         if self._start.has_begun and self._start.base_seed is not None:
             # The unbroken run drew long ago. A replay needs its draws, and anything else new ones.

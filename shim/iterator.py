@@ -16,7 +16,7 @@ from shim.engine.outcome import Kind, Outcome, Source
 from shim.errors import LoadingError
 from shim.layout import Layout
 from shim.patches.torch_profiler import is_recording
-from shim.sampling import generators
+from shim.sampling import generators, orders
 from shim.sampling.progress import Progress, Tracker
 from shim.sampling.seeds import EpochSeed, RandomState
 from shim.tally import Tally
@@ -55,6 +55,7 @@ class BatchIterator:
             held = generators.held_by(self._transform, "device_transform")
             self._random = RandomState(held | placer.generators())
         self._last_returned: float | None = None
+        self._is_order_known = layout.is_stream or orders.is_known(layout.sampler) if seed else True
         self._is_placed = type(placer) is not Placer or self._transform is not None
         tally.on_device(placer.describe())
 
@@ -122,8 +123,20 @@ class BatchIterator:
         self._ready, self._is_handing_over = outcome, False
         if outcome.kind is Kind.BATCH:
             tally.deliver(outcome)
+            if self._seed is not None and threading.current_thread() is not threading.main_thread():
+                self._warn_of_shared_generators()
         elif isinstance(outcome.value, StopIteration):
             outcome.value = _stopped_early(outcome.value)
+
+    def _warn_of_shared_generators(self) -> None:
+        profile = self._tally.stats.profile
+        is_inline = not (profile.workers or profile.is_columnar)
+        if is_inline or self._transform is not None or not self._is_order_known:
+            self._tally.notify(
+                "This seeded loader is read from a background thread, where it seeds the global "
+                "generators and puts them back. If another thread draws from them meanwhile, "
+                "neither is reproducible. Use workers, or read it in the thread that trains."
+            )
 
     def _next_outcome(self) -> Outcome:
         is_staged = bool(self._staged)

@@ -12,7 +12,7 @@ from torch.utils.data import Subset, default_collate
 from shim import interrupts
 from shim.batches.padding import filler, mask_for, with_mask
 from shim.batches.walk import check_depth
-from shim.engine import board, skipping
+from shim.engine import board, reach, skipping
 from shim.engine.columnar import Columnar
 from shim.engine.meters import SampleMeter
 from shim.engine.outcome import Kind, Outcome
@@ -21,7 +21,7 @@ from shim.errors import BatchError, annotate
 from shim.options import LastBatch
 from shim.patches import torch_data
 from shim.patches.torch_threads import call_on_one_thread
-from shim.sampling import epochs, generators
+from shim.sampling import epochs
 from shim.sampling.plan import Job
 from shim.sampling.seeds import EpochSeed, RandomState
 
@@ -90,13 +90,13 @@ class Producer:
             self._collate_fn = torch_data.default_collate_with(self._stacker)
         elif self._like_a_worker:
             self._collate_fn = functools.partial(call_on_one_thread, recipe.collate_fn)
-        self._random: RandomState | None = None
+        self._reach: reach.Reach | None = None  # Made for the first batch that needs a seed.
         self._listeners: list[Any] = []
         if seed is not None:
             self._listeners = list(epochs.dataset_listeners(recipe.dataset)) * (worker is None)
             # See Note [Generators of a stream].
-            held = {} if recipe.is_stream else generators.held_by(recipe.dataset, "dataset")
-            self._random = RandomState(held | generators.held_by(recipe.collate_fn, "collate_fn"))
+            roots = {} if recipe.is_stream else {"dataset": recipe.dataset}
+            self._roots = roots | {"collate_fn": recipe.collate_fn}
 
     def make(self, job: Job, allocate: Allocate = no_memory) -> Outcome:
         """Do `job`. Default collation takes its memory from `allocate`."""
@@ -150,12 +150,30 @@ class Producer:
         return self._run(("batch", job.position), build, job)
 
     def _run(self, purpose: tuple[int | str, ...], function: Callable[..., T], *args: Any) -> T:
-        if self._seed is None or self._random is None:
+        if self._seed is None:
             return function(*args)
+        seed = self._seed.own(*purpose)
+        within = self._reach = self._reach or reach.Reach(self._roots)
+        if not within.watches_next_batch():
+            return self._seeded(within, seed, function, *args)
+        result = self._seeded(within, seed, function, *args)
+        new, moved = within.after_the_batch()
+        self.notices += map(reach.unreached_notice, moved[:1])
+        # A stream's rows cannot be read again, and collate_fn may have edited them.
+        if new and within.is_at_first_batch and not self._recipe.is_stream:
+            try:
+                return self._seeded(within, seed, function, *args)
+            except Exception:
+                interrupts.pass_on()
+        self.notices += map(reach.late_notice, new[:1])
+        return result
+
+    def _seeded(self, within: reach.Reach, seed: int, function: Callable[..., T], *args: Any) -> T:
+        random = RandomState(within.held)
         # A stream's generators run on from batch to batch, so collation must not disturb them.
         if self._worker is None or self._recipe.is_stream:
-            return self._random.call(self._seed.own(*purpose), function, *args)
-        self._random.seed(self._seed.own(*purpose))
+            return random.call(seed, function, *args)
+        random.seed(seed)
         return function(*args)
 
     def _load(self, indices: Any) -> Any:

@@ -43,6 +43,7 @@ class RegroupedSource(Stage):
             interrupts.pass_on()
             return Outcome(Kind.ERROR, error)
         self._book.count(outcome)
+        outcome.told().notices = tuple(self._producer.notices)
         return outcome
 
     def close(self) -> None:

@@ -22,7 +22,13 @@ _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Gener
 
 def held_by(root: object, name: str, avoid: object = None, in_code: bool = False) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
-    return dict(holdings.find(_can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS), in_code))
+    held: dict[str, Any] = {}
+    for path, each in holdings.find(_can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS), in_code):
+        # An instance's attribute comes first. One of its class's, under that name, comes later.
+        while path in held:
+            path += "'"
+        held[path] = each
+    return held
 
 
 def _can_be_seeded(node: object) -> bool:

@@ -1,9 +1,10 @@
 """The orders of the common samplers, drawn as arrays instead of a Python int for each row."""
 
+import contextvars
 import functools
 from array import array
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -11,13 +12,28 @@ import torch
 from torch.utils import data
 
 from shim import interrupts
-from shim.patches import accelerate
+from shim.patches import accelerate, torch_data
 from shim.sampling import samplers
 from shim.sampling.seeds import call_with_torch_seed
 
 Run = npt.NDArray[Any] | range
 # It yields an epoch's indices in runs, and makes each draw at the moment that the sampler would.
 Order = Callable[[Any], Iterator[Run]]
+T = TypeVar("T")
+
+# Stands in for torch's global generator, which another thread may be using.
+_source: contextvars.ContextVar[torch.Generator | None] = contextvars.ContextVar(
+    "shim.order", default=None
+)
+
+
+def call_with_seed(seed: int, function: Callable[..., T], *args: Any) -> T:
+    """`call_with_torch_seed`, for code that draws only through the orders of this module."""
+    token = _source.set(torch.Generator().manual_seed(seed))
+    try:
+        return function(*args)
+    finally:
+        _source.reset(token)
 
 
 def _permutation(count: int, generator: torch.Generator) -> npt.NDArray[Any]:
@@ -35,7 +51,7 @@ def _shuffled(sampler: Any) -> Iterator[Run]:
     is_callers = generator is not None
     if not is_callers:
         generator = torch.Generator()
-        generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+        generator.manual_seed(torch_data.draw_base_seed(_source.get()))
     whole, rest = divmod(sampler.num_samples, count)
     for _ in range(whole):
         yield _permutation(count, generator)
@@ -91,7 +107,7 @@ def _agrees(order: Order, cls: Any, version: object) -> bool:
 
     try:
         theirs = call_with_torch_seed(1, lambda: list(cls(*arguments)))
-        return theirs == call_with_torch_seed(1, ours)
+        return theirs == call_with_torch_seed(1, call_with_seed, 1, ours)
     except Exception:
         interrupts.pass_on()
         return False

@@ -161,7 +161,9 @@ def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
 def seeded(start: Callable[[], Iterator[Job]], sampler: Any, seed: EpochSeed) -> Iterator[Job]:
     """Run a plan so that its sampler's draws from the global generators come from `seed`."""
     call, is_known = RandomState({}).call, orders.is_known(sampler)
-    if is_known or samplers.draws_from_torch_alone(sampler):
+    if is_known:
+        call = orders.call_with_seed
+    elif samplers.draws_from_torch_alone(sampler):
         call = call_with_torch_seed
     # Ranks must agree on the order, since a framework may be dealing it out between them.
     plan = lazily(start)

@@ -121,6 +121,7 @@ GLOBAL_RNG = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize("options", [{}, {"seed": 0}])
+@pytest.mark.filterwarnings("ignore:The seed does not reach")
 def test_workers_that_were_not_asked_for_repeat_no_generators_draws(restless, options):
     enclosed = random.Random(0)
     dataset = Calls(30, lambda i: [dataset.rng.random(), enclosed.random(), GLOBAL_RNG.random()])

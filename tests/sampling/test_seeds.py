@@ -4,6 +4,7 @@ import functools
 import itertools
 import pickle
 import random
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -244,3 +245,111 @@ def test_with_a_seed_sums_are_rounded_alike_with_and_without_workers(where):
     finally:
         torch.set_num_threads(before)
     assert_same(inline, in_workers)
+
+
+class Shadowing(Noisy):
+    """As every random transform of MONAI is."""
+
+    R = np.random.RandomState()
+
+    def __init__(self, length):
+        super().__init__(length)
+        self.R = np.random.RandomState(1)
+
+    def __getitem__(self, index):
+        return torch.tensor([self.R.rand(), Shadowing.R.rand()])
+
+
+class MadeOnFirstUse:
+    generator = None
+
+    def __init__(self, first=0):
+        self.first = first
+
+    def __call__(self, rows):
+        if self.generator is None and rows[0] >= self.first:
+            self.generator = torch.Generator().manual_seed(5)
+        return torch.rand(len(rows), generator=self.generator, dtype=torch.float64)
+
+
+@pytest.mark.filterwarnings("error:The (seed|generator)")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda: {"dataset": Shadowing(16)},
+        lambda: {"dataset": range(16), "collate_fn": MadeOnFirstUse()},
+    ],
+)
+def test_the_seed_reaches_a_generator_that_hides_another_or_is_made_on_first_use(arguments):
+    epochs = two_epochs(**arguments(), num_workers=2)
+    assert_same(two_epochs(**arguments()), epochs)
+    values = torch.cat(epochs[0] + epochs[1])
+    assert len(values.unique()) == values.numel()
+
+
+def test_a_masking_collator_with_its_own_seed_does_not_depend_on_the_workers():
+    transformers = pytest.importorskip("transformers")
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
+    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)})
+
+    def run(workers):
+        collate = transformers.DataCollatorForLanguageModeling(tokenizer, seed=5)
+        epochs = two_epochs([list(range(5, 13)) * 4] * 16, collate_fn=collate, num_workers=workers)
+        return [batch["labels"].tolist() for epoch in epochs for batch in epoch]
+
+    inline = run(0)
+    assert (run(2), len(set(map(str, inline)))) == (inline, 8)
+
+
+GLOBAL_GENERATOR = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (lambda: {"dataset": range(16), "collate_fn": MadeOnFirstUse(4)}, "made during an epoch"),
+        (lambda: {"dataset": Stream(16), "collate_fn": MadeOnFirstUse()}, "made during an epoch"),
+        (
+            lambda: {"dataset": Calls(16, lambda index: GLOBAL_GENERATOR.random())},
+            r"does not reach the generator dataset\.function\.GLOBAL_GENERATOR",
+        ),
+    ],
+)
+def test_a_generator_that_escapes_the_seed_is_named_once(arguments, message, workers):
+    with pytest.warns(UserWarning, match=message) as caught:
+        two_epochs(**arguments(), shuffle=None, num_workers=workers)
+    assert len(caught) == 1
+
+
+def in_a_thread(function):
+    """Its result, while this thread keeps drawing."""
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()))
+    thread.start()
+    while thread.is_alive():
+        torch.rand(())
+    return results[0]
+
+
+def test_a_seed_without_workers_warns_that_another_thread_shares_the_generators():
+    with pytest.warns(UserWarning, match="is read from a background thread") as caught:
+        in_a_thread(lambda: two_epochs(Noisy(8)))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error:.*background thread")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"dataset": torch.arange(8)},
+        {"dataset": Noisy(8), "num_workers": 1, "persistent_workers": True},
+    ],
+)
+def test_a_background_thread_gets_the_seeds_batches_where_it_need_not_draw(arguments):
+    def run():
+        loader = make(batch_size=4, shuffle=True, options={"seed": 0}, **arguments)
+        return [flat(loader) for _ in range(30)]
+
+    expected = run()
+    assert in_a_thread(run) == expected
