@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import enum
 import functools
+import itertools
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -53,6 +54,10 @@ class Options:
     An `Options` remembers which fields were given. Only those override an outer scope's.
     """
 
+    # `dataclasses.replace` passes the caller's changes, then this, then all the other fields.
+    _replaces: dataclasses.InitVar[object] = dataclasses.field(
+        default=property(lambda self: self), kw_only=True
+    )
     backend: str | Named | None = None
     device: torch.device | int | None = None
     seed: int | None = None
@@ -77,6 +82,10 @@ class Options:
     strict: bool = False
 
     def __init__(self, /, **fields: Any) -> None:
+        if isinstance(original := fields.get("_replaces"), Options):
+            changes = itertools.takewhile(lambda item: item[0] != "_replaces", fields.items())
+            vars(self).update(vars(original))
+            fields = dict(changes)
         # Defaults stay on the class, so the instance's dict is the set of given fields.
         vars(self).update(_checked(fields))
 

@@ -35,6 +35,14 @@ def test_options_are_frozen_and_replace_gives_a_copy():
     assert repr(Options(seed=1, last_batch="pad")) == "Options(seed=1, last_batch='pad')"
 
 
+def test_dataclasses_replace_gives_only_the_fields_that_were_given():
+    changed = dataclasses.replace(Options(prefetch=2), drop_last=True, mask_key="valid_rows")
+    assert repr(changed) == "Options(prefetch=2, mask_key='valid_rows', last_batch='drop')"
+    assert Options(**dataclasses.asdict(changed)) == changed
+    with shim.to_device_dataloader(seed=0), shim.to_device_dataloader(changed):
+        assert torch.utils.data.DataLoader(range(3)).options.seed == 0
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_remembers_which_fields_were_given(clone):
     loader = shim.DeviceDataLoader(range(4), options=Options(seed=7, prefetch=5))
