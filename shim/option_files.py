@@ -1,6 +1,7 @@
 """Reading an options file, as editors really save one."""
 
 import codecs
+import collections
 import json
 import re
 import tomllib
@@ -10,12 +11,25 @@ from typing import Any
 from shim.errors import OptionsError
 
 FORMAT = 1
+# Real ones have a few lines. These bounds keep the wrong file from costing time or memory.
+_MAX_BYTES, _MAX_KEY_PARTS = 1 << 20, 100
 # A comment or a string, which must stay as it is, or else a bare word in any letter case.
-_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\])*"|'[^']*'|\b(true|false|null|none)\b""", re.IGNORECASE)
+_TOKEN = re.compile(
+    r"#.*"
+    r'|"""(?:\\[\s\S]|(?!""")[^\\])*+"{0,5}'
+    r"|'''(?:(?!''')[\s\S])*+'{0,5}"
+    r'|"(?:\\.|[^"\\])*+"?'
+    r"|'[^']*+'?"
+    r"|\b(true|false|null|none)\b",
+    re.IGNORECASE,
+)
 
 
 def read(path: Path) -> Any:
-    data = path.read_bytes()
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise OptionsError("The file is over 1 MB, so it is not an options file.")
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
@@ -26,6 +40,9 @@ def read(path: Path) -> Any:
         raise OptionsError("The file is empty.")
     suffix = path.suffix.lower()
     is_json = suffix == ".json" or (suffix != ".toml" and text.lstrip().startswith("{"))
+    keys = re.split(r"[\n=,]", _TOKEN.sub("", text))
+    if not is_json and any(key.count(".") >= _MAX_KEY_PARTS for key in keys):
+        raise RecursionError  # tomllib would take quadratic time over it.
     try:
         return json.loads(text, object_pairs_hook=_unique) if is_json else tomllib.loads(text)
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
@@ -40,8 +57,8 @@ def _lower_case(token: re.Match[str]) -> str:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if twice := [name for name in names if names.count(name) > 1]:
+    counts = collections.Counter(name for name, _ in pairs)
+    if twice := [name for name, count in counts.items() if count > 1]:
         raise OptionsError(f"{twice[0]!r} is given twice. Keep one of them.")
     return dict(pairs)
 

@@ -17,6 +17,9 @@ from shim import option_files
 from shim.backend_types import Named, canonical_name
 from shim.errors import OptionsError, OptionsTypeError
 
+# A message quotes the bad value, which may be most of a file. Its cause and cure are at its ends.
+_MESSAGE_ENDS = 250
+
 
 class _Choice(enum.StrEnum):
     @classmethod
@@ -101,8 +104,16 @@ class Options:
         """Read options from a TOML or JSON file."""
         try:
             return cls.from_dict(option_files.read(Path(path)))
-        except OptionsError as error:
-            raise type(error)(f"{path}: {error}") from None
+        except RecursionError:
+            raise OptionsError(f"{path}: The file is nested too deeply for options.") from None
+        except ValueError as error:  # Python's own is for a number with thousands of digits.
+            kind, text = (
+                type(error) if isinstance(error, OptionsError) else OptionsError,
+                str(error),
+            )
+            if len(text) > 2 * _MESSAGE_ENDS:
+                text = f"{text[:_MESSAGE_ENDS]} ... {text[-_MESSAGE_ENDS:]}"
+            raise kind(f"{path}: {text}") from None
 
     def replace(self, /, **fields: Any) -> "Options":
         """Return a copy with these fields changed."""

@@ -1,3 +1,5 @@
+import tomllib
+
 import pytest
 
 import shim
@@ -47,3 +49,34 @@ def test_from_dict_is_strict():
     assert shim.Options.from_dict({"drop_last": True}) == shim.Options(last_batch="drop")
     with pytest.raises(shim.OptionsError, match="'3' is not an option"):
         shim.Options.from_dict({3: 4})
+
+
+ODD = {
+    "deep.toml": ("vendor = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+    "deep.json": ('{"vendor":' + "[" * 100_000 + "]" * 100_000 + "}", "nested too deeply"),
+    "dotted.toml": ("vendor" + ".a" * 400_000 + " = 1", "nested too deeply"),
+    "large.toml": ("#" * (1 << 20) + "\nseed = 1", "over 1 MB"),
+    "digits.toml": ("seed = " + "9" * 5000, "digits"),
+    "list.json": (f'{{"seed": {list(range(100_000))}}}', "is a list. Use an int"),
+    "line.json": (f'{{"seed": {list(range(100_000))},}}', "not valid JSON"),
+    "keys.json": ("{" + ",".join(f'"{n}": 0' for n in range(70_000)) + "}", "not an option"),
+    "quotes.toml": ('mask_key = "' + '\\"' * 400_000, "not valid TOML"),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_a_huge_or_deep_file_gets_a_short_error(tmp_path, name):
+    text, message = ODD[name]
+    (tmp_path / name).write_text(text)
+    with pytest.raises(shim.OptionsError, match=f"{name}: .*{message}") as caught:
+        shim.Options.load(tmp_path / name)
+    assert len(str(caught.value)) < 800
+
+
+@pytest.mark.parametrize(
+    "string", ["'''it's True'''", '"""a "True" one"""', '"""\\""" None""""', "''''None''''", "''"]
+)
+def test_words_in_any_kind_of_string_keep_their_case(tmp_path, string):
+    (tmp_path / "a.toml").write_text(f"mask_key = {string}\nstrict = True")
+    expected = shim.Options(strict=True, **tomllib.loads(f"mask_key = {string}"))
+    assert shim.Options.load(tmp_path / "a.toml") == expected
