@@ -25,6 +25,10 @@ class BackendError(ShimError, RuntimeError):
     """The backend or device is not there."""
 
 
+class BackendMismatchError(BackendError, ValueError):
+    """A trainer asks for another backend than the process has."""
+
+
 class MissingSdkError(BackendError, ImportError):
     """A vendor's library, or an optional one, is not installed."""
 

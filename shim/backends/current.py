@@ -10,7 +10,7 @@ import torch
 from shim.backend_types import canonical_name
 from shim.backends import registry
 from shim.backends.base import Backend, claimed
-from shim.errors import BackendError, OptionsError, OptionsTypeError
+from shim.errors import BackendError, BackendMismatchError, OptionsError, OptionsTypeError
 
 _lock = threading.Lock()
 
@@ -97,7 +97,7 @@ class BackendCallback:
             raise OptionsTypeError(f"backend={self.backend!r} is not a shim.Backend. Use device=.")
         name = canonical_name(self.device) if self.backend is None else self.backend.name
         if claimed and claimed[0].name != name:
-            raise BackendError(
+            raise BackendMismatchError(
                 f"The trainer asks for the '{name}' backend, but this process has "
                 f"'{claimed[0].name}'. Close that one first: shim.backend().close()."
             )

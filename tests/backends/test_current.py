@@ -117,8 +117,9 @@ def test_the_callback_makes_or_reuses_the_backend_and_sets_its_folder(tmp_path):
     assert shim.backend().artifact_dir == tmp_path
     with pytest.raises(
         RuntimeError, match="asks for the 'gpu' backend, but this process has 'cpu'"
-    ):
+    ) as caught:
         shim.BackendCallback(device="GPU").pre_setup(first)
+    assert isinstance(caught.value, ValueError)  # As in cerebras.pytorch.
     for callback in (shim.BackendCallback(), shim.BackendCallback(first.backend, "cpu")):
         with pytest.raises(ValueError, match="exactly one"):
             callback.pre_setup(first)
