@@ -190,7 +190,7 @@ def _advance_epoch(loader: Any) -> None:
     if is_ours(loader):
         runtime_of(loader).set_epoch(loader, runtime_of(loader).clock.upcoming)
         return
-    audience = epochs.listeners(getattr(loader, "batch_sampler", None), None)
+    audience = epochs.listeners(loader, None)  # It holds a batch_sampler, or else a sampler.
     for sampler, epoch in zip(audience, epochs.told(audience), strict=True):
         if epoch is not None and not hasattr(loader, "set_epoch"):
             sampler.set_epoch(epoch + 1)

@@ -179,3 +179,10 @@ def test_a_loader_resumed_at_its_last_batch_goes_on_with_the_next_epoch():
     second.load_state_dict(first.state_dict())
     second.set_epoch(0)
     assert list(DataExecutor(second, 3)) == [0, 1, 0]
+
+
+def test_a_plain_loader_that_does_not_batch_is_shuffled_anew_for_each_epoch():
+    sampler = torch.utils.data.DistributedSampler(range(12), 1, 0)
+    loader = torch.utils.data.DataLoader(range(12), None, sampler=sampler)
+    rows = list(shim.DataExecutor(loader, 24))
+    assert (rows[12:], sampler.epoch) == (list(sampler), 1)
