@@ -77,12 +77,12 @@ class Deal:
     def _rows_in(self, unit: Any) -> int:
         return len(unit.indices) if self.batched and not self._by_row else 1
 
-    def _order(self, seeded: bool) -> tuple[Sequence[Any], int]:
+    def _order(self, seeded: bool) -> tuple[Any, int]:
         """Return all the units, and how many rows the batch sampler's own tail lost."""
         count, tail = self._count(), plan.Counter()
         most = 2 * count + 1024  # A length may be an estimate, but the epoch has to end.
         before = None if seeded or self.share.world == 1 else generators.states(generators.GLOBALS)
-        units: Sequence[Any] | None
+        units: orders.Whole | list[Any] | None
         if self._by_row:
             if (units := orders.whole(self.sampler.sampler)) is None:
                 units = list(itertools.islice(self.sampler.sampler, most))

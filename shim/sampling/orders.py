@@ -124,10 +124,23 @@ def _packed(run: Run) -> "array[int]":
     return array("q", run.astype(np.int64).tobytes())
 
 
-def whole(sampler: Any) -> "array[int] | None":
-    """All of one epoch's indices, or None if only the sampler's own code can give them."""
+class Whole:
+    """All of one epoch's indices. Only the slices that are asked for are widened to 64 bits."""
+
+    def __init__(self, runs: list[Run]) -> None:
+        self._run = runs[0] if len(runs) == 1 else np.concatenate([np.empty(0, np.int32), *runs])
+
+    def __len__(self) -> int:
+        return len(self._run)
+
+    def __getitem__(self, part: slice) -> "array[int]":
+        return _packed(self._run[part])
+
+
+def whole(sampler: Any) -> Whole | None:
+    """Return None if only the sampler's own code can give the indices."""
     order = _order_of(sampler)
-    return None if order is None else sum(map(_packed, order(sampler)), array("q"))
+    return None if order is None else Whole([run for run in order(sampler) if len(run)])
 
 
 def chunks(sampler: Any, size: int) -> Iterator[Any]:

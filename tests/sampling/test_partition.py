@@ -1,6 +1,7 @@
 """partition=True, with every rank played in this process. test_ranks.py has real ones."""
 
 import itertools
+import tracemalloc
 import warnings
 
 import pytest
@@ -195,3 +196,14 @@ def test_a_sampler_with_a_rough_length_and_default_rank_attributes_loses_no_row(
 
     loaders = ranks(2, range(12), batch_sampler=Rough(12, 2), options={"seed": 0})
     assert sorted(flat(loaders[0]) + flat(loaders[1])) == list(range(12))
+
+
+def test_a_rank_does_not_write_out_the_indices_of_an_unshuffled_epoch():
+    options = {"partition": True, "process_id": 1, "num_processes": 64}
+    tracemalloc.start()
+    try:
+        first = next(iter(make(range(10**8), 2, options=options)))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (first.tolist(), peak < 10**7) == ([1_562_500, 1_562_501], True)
