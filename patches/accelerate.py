@@ -30,23 +30,30 @@ def base_of(loader: Any) -> Any:
     return loader.base_dataloader if _is(loader, "DataLoaderAdapter") else loader
 
 
-def building() -> tuple[Any, Any]:
-    """Return the wrapper that accelerate is building now, and the loader that it is copying.
+class Building(NamedTuple):
+    """What accelerate is doing now. Any of these may be None."""
 
-    Either may be None.
-    """
+    wrapper: Any = None  # The prepared loader that it is building.
+    source: Any = None  # The loader that it is copying.
+    share: tuple[int, int] | None = None  # The data-parallel rank and size that it has worked out.
+
+
+def building() -> Building:
     if _MODULE not in sys.modules:
-        return None, None
-    wrapper = source = None
+        return Building()
+    wrapper = source = share = None
     for frame in callers.calls_to(
         ("__init__", "prepare_data_loader", "skip_first_batches"), _MODULE
     ):
         check_version()
         if frame.f_code.co_name != "__init__":
-            source = base_of(frame.f_locals.get("dataloader"))
+            names = frame.f_locals
+            source = base_of(names.get("dataloader"))
+            if "process_index" in names:
+                share = names["process_index"], names["num_processes"]
             break
         wrapper = callers.first_argument(frame)
-    return wrapper if is_prepared(wrapper) else None, source
+    return Building(wrapper if is_prepared(wrapper) else None, source, share)
 
 
 def without_skip(sampler: Any) -> tuple[Any, int]:
@@ -100,8 +107,9 @@ def forget(accelerator: Any, loader: object) -> None:
 class Host:
     """A prepared loader, as its base sees it. To the epoch clock it is one more listener."""
 
-    def __init__(self, wrapper: Any) -> None:
+    def __init__(self, wrapper: Any, share: tuple[int, int] | None = None) -> None:
         self._wrapper = weakref.ref(wrapper)
+        self.share = share
 
     def __bool__(self) -> bool:
         return self._wrapper() is not None
@@ -123,27 +131,31 @@ class Host:
         return bool(self._get("skip_batches"))
 
     @property
-    def _dispatches(self) -> bool:
+    def dispatches(self) -> bool:
         return _is(self._wrapper(), "DataLoaderDispatcher")
 
     @property
     def device(self) -> torch.device | None:
-        device = self._get("state").device if self._dispatches else self._get("device")
+        device = self._get("state").device if self.dispatches else self._get("device")
         return None if device is None else torch.device(device)
 
     @property
     def batches_per_step(self) -> int:
-        """A dispatcher reads a batch for each process, all on the first."""
-        if self._dispatches and not self._get("split_batches"):
+        """A dispatcher reads a batch for each process, unless they split or share one."""
+        if self.dispatches and not self._get("split_batches") and not self._get("submesh_tp"):
             return int(self._get("state").num_processes)
         return 1
 
-    @property
-    def shuffler(self) -> torch.Generator | None:
+    def shuffler(self, sampler_had_one: bool) -> torch.Generator | None:
         """The generator that accelerate gave the sampler so that ranks shuffle alike, if it did."""
         generator: torch.Generator | None = self._get("synchronized_generator")
-        # accelerate leaves no other mark on its own than a seed of 63 random bits.
-        return generator if generator and generator.initial_seed() >> 47 else None
+        if generator is None or sampler_had_one:
+            return None
+        is_xla = hasattr(sys.modules[_MODULE], "MpDeviceLoaderWrapper")  # It sets both there.
+        if generator is self._get("base_dataloader").generator and not is_xla:
+            return None
+        # It leaves no other mark on its own than a seed of 63 random bits.
+        return generator if generator.initial_seed() >> 47 else None
 
     def remember(self, state: dict[str, Any]) -> None:
         """Set what the wrapper's own `state_dict` returns until its next batch."""

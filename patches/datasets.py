@@ -26,9 +26,10 @@ def is_stream(dataset: object) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
-def is_split_by_node(dataset: object) -> bool:
-    """Whether this stream has been through `split_dataset_by_node`."""
-    return is_stream(dataset) and getattr(dataset, "_distributed", None) is not None
+def node_share(dataset: object) -> tuple[int, int] | None:
+    """The rank and size that `split_dataset_by_node` has given this stream, if any."""
+    split = getattr(dataset, "_distributed", None) if is_stream(dataset) else None
+    return None if split is None else (split.rank, split.world_size)
 
 
 def has_complete_state(stream: Any) -> bool:

@@ -42,3 +42,9 @@ def reader() -> Reader | None:
 def _lag(fetcher: Any) -> Callable[[], int]:
     watched = weakref.ref(fetcher)
     return lambda: len(getattr(watched(), "batches", ()))
+
+
+def is_sampler_wrapper(sampler: object) -> bool:
+    """Whether this deals a sampler's indices out just as DistributedSampler does a dataset's."""
+    cls = type(sampler)
+    return cls.__name__ == "DistributedSamplerWrapper" and cls.__module__.startswith("lightning")

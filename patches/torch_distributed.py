@@ -1,9 +1,15 @@
 """torch.distributed's default store. torch >= 2.4."""
 
+from typing import Any
+
 from torch.distributed import distributed_c10d
+
+
+def store() -> Any:
+    return distributed_c10d._get_default_store()
 
 
 def first_value(key: str, value: str) -> str:
     """Return the value that the first rank to call this gave for `key`. It never waits for one."""
-    stored: bytes = distributed_c10d._get_default_store().compare_set(key, "", value)
+    stored: bytes = store().compare_set(key, "", value)
     return stored.decode()

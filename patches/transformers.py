@@ -22,12 +22,17 @@ def is_trainer(obj: object) -> bool:
 
 
 def building() -> tuple[Any, str] | None:
-    """Return the Trainer that is building a loader now, and the name of its method."""
+    """Return the Trainer that is building a loader now, and the method that it was asked for.
+
+    That method may get its result from another, as `get_test_dataloader` from the training one.
+    """
+    found = None
     if "transformers.trainer" in sys.modules:
         for frame in callers.calls_to(TRAINING_METHODS + EVALUATION_METHODS):
-            if is_trainer(trainer := callers.first_argument(frame)):
-                return trainer, frame.f_code.co_name
-    return None
+            trainer = callers.first_argument(frame)
+            if is_trainer(trainer) and (found is None or trainer is found[0]):
+                found = trainer, frame.f_code.co_name
+    return found
 
 
 class InstancePatches:

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shim import lineage, variants
+from shim import lineage, preparing, variants
 from shim.errors import TakeoverError
 from shim.loader import brings_its_seed, is_ours, link, runtime_of, take_over
 from shim.options import Options, Settings
@@ -104,7 +104,7 @@ def _built(loader: Any) -> None:
     try:
         for integration in integrations:
             integration(request)
-        prepared, source = accelerate.building()
+        prepared, source, share = building = accelerate.building()
         # A rebuild of one of ours keeps its own settings, whatever scope it happens in.
         if is_ours(source):
             runtime = take_over(loader, runtime_of(source).settings)
@@ -117,7 +117,10 @@ def _built(loader: Any) -> None:
         refuse(loader, str(error), request.settings.options.strict, frames)
         return
     if prepared is not None:
-        link(loader, prepared)
+        link(loader, prepared, share)
+        preparing.warn_of_losses(building)
+    elif source is None:
+        runtime.had_generator = preparing.has_callers_generator(loader)
     if request.then is not None:
         request.then(runtime)
     origin = runtime_of(source) if is_ours(source) else None

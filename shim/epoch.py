@@ -26,7 +26,7 @@ from shim.layout import Layout
 from shim.options import DataLoaderMode, LastBatch, OnError
 from shim.patches import accelerate, torch_data
 from shim.resources import Resources
-from shim.sampling import generators, partition, plan
+from shim.sampling import generators, partition, plan, samplers
 from shim.sampling.plan import Job
 from shim.sampling.position import OrderDraws, Position
 from shim.sampling.seeds import EpochSeed, WorkerInit, mix
@@ -64,9 +64,9 @@ class Epoch:
             seed = 0  # Ranks can only deal a stream out if they all draw the same one.
         self.seed: EpochSeed | None = None
         if seed is not None:
-            rank, handovers = layout.process.rank, len(start.earlier)
+            rank, handovers = layout.data_parallel_rank, len(start.earlier)
             self.seed = EpochSeed(seed, start.epoch, rank, handovers, start.substream)
-            if layout.stream_is_read_by_all or (layout.host and layout.host.shuffler):
+            if layout.stream_is_read_by_all or layout.shuffler:
                 self._order_check()([hex(seed), start.substream])
         self.order: OrderDraws | None = None
         self.jobs: Iterator[Job] = iter(())
@@ -107,8 +107,8 @@ class Epoch:
             begin = functools.partial(
                 plan.jobs, layout.sampler, layout.batched, policy, self._tally
             )
-        if seed is not None and layout.host and (shuffler := layout.host.shuffler):
-            generators.reseed(shuffler, seed.shared("order") | 1 << 62)
+        if seed is not None and layout.shuffler:
+            generators.reseed(layout.shuffler, seed.shared("order") | 1 << 62)
         if seed is not None:
             begin = functools.partial(plan.seeded, begin, layout.sampler, seed)
         elif layout.skipped:
@@ -119,10 +119,15 @@ class Epoch:
         jobs = order.run("start", begin)
         if self._draw_base_seed() and self._loader.num_workers:
             jobs = order.run("start", begin)
-        tail = accelerate.shard_tail(layout.sampler)
-        return order.watch(
-            jobs if tail is None else _with_shard_tail(jobs, tail, layout, self._tally)
-        )
+        if (tail := accelerate.shard_tail(layout.sampler)) is not None:
+            jobs = _with_shard_tail(jobs, tail, layout, self._tally)
+        is_masked = layout.last_batch is LastBatch.PAD and layout.own_share is None
+        if (
+            is_masked
+            and (position := samplers.batch_ending_in_a_repeat(layout.sampler)) is not None
+        ):
+            jobs = (j._replace(padded=j.padded + 1) if j.position == position else j for j in jobs)
+        return order.watch(jobs)
 
     def _unfinished(self, jobs: Iterator[Job]) -> Iterator[Job]:
         first = resuming.first_cursor(self._start, self._layout)
@@ -133,9 +138,13 @@ class Epoch:
     def _order_check(self) -> Callable[[Any], None]:
         if self._is_rehearsal or not _can_talk(self._layout):
             return lambda units: None
-        # Hosts may have the script in different folders.
-        site, length = self._memory.site.rpartition("/")[2], self._layout.identity.dataset_length
-        return functools.partial(ranks.check_same_order, f"{site}/{length}/{self._start.epoch}")
+        length = self._layout.identity.dataset_length
+        return functools.partial(ranks.check_same_order, f"{self._key}/{length}")
+
+    @property
+    def _key(self) -> str:
+        """Names this epoch to the other ranks, whose hosts may have the script in other folders."""
+        return f"{self._memory.site.rpartition('/')[2]}/{self._start.epoch}"
 
     def source(
         self,
@@ -184,7 +193,7 @@ class Epoch:
             )
         if layout.stream_is_partitioned:
             decide = functools.partial(
-                _decide, layout, reading, book, mark, self._memory, self._tally
+                _decide, layout, reading, book, mark, self._memory, self._tally, self._key
             )
             source = ranks.PartitionedStream(
                 source, decide, recipe.last_batch, recipe.mask_key, self._tally
@@ -273,16 +282,18 @@ def _decide(
     mark: dict[str, Any] | None,
     memory: Memory,
     tally: Tally,
-) -> bool:
-    """Settle whether a stream's rows are dealt out. Return whether ranks must agree on its end."""
+    key: str,
+) -> ranks.Peers | None:
+    """Settle whether a stream's rows are dealt out. Return those who must agree on its end."""
+    peers = ranks.peers_of(layout.share, f"{key}/{layout.options.seed}")
     is_dealt = not layout.stream_shards_itself
     if mark is not None:
         is_dealt = mark["dealt"]
-    elif is_dealt and _can_talk(layout):
+    elif is_dealt and peers is not None:
         probe = reading.probe()
         if probe.kind is Kind.ERROR:
             raise probe.value
-        is_dealt = ranks.all_equal(probe.facts and probe.facts.digest)
+        is_dealt = len(set(peers.gather(probe.facts and probe.facts.digest))) == 1
         if not is_dealt:
             tally.notify(
                 "This stream begins differently on each rank, so it is taken to be sharded "
@@ -292,4 +303,4 @@ def _decide(
             )
     memory.stream_is_dealt = is_dealt
     book.share = layout.own_share if is_dealt else None
-    return not is_dealt and _can_talk(layout)
+    return None if is_dealt else peers

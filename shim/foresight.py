@@ -41,7 +41,7 @@ def _first_jobs(
     # Through shared memory, the caller can still change what the workers' datasets give.
     if loader is None or sharing.holds_shared_state(layout.dataset, loader.collate_fn):
         return None
-    own = {"loader": loader.generator, "shuffler": layout.host and layout.host.shuffler}
+    own = {"loader": loader.generator, "shuffler": layout.shuffler}
     held = layout.sampler_generators() | {name: each for name, each in own.items() if each}
     layout = dataclasses.replace(layout, sampler=samplers.clone(layout.sampler))
     unheard = Tally(Stats(), None, False, None, set(), 0)

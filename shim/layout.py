@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Sized
 from typing import Any
 
-from torch.utils.data import IterableDataset
+import torch
+from torch.utils.data import DistributedSampler, IterableDataset
 
 from shim.options import LastBatch, Options
 from shim.patches import accelerate, datasets, torch_data
@@ -27,9 +28,12 @@ class Layout:
     own_share: Share | None  # Set if it is for us to partition.
     given_share: Share | None  # Set if the sampler or a framework has done so.
     host: accelerate.Host | None
+    shuffler: torch.Generator | None  # accelerate's, which a seed decides.
 
     @classmethod
-    def of(cls, loader: Any, options: Options, host: accelerate.Host | None) -> "Layout":
+    def of(
+        cls, loader: Any, options: Options, host: accelerate.Host | None, had_generator: bool
+    ) -> "Layout":
         dataset = loader.dataset
         is_stream = isinstance(dataset, IterableDataset)
         sampler, skipped = accelerate.without_skip(torch_data.index_sampler(loader))
@@ -39,8 +43,9 @@ class Layout:
             given = partition.declared_share(dataset)
         elif host and is_stream:
             given = process
-        if given is not None and given.world == 1:
-            given = None  # Such attributes are often just left at their defaults.
+        # Such attributes are often just left at their defaults.
+        if given == ALONE and not _is_one_replica(sampler, options, process):
+            given = None
         return cls(
             options,
             dataset,
@@ -54,6 +59,7 @@ class Layout:
             process if options.partition and given is None and not host else None,
             given,
             host or None,
+            host.shuffler(had_generator) if host and not is_stream else None,
         )
 
     @property
@@ -80,7 +86,7 @@ class Layout:
     def stream_shards_itself(self) -> bool:
         """Whether the dataset says so. One that does not may still show it by its first rows."""
         declared = partition.declared_share(self.dataset)
-        return declared == self.process or datasets.is_split_by_node(self.dataset)
+        return declared == self.process or datasets.node_share(self.dataset) is not None
 
     @property
     def stream_is_partitioned(self) -> bool:
@@ -96,6 +102,17 @@ class Layout:
     def rank(self) -> int:
         """Whose position this is. A stream may shard itself without our knowing."""
         return self.process.rank if self.is_stream else self.share.rank
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Ranks that hold parts of one model are given the same rows, and need the same draws."""
+        known: tuple[int, int] | None = self.given_share
+        if self.is_stream:
+            known = partition.declared_share(self.dataset) or datasets.node_share(self.dataset)
+            known = None if known == ALONE else known
+        if known is None and self.host:
+            known = self.host.share
+        return known[0] if known and known[1] < self.process.world else self.process.rank
 
     def deal(self) -> dealing.Deal:
         return dealing.Deal(
@@ -124,6 +141,12 @@ class Layout:
         share = self.own_share if self.own_share and is_dealt else ALONE
         rows = len(self.dataset) if rows is None else rows
         return partition.batch_count(rows, self.batch_size or 1, share, self.last_batch)
+
+
+def _is_one_replica(sampler: Any, options: Options, process: Share) -> bool:
+    """Whether a sampler has been told that several ranks are all one data-parallel replica."""
+    is_told = any(isinstance(layer, DistributedSampler) for layer in samplers.layers(sampler))
+    return is_told and process.world > 1 and options.process_id is options.num_processes is None
 
 
 def combined_size(loader: Any) -> int | None:

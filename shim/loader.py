@@ -136,9 +136,10 @@ def brings_its_seed(loader: Any) -> bool:
     return _OWN_SEED in vars(loader) or variants.is_variant(type(loader))
 
 
-def link(loader: Any, prepared: Any) -> None:
+def link(loader: Any, prepared: Any, share: tuple[int, int] | None = None) -> None:
     """Tie a loader to the accelerate wrapper that iterates over it."""
-    runtime_of(loader).host = accelerate.Host(prepared)
+    runtime = runtime_of(loader)
+    runtime.host = accelerate.Host(prepared, share or (runtime.host and runtime.host.share) or None)
 
 
 def take_over(loader: Any, settings: Settings) -> Runtime:

@@ -21,6 +21,7 @@ from shim.options import LastBatch, Options, Settings, batch_factor
 from shim.patches import accelerate, lightning, torch_data
 from shim.resources import Resources
 from shim.sampling import epochs, generators, samplers
+from shim.sampling.partition import ALONE
 from shim.sampling.position import Position
 from shim.sampling.progress import Progress, Tracker
 from shim.sampling.seeds import mix
@@ -40,6 +41,7 @@ class Runtime:
         # For each attribute that the options changed: the caller's value, and ours.
         self.changed: dict[str, tuple[Any, Any]] = {}
         self.host: accelerate.Host | None = None
+        self.had_generator = False  # The sampler's generator is known to be the caller's.
         # What an integration wants to know again when it next meets this loader, or its rebuild.
         self.tags: set[str] = set()
         self._warned: set[str] = set()
@@ -75,6 +77,7 @@ class Runtime:
     def succeed(self, source: "Runtime") -> None:
         """Count as the same loader as `source`, of which a framework has made this copy."""
         self.site, self.stats, self.tags = source.site, source.stats, source.tags
+        self.had_generator, self.host = source.had_generator, source.host
         self._warned = source._warned  # noqa: SLF001
 
     def close(self) -> None:
@@ -85,7 +88,7 @@ class Runtime:
         self._resources = self._memory.base_seed = None
 
     def layout(self, loader: Any) -> Layout:
-        return Layout.of(loader, self.options, self.host)
+        return Layout.of(loader, self.options, self.host, self.had_generator)
 
     def length(self, loader: Any) -> int:
         layout, rows = self.layout(loader), None
@@ -287,7 +290,7 @@ class Runtime:
             )
         profile = self.stats.profile
         profile.is_persistent, profile.is_stream = loader.persistent_workers, layout.is_stream
-        return Tally(
+        tally = Tally(
             self.stats,
             layout.batch_size,
             must_yield,
@@ -296,6 +299,12 @@ class Runtime:
             options.max_skipped,
             torch_data.promised_length(loader),
         )
+        if options.partition and layout.given_share == ALONE:
+            tally.notify(
+                "partition=True does nothing here: the DistributedSampler has num_replicas=1, so "
+                "all ranks get the same rows. To split them, pass process_id and num_processes."
+            )
+        return tally
 
 
 def _check_pace(loader: Any) -> None:

@@ -107,7 +107,7 @@ def _agrees(order: Order, cls: Any, version: object) -> bool:
 
     try:
         theirs = call_with_torch_seed(1, lambda: list(cls(*arguments)))
-        return theirs == call_with_torch_seed(1, call_with_seed, 1, ours)
+        return bool(theirs == call_with_torch_seed(1, call_with_seed, 1, ours))
     except Exception:
         interrupts.pass_on()
         return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
-from shim.patches import accelerate
+from shim.patches import accelerate, lightning
 
 # Frameworks wrap a sampler in a few layers. The bound ends a chain that refers to itself.
 _MAX_LAYERS = 16
@@ -102,6 +102,17 @@ def clone(sampler: Any) -> Any:
 def is_regular(batch_sampler: Any) -> bool:
     """Whether this does no more than cut its `sampler` into runs of `batch_size`."""
     return type(batch_sampler) in (data.BatchSampler, CombinedBatchSampler)
+
+
+def batch_ending_in_a_repeat(batch_sampler: Any) -> int | None:
+    """The position of the batch to which a DistributedSampler adds a row, to even out the ranks."""
+    sampler = batch_sampler.sampler if is_regular(batch_sampler) else None
+    is_torchs = getattr(type(sampler), "__iter__", None) is data.DistributedSampler.__iter__
+    if sampler is None or not (is_torchs or lightning.is_sampler_wrapper(sampler)):
+        return None
+    last = sampler.num_samples - 1
+    is_repeat = sampler.rank + last * sampler.num_replicas >= len(sampler.dataset)
+    return int(last // batch_sampler.batch_size) if is_repeat else None
 
 
 def is_combined(batch_sampler: Any) -> bool:

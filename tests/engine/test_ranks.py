@@ -1,5 +1,6 @@
 """partition=True on two real ranks."""
 
+import json
 import warnings
 
 import pytest
@@ -9,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 import shim
-from tests.support import Noisy, Stream, checks_in, flat, gathered, make
+from tests.support import Noisy, Stream, checks_in, flat, gathered, make, torchrun
 
 
 def train(loader):
@@ -88,6 +89,59 @@ def check_rank_0s_state_resumes_every_rank(folder):
         next(iterator), next(iterator)
         second.load_state_dict(gathered(first.state_dict())[0])
         assert train(second) == train(iterator)
+
+
+class Headed(Own):
+    def __iter__(self):
+        return iter([-1, *self.rows])
+
+
+def check_streams_that_share_a_header_row_are_not_split_again(folder):
+    with pytest.warns(UserWarning, match="taken to be sharded"):
+        assert flat(make(Headed(5, 5), options={"partition": True})) == list(Headed(5, 5))
+
+
+def check_ranks_of_one_replica_get_the_same_rows_and_draws(folder):
+    for options in ({}, {"partition": True}):
+        sampler = data.DistributedSampler(range(8), num_replicas=1, rank=0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            rows = flat(make(Noisy(8), 2, sampler=sampler, options={"seed": 0, **options}))
+        assert (gathered(rows), len(rows)) == ([rows, rows], 8)
+        assert ["does nothing" in str(each.message) for each in caught] == [True] * len(options)
+
+
+SUBGROUPS = """
+import json, pathlib, torch.distributed as dist
+from tests.support import *
+
+dist.init_process_group("gloo")
+share, results = dist.get_rank() // 2, {}
+
+class Shard(IterableDataset):
+    rank, world_size = share, 2
+
+    def __iter__(self):
+        return (torch.tensor(draws()) for _ in range(8 + 4 * share))
+
+results["draws"] = flat(make(Shard(), 2, options={"seed": 0}))[0]
+for policy in ("drop", "pad"):
+    options = {"partition": True, "process_id": share, "num_processes": 2, "last_batch": policy}
+    # As in a pipeline, only some ranks of each replica read the second one.
+    if policy == "drop" or dist.get_rank() % 2:
+        results[policy] = sum(1 for _ in make(Shard(), 2, options=options))
+pathlib.Path(f"{dist.get_rank()}.json").write_text(json.dumps(results))
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_two_replicas_of_two_ranks_agree_on_a_streams_end_and_each_on_its_draws(tmp_path):
+    (tmp_path / "script.py").write_text(SUBGROUPS)
+    torchrun(tmp_path, "script.py", ranks=4)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+    assert [(each["drop"], each.get("pad")) for each in ranks] == [(4, None), (4, 6)] * 2
+    assert ranks[0]["draws"] == ranks[1]["draws"] != ranks[2]["draws"] == ranks[3]["draws"]
 
 
 @pytest.mark.parametrize("name", checks_in(globals()))

@@ -1,10 +1,12 @@
 """Each check runs on one rank here, and on two under torchrun."""
 
+import contextlib
 import itertools
 import pickle
 
 import pytest
 import torch
+from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shim
@@ -19,6 +21,7 @@ from tests.support import (
     seed_all,
     through_a_file,
 )
+from tests.test_stream_state import Plain
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -30,6 +33,15 @@ def prepared(dataset, *args, fields=None, config=None, **arguments):
         return accelerator.prepare(DataLoader(dataset, *args, **arguments))
     with shim.to_device_dataloader(strict=True, **fields):
         return accelerator.prepare(DataLoader(dataset, *args, **arguments))
+
+
+class Counted(Plain):
+    at = 0
+
+    def __iter__(self):
+        while self.at < 24:
+            self.at += 1
+            yield self.at
 
 
 def world():
@@ -122,6 +134,47 @@ def check_adopt_reaches_inside_a_prepared_loader(folder):
     assert len(list(pickle.loads(pickle.dumps(prepared(range(12), 2, fields={}))))) == 6 // world()
 
 
+def tensor_parallel(dataset, *args, **arguments):
+    accelerate.Accelerator(cpu=True)
+    mesh = None
+    if world() > 1:
+        mesh = torch.distributed.init_device_mesh("cpu", (world(),), mesh_dim_names=("tp",))
+    with shim.to_device_dataloader(seed=0):
+        return accelerate.data_loader.prepare_data_loader(
+            DataLoader(dataset, *args), torch_device_mesh=mesh, **arguments
+        )
+
+
+def check_tensor_parallel_ranks_get_the_same_batches(folder):
+    for loader in (
+        tensor_parallel(Noisy(8), 2, True),
+        tensor_parallel(Stream(8, Noisy(8).__getitem__), 2),
+    ):
+        with shim.to_device_dataloader():
+            rest = accelerate.skip_first_batches(loader, 1)
+        rows = [flat(rest), flat(loader)]
+        assert gathered(rows) == [rows] * world()
+        assert rows[0] == rows[1][2:]
+
+
+def check_a_dispatchers_state_is_right_under_tensor_parallelism(folder):
+    first, second = (
+        tensor_parallel(range(16), 2, True, dispatch_batches=True, put_on_device=True)
+        for _ in range(2)
+    )
+    run = [(batch.tolist(), gathered(first.state_dict())[0]) for batch in first]
+    second.load_state_dict(run[2][1])
+    assert [batch.tolist() for batch in second] == [rows for rows, _ in run[3:]]
+
+
+def check_a_stream_with_its_own_state_resumes_from_it(folder):
+    first, second = (prepared(Counted(), 2, fields={}) for _ in range(2))
+    run = [(batch.tolist(), gathered(first.state_dict())[0]) for batch in first]
+    assert run[2][1]["stream"] is not None
+    second.load_state_dict(run[2][1])
+    assert [batch.tolist() for batch in second] == [rows for rows, _ in run[3:]]
+
+
 @pytest.mark.parametrize("name", checks_in(globals()))
 def test_on_one_rank(name, tmp_path):
     globals()[name](tmp_path)
@@ -141,3 +194,44 @@ def test_an_unsupported_version_gets_a_clear_message(monkeypatch):
     monkeypatch.setattr(accelerate, "__version__", "2.0.0")
     with pytest.warns(UserWarning, match="supports accelerate>=1.0,<2, and this is 2.0.0"):
         assert flat(prepared(range(2), fields={})) == [0, 1]
+
+
+def on_rank_0_of_2(loader):
+    return accelerate.data_loader.prepare_data_loader(loader, num_processes=2, process_index=0)
+
+
+@pytest.mark.parametrize("is_built_in_the_scope", [True, False])
+def test_a_callers_generator_decides_the_order_however_large_its_seed(is_built_in_the_scope):
+    def order(seed):
+        scope = shim.to_device_dataloader(seed=0)
+        with scope if is_built_in_the_scope else contextlib.nullcontext():
+            loader = DataLoader(range(24), 3, True, generator=torch.Generator().manual_seed(seed))
+        with scope:
+            return flat(on_rank_0_of_2(loader))
+
+    assert order(2**50 + 1) == order(2**50 + 1) != order(2**50 + 2)
+
+
+class Shifted(DataLoader):
+    def __iter__(self):
+        return (batch + 1000 for batch in super().__iter__())
+
+
+def sharded_stream():
+    stream = Stream(8)
+    stream.rank, stream.world_size = 0, 2
+    return DataLoader(stream)
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Shifted(range(8)), r"Shifted\.__iter__ will not run"),
+        (lambda: DataLoader(range(8), sampler=data.DistributedSampler(range(8), 2, 0)), "again"),
+        (sharded_stream, "one of 2 shards"),
+    ],
+)
+def test_what_prepare_loses_gets_a_warning(build, message):
+    with shim.to_device_dataloader(), pytest.warns(UserWarning, match=message) as caught:
+        on_rank_0_of_2(DataLoader(range(8))), on_rank_0_of_2(build())
+    assert len(caught) == 1

@@ -318,3 +318,16 @@ def test_an_unsupported_version_gets_a_clear_message(tmp_path, monkeypatch):
 def test_the_trainer_gets_the_processs_backend(tmp_path):
     with shim.backend("cpu") as backend, trainer_for(tmp_path, "adopt") as trainer:
         assert (trainer.backend, backend.artifact_dir) == (backend, tmp_path)
+
+
+def test_prediction_through_the_training_loaders_method_keeps_every_row(tmp_path):
+    class Delegating(transformers.Trainer):
+        def get_test_dataloader(self, dataset):
+            return self.get_train_dataloader()
+
+    rows = Calls(10, classified)
+    arguments = transformers.TrainingArguments(
+        str(tmp_path), per_device_train_batch_size=4, report_to=[], use_cpu=True
+    )
+    trainer = shim.adopt(Delegating(bert(), arguments, train_dataset=rows), last_batch="drop")
+    assert (len(trainer.predict(rows).predictions), len(trainer.get_train_dataloader())) == (10, 2)

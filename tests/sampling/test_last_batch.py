@@ -264,3 +264,19 @@ def test_the_mask_follows_a_collate_fn_that_sorts():
 
     loader = make(range(10), 4, collate_fn=collate, options={"last_batch": "pad"})
     assert sorted(flat(rows[mask] for rows, mask in loader)) == list(range(10))
+
+
+@pytest.mark.parametrize(("length", "ranks"), [(10, 4), (9, 2), (8, 4), (2, 5)])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_masks_mark_the_rows_that_a_distributed_sampler_repeats(length, ranks, wrapped):
+    cls = torch.utils.data.DistributedSampler
+    if wrapped:
+        cls = pytest.importorskip(
+            "lightning.fabric.utilities.distributed"
+        ).DistributedSamplerWrapper
+    real = []
+    for rank in range(ranks):
+        sampler = cls(range(length), ranks, rank)
+        loader = make(range(length), 2, sampler=sampler, options={"last_batch": "pad"})
+        real += [row for rows, mask in loader for row in rows[mask].tolist()]
+    assert sorted(real) == list(range(length))
