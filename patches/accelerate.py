@@ -136,8 +136,11 @@ class Host:
 
     @property
     def device(self) -> torch.device | None:
-        device = self._get("state").device if self.dispatches else self._get("device")
-        return None if device is None else torch.device(device)
+        if self.dispatches:
+            return torch.device(self._get("state").device)
+        # It has no device if it was asked not to move batches.
+        is_shard = _is(self._wrapper(), "DataLoaderShard")
+        return torch.device(self._get("device") or "cpu") if is_shard else None
 
     @property
     def batches_per_step(self) -> int:

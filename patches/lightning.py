@@ -1,11 +1,25 @@
-"""Lightning's loops. lightning or pytorch_lightning >= 2.2, < 3."""
+"""Lightning's loops and checkpoints. lightning or pytorch_lightning >= 2.2, < 3.
 
+Note [Lightning's checkpoints]
+Lightning stores a list of its loaders' states, and refuses to resume if the loaders then have no
+`load_state_dict`, as torch's have not. It passes over an empty value. So ours are stored as an
+attribute of an empty OrderedDict, which `weights_only` allows, and each loader takes its own.
+"""
+
+import functools
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
+
+from shim.errors import StateError
 from shim.patches import callers, versions
+
+_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+_STATES = "dataloader_shim_states"
 
 
 class Reader(NamedTuple):
@@ -18,30 +32,75 @@ class Reader(NamedTuple):
     lag: Callable[[], int]
 
 
-def reader() -> Reader | None:
-    for package in ("lightning", "pytorch_lightning"):
-        if package not in sys.modules:
-            continue
+class Caller(NamedTuple):
+    """What is known of the Lightning code that is starting a loop, if that is who it is."""
+
+    device: torch.device | None = None
+    reader: Reader | None = None
+
+
+def caller() -> Caller:
+    for package in filter(sys.modules.__contains__, _PACKAGES):
         fetcher = None
-        for frame in callers.calls_to(("__iter__", "__next__", "setup_data", "run"), package):
+        for frame in callers.calls_to(
+            ("__iter__", "__next__", "setup_data", "reset", "run"), package
+        ):
             owner: Any = callers.first_argument(frame)
+            if type(owner).__name__ == "_FabricDataLoader":
+                return Caller(owner._device or torch.device("cpu"))
             if hasattr(owner, "fetched"):
                 fetcher = owner
             elif fetcher is not None and hasattr(owner, "trainer"):
                 versions.require(package, (2, 2), 3)
-                loop = owner.trainer.fit_loop
-                epoch = loop.epoch_progress.current.processed
-                return (
-                    Reader(owner.trainer, epoch, _lag(fetcher))
-                    if loop._data_fetcher is fetcher
-                    else None
-                )
-    return None
+                trainer, loop = owner.trainer, owner.trainer.fit_loop
+                reader = Reader(trainer, loop.epoch_progress.current.processed, _lag(fetcher))
+                is_training = loop._data_fetcher is fetcher
+                return Caller(trainer.strategy.root_device, reader if is_training else None)
+    return Caller()
 
 
 def _lag(fetcher: Any) -> Callable[[], int]:
     watched = weakref.ref(fetcher)
     return lambda: len(getattr(watched(), "batches", ()))
+
+
+class _Hidden(list[Any]):
+    """Lightning stores it, as it is not empty. It comes back from the file as an empty mapping."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), {_STATES: list(self)}
+
+
+def _hidden_states(loaders: list[Any]) -> _Hidden:
+    return _Hidden(loader.state_dict() for loader in loaders)
+
+
+def take_saved_state(trainer: Any, loader: object, is_only_ours: Callable[[Any], bool]) -> Any:
+    """Return the state that a checkpoint has for `loader`, once, and hide those to come.
+
+    See Note [Lightning's checkpoints]. A loader that has a state without us needs the list itself.
+    """
+    loop = trainer.fit_loop
+    combined = loop._combined_loader
+    stateful = [each for each in combined.flattened if hasattr(each, "load_state_dict")]
+    if not (any(each is loader for each in stateful) and all(map(is_only_ours, stateful))):
+        return None
+    vars(combined)["_state_dicts"] = functools.partial(_hidden_states, stateful)
+    states = getattr(loop._combined_loader_states_to_load, _STATES, None)
+    if states is None:
+        return None
+    if len(states) != len(stateful):
+        raise StateError(
+            f"The checkpoint has the states of {len(states)} training loaders, and there are "
+            f"{len(stateful)} now. Build the loaders as they were."
+        )
+    remaining = list(states)
+    place = next(place for place, each in enumerate(stateful) if each is loader)
+    state, remaining[place] = remaining[place], None
+    loop._combined_loader_states_to_load = OrderedDict()
+    if any(remaining):
+        setattr(loop._combined_loader_states_to_load, _STATES, remaining)
+    return state if loop.restarting else None
 
 
 def is_sampler_wrapper(sampler: object) -> bool:

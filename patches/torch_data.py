@@ -4,6 +4,7 @@ import os
 import random
 import threading
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data._utils import collate, pin_memory, worker
 
-from shim.patches import originals
+from shim.patches import originals, torch_iterators
 from shim.patches.hooks import Hook
 
 Stack = Callable[[Any], torch.Tensor]
@@ -81,10 +82,17 @@ class ConstructionWatch:
 
 def obstacle(loader: Any) -> str | None:
     """Say why our engine cannot stand in for this loader's iterator, if it cannot."""
-    if type(loader)._get_iterator is not DataLoader._get_iterator:
+    if torch_iterators.makes_its_own_iterator(loader):
         return "its class makes its own iterator in _get_iterator"
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         return "its dataset is a DataPipe, which only torch's iterator shards and seeds"
+    return context_obstacle(loader)
+
+
+def context_obstacle(loader: Any) -> str | None:
+    worker = getattr(loader.multiprocessing_context, "Process", BaseProcess)
+    if loader.num_workers and isinstance(worker, type) and not issubclass(worker, BaseProcess):
+        return "the workers of its multiprocessing_context are not processes"
     return None
 
 

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any
 
 import torch
 
@@ -15,6 +15,7 @@ from shim.backends.placer import Placer, Transform
 from shim.engine.outcome import Kind, Outcome, Source
 from shim.errors import LoadingError
 from shim.layout import Layout
+from shim.patches.torch_iterators import LoaderIterator
 from shim.patches.torch_profiler import is_recording
 from shim.sampling import generators, orders
 from shim.sampling.progress import Progress, Tracker
@@ -22,7 +23,7 @@ from shim.sampling.seeds import EpochSeed, RandomState
 from shim.tally import Tally
 
 
-class BatchIterator:
+class BatchIterator(LoaderIterator):
     """One epoch. After an error in one batch, the next call goes on with the following batch."""
 
     def __init__(
@@ -59,14 +60,8 @@ class BatchIterator:
         self._is_placed = type(placer) is not Placer or self._transform is not None
         tally.on_device(placer.describe())
 
-    def __iter__(self) -> Self:
-        return self
-
     def __len__(self) -> int:
         return self._length()
-
-    def __getstate__(self) -> NoReturn:
-        raise NotImplementedError("A loader's iterator cannot be pickled. Pickle the loader.")
 
     def __next__(self) -> Any:
         progress, outcome = self._progress, None
@@ -216,7 +211,7 @@ def _stopped_early(cause: StopIteration) -> LoadingError:
     return error
 
 
-class RollingIterator:
+class RollingIterator(LoaderIterator):
     """The rest of a resumed epoch, or the next epoch if nothing of it turns out to be left."""
 
     def __init__(
@@ -226,9 +221,6 @@ class RollingIterator:
         self._current: Iterator[Any] = rest
         self._next_epoch: Callable[[], Iterator[Any]] | None = next_epoch
         self._length = rest.__len__
-
-    def __iter__(self) -> Self:
-        return self
 
     def __len__(self) -> int:
         return self._length()

@@ -12,7 +12,7 @@ from shim.backends import csx, ipu, registry
 from shim.errors import TakeoverError
 from shim.layout import combined_size
 from shim.options import Options, Settings, from_arguments, integer
-from shim.patches import accelerate, torch_data
+from shim.patches import accelerate, torch_data, torch_iterators
 from shim.report import Entry
 from shim.runtime import Runtime
 from shim.sites import construction_site
@@ -35,7 +35,7 @@ class _soft_property(Generic[T]):
         return self if loader is None else self._getter(loader)  # type: ignore[return-value]
 
 
-class DeviceDataLoader(DataLoader[T_co]):
+class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
     """A DataLoader that takes torch's arguments, in torch's order, plus the keyword `options`."""
 
     def __init__(
@@ -94,7 +94,15 @@ class DeviceDataLoader(DataLoader[T_co]):
         self.close()
 
     def __iter__(self) -> Any:
+        if self.persistent_workers:
+            torch_iterators.offer_handle(self)
+        return self.__shim_iter__()
+
+    def __shim_iter__(self) -> Any:
         return runtime_of(self).iterate(self)
+
+    def __shim_end_workers__(self) -> None:
+        runtime_of(self).end_idle_workers()
 
     def __len__(self) -> int:
         return runtime_of(self).length(self)
@@ -108,7 +116,7 @@ class DeviceDataLoader(DataLoader[T_co]):
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()
-        own = {_RUNTIME: runtime_of(self).copy_for(self)}
+        own = {_RUNTIME: runtime_of(self).copy_for(self)} | torch_iterators.WITHOUT_HANDLE
         return (state[0] | own, state[1]) if isinstance(state, tuple) else state | own  # type: ignore[operator]
 
 

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from shim import foresight, interrupts, passes, resuming
 from shim import state as state_format
 from shim.backends import current, registry
@@ -87,6 +89,12 @@ class Runtime:
             self._resources.roster.close()
         self._resources = self._memory.base_seed = None
 
+    def end_idle_workers(self) -> None:
+        """As when torch's persistent iterator is shut down, so the next one draws a new seed."""
+        if self._resources is not None:
+            self._resources.roster.dismiss()
+        self._memory.base_seed = None
+
     def layout(self, loader: Any) -> Layout:
         return Layout.of(loader, self.options, self.host, self.had_generator)
 
@@ -108,11 +116,10 @@ class Runtime:
         _check_pace(loader)
         interrupts.note_handlers()
         layout, memory = self.layout(loader), self._memory
-        reader = lightning.reader()
+        device, reader = lightning.caller()
         if reader is not None:
-            self._catch_up(reader.epoch)
-            current.offer_to(reader.trainer)
-        resources = self._resources_for(loader)
+            self._follow_lightning(loader, reader)
+        resources = self._resources_for(loader, self.host.device if self.host else device)
         start, begun = self._begin(layout)
         tally = self._tally(loader, layout, start)
         book, is_later_pass = None, passes.carries_on(memory.book, loader)
@@ -147,8 +154,12 @@ class Runtime:
             return RollingIterator(iterator, progress, functools.partial(self.iterate, loader))
         return iterator
 
-    def _catch_up(self, epoch: int) -> None:
-        """Be at no earlier epoch than the framework that is asking for one."""
+    def _follow_lightning(self, loader: Any, reader: lightning.Reader) -> None:
+        """Take the checkpoint's state, and be at no earlier epoch than the trainer."""
+        current.offer_to(reader.trainer)
+        if state := lightning.take_saved_state(reader.trainer, loader, _has_only_our_state):
+            self.load_state_dict(loader, state)
+        epoch = reader.epoch
         pending, last = self._pending_resume(), self._tracker.latest
         if pending is not None and pending.epoch < epoch:
             self._loaded = self._tracker.latest = None
@@ -266,8 +277,8 @@ class Runtime:
         if layout.host:
             layout.host.remember(self.state_dict(loader))
 
-    def _resources_for(self, loader: Any) -> Resources:
-        device = registry.current_device(self.options, self.host.device if self.host else None)
+    def _resources_for(self, loader: Any, frameworks: torch.device | None) -> Resources:
+        device = registry.current_device(self.options, frameworks)
         needs = (device, loader.num_workers, loader.pin_memory)
         if self._resources is None or not self._resources.suit(*needs):
             self._resources = Resources(*needs, self.options)
@@ -307,7 +318,14 @@ class Runtime:
         return tally
 
 
+def _has_only_our_state(loader: object) -> bool:
+    method = getattr(type(loader), "state_dict", None)
+    return getattr(method, "__module__", None) == "shim.loader"
+
+
 def _check_pace(loader: Any) -> None:
+    if (reason := torch_data.context_obstacle(loader)) is not None:
+        raise OptionsError(f"This loader cannot run, as {reason}. Use another, or no workers.")
     if loader.timeout and not loader.num_workers:
         raise OptionsError(
             f"timeout={loader.timeout} needs workers, but num_workers is 0. Remove the timeout, "

@@ -2,7 +2,9 @@ import abc
 import copy
 import gc
 import inspect
+import multiprocessing
 import pickle
+import threading
 import weakref
 
 import pytest
@@ -185,3 +187,38 @@ def test_stats_add_up_over_epochs():
     stats = loader.stats
     assert (stats.batches, stats.rows, stats.dropped_rows, stats.padded_rows) == (4, 16, 4, 0)
     assert stats.wait_seconds > 0
+
+
+class CallsGetIterator(DataLoader):
+    def __iter__(self):
+        return self._get_iterator()
+
+
+class CallsIterByName(DataLoader):
+    def __iter__(self):
+        return DataLoader.__iter__(self)
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("cls", [CallsGetIterator, CallsIterByName])
+def test_a_subclass_that_goes_round_our_iter_still_has_its_options(cls, workers):
+    with to_device_dataloader(seed=0, strict=True):
+        loader = cls(Noisy(6), 2, True, **workers)
+    expected = make(Noisy(6), 2, True, options={"seed": 0})
+    assert [flat(loader), flat(loader)] == [flat(expected), flat(expected)]
+    assert flat(copy.deepcopy(loader)) == flat(expected)
+
+
+class Threads(multiprocessing.context.SpawnContext):
+    """As in MONAI's ThreadDataLoader."""
+
+    Process = threading.Thread
+
+
+def test_workers_that_are_threads_are_refused_with_the_reason():
+    with to_device_dataloader(), pytest.warns(UserWarning, match="are not processes"):
+        assert type(DataLoader([1], num_workers=1, multiprocessing_context=Threads())) is DataLoader
+    loader = make([1], num_workers=1)
+    loader.multiprocessing_context = Threads()
+    with pytest.raises(shim.OptionsError, match="are not processes"):
+        iter(loader)

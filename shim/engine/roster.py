@@ -56,6 +56,11 @@ class Roster:
         if self._tenant() is None:
             self.close()
 
+    def dismiss(self) -> None:
+        """End the kept workers: now, or else when the iterator that has them is done."""
+        self.dismiss_idle()
+        self._kept, self._hired = None, 0
+
     def hand_back(self, crew: Crew) -> None:
         if crew is self._kept:
             self._tenant = lambda: None

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shim
-from tests.support import Noisy, Stream, checks_in, gathered
+from tests.support import Calls, Noisy, Stream, checks_in, gathered, is_running, own_pid
+from tests.test_stream_state import Passes
 
 L = pytest.importorskip("lightning.pytorch")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -160,3 +162,43 @@ def test_the_trainer_gets_the_processs_backend(tmp_path):
     with shim.backend("cpu") as backend:
         trainer.fit(module_for(LOADERS["stream"]))
     assert (trainer.backend, backend.artifact_dir) == (backend, tmp_path)
+
+
+def test_workers_end_with_the_fit_and_the_trainer_can_be_pickled_in_mid_epoch(tmp_path):
+    from lightning.pytorch.demos.boring_classes import BoringModel, RandomDataset
+
+    class Model(BoringModel):
+        def training_step(self, batch, index):
+            pids.update(batch[1].tolist())
+            pickle.dumps(self.trainer.fit_loop._combined_loader)  # noqa: SLF001
+            return super().training_step(batch[0], index)
+
+    pids, dataset = set(), data.StackDataset(RandomDataset(32, 4), Calls(4, own_pid))
+    with shim.to_device_dataloader():
+        loader = DataLoader(dataset, num_workers=2, persistent_workers=True)
+    trainer_for(tmp_path, limit_val_batches=0).fit(Model(), loader)
+    assert (len(pids), any(map(is_running, pids))) == (2, False)
+    assert len(list(loader)) == 4
+
+
+def test_a_checkpoint_from_the_middle_of_an_epoch_resumes_without_us(tmp_path, monkeypatch):
+    trainer, path = trainer_for(tmp_path, max_steps=3, limit_val_batches=0), tmp_path / "a.ckpt"
+    trainer.fit(module_for(LOADERS["combined"], seed=0))
+    trainer.save_checkpoint(path)
+    assert b"shim." not in path.read_bytes()
+    assert torch.load(path, weights_only=True)["global_step"] == 3
+    monkeypatch.setenv("SHIM_DISABLE", "1")
+    module = module_for(LOADERS["combined"])
+    trainer_for(tmp_path, max_steps=5, limit_val_batches=0).fit(module, ckpt_path=path)
+    assert len(module.seen) == 2
+
+
+def test_a_stream_with_its_own_state_resumes_though_lightning_has_read_ahead(tmp_path):
+    saving = L.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    whole = module_for(lambda: DataLoader(Passes(), 2))
+    trainer_for(tmp_path, max_epochs=3, limit_val_batches=0, callbacks=[saving]).fit(whole)
+    for step in (2, 3, 5, 7):
+        module = module_for(lambda: DataLoader(Passes(), 2))
+        trainer = trainer_for(tmp_path, max_epochs=3, limit_val_batches=0)
+        trainer.fit(module, ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert module.seen == whole.seen[step:], step
