@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import Any
 
-from shim.engine import failures, lifeline, sharing, signals, worker
+from shim.engine import failures, lifeline, open_files, signals, worker
 from shim.engine.arena import Arena, unnamed_file
 from shim.engine.board import UNBORN, Board
 from shim.engine.channel import Channel
@@ -66,7 +66,11 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
-        to_reopen = sharing.files_being_read() if contract.is_tuned else []
+        method, holders = (
+            context.get_start_method(),
+            (contract.recipe.dataset, contract.recipe.collate_fn),
+        )
+        to_reopen = open_files.being_read(*holders) if method == "fork" else []
         links = worker.Links(theirs, read_end, arena, board, to_reopen, signals.to_survive())
         files = contextlib.ExitStack()
         arguments = (_InFile(contract, files), index, links)
@@ -74,7 +78,7 @@ class WorkerProcess:
         _live.add(self)
         with theirs, read_end, files:
             try:
-                self._start(context.get_start_method(), links.signals)
+                self._start(method, links.signals)
             except BaseException as error:
                 self.disown()
                 if isinstance(error, pickle.PicklingError | AttributeError | TypeError):

@@ -7,20 +7,19 @@ import mmap
 import multiprocessing
 import os
 import socket
-import stat
 import sys
 import threading
 from concurrent.futures import Executor
 from multiprocessing.pool import Pool
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from shim.engine import open_files
 from shim.sampling import holdings
 
-_DESCRIPTORS = "/proc/self/fd"
 # A fork copies the object, but not the threads that do its work.
 _WITH_THREADS = (Executor, threading.Thread, Pool, asyncio.AbstractEventLoop)
 
@@ -32,7 +31,9 @@ def _packages(node: object) -> set[str]:
 def _is_connection(node: Any) -> bool:
     if issubclass(type(node), io.IOBase):
         with contextlib.suppress(OSError, ValueError):  # Closed, or in memory.
-            return bool(node.fileno() > 2 and (node.writable() or not os.path.isdir(_DESCRIPTORS)))
+            return bool(
+                node.fileno() > 2 and (node.writable() or not os.path.isdir(open_files.DESCRIPTORS))
+            )
     if issubclass(type(node), socket.socket):
         return bool(node.fileno() >= 0)
     return issubclass(type(node), _WITH_THREADS) or "sqlite3" in _packages(node)
@@ -74,43 +75,3 @@ def workers_would_run_the_script(context: Any) -> bool:
         return b"__main__" not in Path(path).read_bytes()
     except OSError:
         return False
-
-
-class OpenFile(NamedTuple):
-    descriptor: int
-    inode: tuple[int, int]
-    offset: int
-
-
-def files_being_read() -> list[OpenFile]:
-    if not os.path.isdir(_DESCRIPTORS):
-        return []
-    import fcntl
-
-    found = []
-    for descriptor in map(int, os.listdir(_DESCRIPTORS)):
-        with contextlib.suppress(OSError):
-            status = os.fstat(descriptor)
-            mode = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
-            if stat.S_ISREG(status.st_mode) and mode == os.O_RDONLY:
-                offset = os.lseek(descriptor, 0, os.SEEK_CUR)
-                found.append(OpenFile(descriptor, (status.st_dev, status.st_ino), offset))
-    return found
-
-
-def reopen(files: list[OpenFile]) -> None:
-    """Give a forked worker its own offset in each file.
-
-    A dataset that was written for no workers often keeps a file open, and seeks in it. Forks share
-    one offset, so each would read from where another has just sought, without any error.
-    """
-    for descriptor, inode, offset in files:
-        try:
-            status = os.fstat(descriptor)
-        except OSError:
-            continue  # A spawned worker has not inherited it.
-        if (status.st_dev, status.st_ino) == inode:
-            own = os.open(f"{_DESCRIPTORS}/{descriptor}", os.O_RDONLY)
-            os.lseek(own, offset, os.SEEK_SET)
-            os.dup2(own, descriptor, inheritable=False)
-            os.close(own)

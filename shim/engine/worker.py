@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shim.batches.walk import leaves
-from shim.engine import board, failures, lifeline, sharing, signals, trail, wire
+from shim.engine import board, failures, lifeline, open_files, signals, trail, wire
 from shim.engine.arena import Arena
 from shim.engine.channel import Channel
 from shim.engine.columnar import Columnar
@@ -73,7 +73,7 @@ class Links(NamedTuple):
     lifeline: Any
     arena: Arena | None
     board: board.Board
-    files: list[sharing.OpenFile]
+    files: list[open_files.OpenFile]
     signals: list[int]
 
 
@@ -81,7 +81,7 @@ def main(contract: Contract, index: int, links: Links) -> None:
     signals.survive(links.signals)
     lifeline.hold(links.lifeline)
     links.board.answer_stack_requests()
-    sharing.reopen(links.files)
+    open_files.reopen(links.files)
     torch.set_num_threads(1)
     with contextlib.suppress(ConnectionError), links.end:
         _Worker(contract, index, links).serve()
