@@ -126,7 +126,7 @@ def _built(loader: Any) -> None:
     origin = runtime_of(source) if is_ours(source) else None
     place = lineage.join(loader, runtime, request.ledger, request.name, origin, is_new)
     for record in request.records:
-        record.add(Entry(request.name, runtime.site, runtime.stats), loader, place)
+        record.add(Entry(request.name, runtime.site, runtime.stats), loader, place, runtime.options)
 
 
 def _bypassed(loader: Any) -> None:

@@ -39,6 +39,10 @@ class MissingError(ShimError, KeyError):
     __str__ = Exception.__str__  # KeyError's would put the message in quotes.
 
 
+class DroppedError(ShimError, AttributeError):
+    """A loader that a scope lists has been freed."""
+
+
 class BatchError(ShimError, ValueError):
     """The rows cannot form the batch that the options ask for."""
 

@@ -4,9 +4,10 @@ import dataclasses
 import textwrap
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 from shim import diagnosis
+from shim.errors import DroppedError
 from shim.stats import Stats
 
 FORMAT = 1
@@ -35,6 +36,34 @@ class Entry:
         return about | {"taken_over": True} | diagnosis.figures(self.stats)
 
 
+class DroppedLoader:
+    """Stands in for a loader that the program has let go of, with its dataset and workers."""
+
+    def __init__(self, entry: Entry, attributes: dict[str, object]) -> None:
+        vars(self).update(attributes, stats=entry.stats)
+        self._entry = entry
+
+    def report(self) -> str:
+        return str(self._entry)
+
+    def close(self) -> None:
+        """Its workers have ended already."""
+
+    terminate = close
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise DroppedError(
+            f"This loader has been freed, since the program no longer holds it, so it has no "
+            f"{name}. Take it from scope.loaders while it is in use, and keep that."
+        )
+
+    def __iter__(self) -> NoReturn:
+        self.__getattr__("batches")
+
+    def __repr__(self) -> str:
+        return f"<the freed {self._entry.name} from {self._entry.site}>"
+
+
 @dataclasses.dataclass(eq=False)
 class _Row:
     entry: Entry
@@ -42,22 +71,25 @@ class _Row:
 
 
 class Record:
-    """The entries of one scope, and those of its loaders that are still worth holding."""
+    """The entries of one scope. It keeps no loader alive."""
 
     def __init__(self) -> None:
         self._rows: list[_Row] = []
-        # Holding every loader would keep the dataset and workers of each past epoch, in a program
-        # that builds a loader for each. The latest from each place is enough to inspect.
-        self._latest: dict[Hashable, Any] = {}
+        # For the latest loader from each place. A program may build one for each epoch.
+        self._stand_ins: dict[Hashable, DroppedLoader] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Record, ()
 
-    def add(self, entry: Entry, loader: Any, place: Hashable) -> None:
+    def add(self, entry: Entry, loader: Any, place: Hashable, options: object = None) -> None:
         if entry.stats is None:
             self._rows.append(_Row(entry, None))
             return
-        self._latest[place] = loader
+        plain: dict[str, object] = {
+            k: v for k, v in vars(loader).items() if isinstance(v, int | float | str | None)
+        }
+        plain |= {"options": options, "combined_batch_size": loader.combined_batch_size}
+        self._stand_ins[place] = DroppedLoader(entry, plain)
         for row in self._rows:
             if row.entry.stats is entry.stats:  # A framework's copy stands in for the original.
                 row.loader = weakref.ref(loader)
@@ -70,7 +102,7 @@ class Record:
         totals: dict[Hashable, _Row] = {}
         for row in list(self._rows):
             stats = row.entry.stats
-            if stats is not None and (row.loader is None or row.loader() is None):
+            if stats is not None and self._loader_of(row) is None:
                 total = totals.setdefault((row.entry.name, row.entry.site, stats.path), row)
                 if total is not row and total.entry.stats is not None:
                     total.entry = dataclasses.replace(
@@ -80,10 +112,15 @@ class Record:
                     )
                     self._rows.remove(row)
 
+    def _loader_of(self, row: _Row) -> Any:
+        if row.loader is not None and (loader := row.loader()) is not None:
+            return loader
+        stand_ins = self._stand_ins.values()
+        return next((each for each in stand_ins if vars(each)["stats"] is row.entry.stats), None)
+
     @property
     def loaders(self) -> list[Any]:
-        alive = (row.loader() for row in self._rows if row.loader is not None)
-        return [loader for loader in alive if loader is not None]
+        return [loader for loader in map(self._loader_of, self._rows) if loader is not None]
 
     def __str__(self) -> str:
         entries = [row.entry for row in self._rows]

@@ -29,7 +29,7 @@ class Scope:
     def loaders(self) -> list[DeviceDataLoader[Any]]:
         """The loaders taken over in the `with` block, oldest first.
 
-        One that the program has dropped is left out once its line has built a newer one.
+        One that the program has dropped has a stand-in, until its line has built a newer one.
         """
         return self._record.loaders
 

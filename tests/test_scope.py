@@ -10,7 +10,7 @@ from torch.utils.data.datapipes.iter import IterableWrapper
 
 import shim
 from shim import DeviceDataLoader, Options, to_device_dataloader
-from tests.support import Calls, Noisy, lists, run_script
+from tests.support import Calls, Noisy, flat, is_running, lists, own_pid, run_script
 
 
 def is_taken():
@@ -112,7 +112,7 @@ def test_the_report_names_each_loader_and_what_it_did():
     assert "3 batches, 10 rows, 2 padded" in counts
 
 
-def test_a_scope_does_not_keep_the_loader_of_every_past_epoch():
+def test_a_scope_keeps_no_dropped_loader_but_still_describes_the_latest():
     with to_device_dataloader() as scope:
         datasets = []
         for _ in range(3):
@@ -121,8 +121,21 @@ def test_a_scope_does_not_keep_the_loader_of_every_past_epoch():
             list(DataLoader(dataset))
         del dataset
         gc.collect()
-        assert [ref() is not None for ref in datasets] == [False, False, True]
+        assert [ref() is not None for ref in datasets] == [False, False, False]
     assert "3 loaders taken over" in scope.report()
+    (latest,) = scope.loaders
+    assert (latest.stats.rows, latest.batch_size, latest.options) == (4, 1, Options())
+    assert "4 batches" in latest.report()
+    with pytest.raises(shim.ShimError, match="has been freed"):
+        list(latest)
+
+
+def test_persistent_workers_end_with_a_loader_that_is_dropped_in_an_open_scope():
+    with to_device_dataloader():
+        loader = DataLoader(Calls(4, own_pid), num_workers=2, persistent_workers=True)
+        pids = flat(loader)
+        del loader
+        assert not any(map(is_running, pids))
 
 
 class OwnIterator(DataLoader):

@@ -33,7 +33,7 @@ def being_read(*holders: object) -> list[OpenFile]:
         return []
     import fcntl
 
-    held = _descriptors([file for _, file in holdings.find(_is_file, holders, "", in_code=True)])
+    held = _descriptors([file for _, file in holdings.find(_is_file, holders, "")])
     held -= {1, 2, *_descriptors([sys.stdout, sys.stderr])}
     found = []
     for descriptor in map(int, os.listdir(DESCRIPTORS)):
