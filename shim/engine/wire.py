@@ -25,7 +25,10 @@ _AS_NUMPY[torch.complex128] = np.dtype("complex128")
 def tensor_over(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     """Return a tensor, with a storage of its own, that uses `buffer` and keeps it alive."""
     if dtype in _AS_NUMPY:
-        return torch.from_numpy(np.ndarray(shape, _AS_NUMPY[dtype], buffer))
+        tensor = torch.from_numpy(np.ndarray(shape, _AS_NUMPY[dtype], buffer))
+        # share_memory_() moves the storage and frees its old memory, which NumPy views still use.
+        vars(tensor.untyped_storage())["first_buffer"] = buffer
+        return tensor
     return tensor_over(buffer, _STAND_INS[dtype.itemsize], shape).view(dtype)
 
 

@@ -45,6 +45,15 @@ def test_a_view_or_an_array_keeps_its_block(workers):
     assert [part.tolist() for part in kept] == [[4 * i + 1] * 3 for i in range(50)]
 
 
+@pytest.mark.parametrize(("workers", "width"), [(0, MB // 16), (2, MB // 16), (2, 500)])
+def test_an_array_outlives_its_tensors_move_to_shared_memory(workers, width):
+    kept = []
+    for batch in make(Filled(80, width), 4, num_workers=workers):
+        kept.append(batch.numpy())
+        batch.share_memory_()
+    assert holds(torch.cat(list(map(torch.from_numpy, kept))), range(80))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_pool_stays_small_over_many_epochs_while_labels_are_collected(workers, pools):
     dataset = Calls(40, lambda i: (torch.zeros(MB // 16), i))
