@@ -36,6 +36,7 @@ class BatchIterator(LoaderIterator):
         tracker: Tracker,
         progress: Progress,
         length: Callable[[], int],
+        on_close: Callable[[], None],
     ) -> None:
         self._source, self._placer, self._seed, self._tally = source, placer, seed, tally
         self._progress, self._length, self._is_stream = progress, length, layout.is_stream
@@ -44,7 +45,7 @@ class BatchIterator(LoaderIterator):
         # How early a batch is ready is a matter of timing, which must not order unseeded draws.
         may_run_early = seed is not None or self._transform is None
         self._ahead = options.prefetch if placer.overlaps and may_run_early else 0
-        self._tracker = tracker
+        self._tracker, self._on_close = tracker, on_close
         self._lock = threading.RLock()  # Threads may share an iterator.
         # It waits here until it is given: a warning that was made an error may come first.
         self._ready: Outcome | None = None
@@ -196,6 +197,7 @@ class BatchIterator(LoaderIterator):
             self._placer.close()
             # The placer may have had to fall back since the start.
             self._tally.on_device(self._placer.describe())
+            self._on_close()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_exiting() and hasattr(self, "_closed"):

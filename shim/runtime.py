@@ -144,7 +144,15 @@ class Runtime:
         length = functools.partial(layout.length, memory.stream_is_dealt)
         placer = resources.placer.for_epoch()
         iterator = BatchIterator(
-            source, placer, layout, epoch.seed, tally, self._tracker, progress, length
+            source,
+            placer,
+            layout,
+            epoch.seed,
+            tally,
+            self._tracker,
+            progress,
+            length,
+            resources.begin_epoch(),
         )
         self._iterators.add(iterator)
         self.clock.count(start.next_epoch or start.epoch + 1)

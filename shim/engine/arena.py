@@ -1,4 +1,4 @@
-"""One long, sparse mapping. Only the ranges that are reserved use memory."""
+"""One long, sparse file. Only the ranges that are reserved use memory, or address space."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,7 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 # Linux 5.14 has it, but the mmap module has no name for it.
 _MADV_POPULATE_READ = 22
+_NAME, _MFD_CLOEXEC = "dataloader-shim", 1
 
 
 def address_of(buffer: Any) -> int:
@@ -35,30 +36,51 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
+def _mapped(fd: int | None, offset: int, size: int) -> Any:
+    # Not the mmap module: each of its maps holds a descriptor for as long as any batch lives.
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    private = (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    address = _libc().mmap(
+        None, size, access, *(private if fd is None else (mmap.MAP_SHARED, fd, offset))
+    )
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), "mmap failed")
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    weakref.finalize(memory, _unmap, os.getpid(), address, size).atexit = False
+    if fd is None:
+        _advise(memory, getattr(mmap, "MADV_HUGEPAGE", None))
+    return memory
+
+
+def _unmap(pid: int, address: int, size: int) -> None:
+    if pid == os.getpid():  # A fork may not have inherited it, and have other memory there now.
+        _libc().munmap(address, size)
+
+
+def _advise(memory: Any, advice: int | None) -> None:
+    if advice is not None:
+        _libc().madvise(ctypes.addressof(memory), len(memory), advice)
+
+
 class Arena:
-    """`size` bytes of address space: a file that workers share, or else private memory."""
+    """`size` bytes of a file that workers share, or else of private memory.
+
+    Each process maps the ranges that it uses. A range starts at a page, and keeps its size until
+    it is discarded.
+    """
 
     def __init__(self, size: int, fd: int | None) -> None:
         self.size = size
         self._fd = fd
         if fd is not None:
             weakref.finalize(self, os.close, fd).atexit = False
-        # Not the mmap module: each of its maps holds a descriptor for as long as any batch lives.
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd is None else mmap.MAP_SHARED
-        access = mmap.PROT_READ | mmap.PROT_WRITE
-        self.address: int = _libc().mmap(None, size, access, flags, -1 if fd is None else fd, 0)
-        if self.address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), "mmap failed")
-        self._map: Any = (ctypes.c_uint8 * size).from_address(self.address)
-        weakref.finalize(self._map, _libc().munmap, self.address, size).atexit = False
-        if fd is None:
-            self._advise(getattr(mmap, "MADV_HUGEPAGE", None), 0, size)
+        self._maps: dict[tuple[int, int], Any] = {}
 
     @classmethod
     def create(cls, size: int, shared: bool) -> "Arena | None":
         """Return an arena of at most `size` bytes, or None if this system can give none."""
         while os.name == "posix" and size >= mmap.PAGESIZE:
-            # `ulimit -v` and `ulimit -f` count the whole range, although little of it is used.
+            # `ulimit -f` counts the whole range, although little of it is used.
             with contextlib.suppress(OSError, OverflowError):
                 return cls(size, unnamed_file(size) if shared else None)
             size //= 4
@@ -71,39 +93,57 @@ class Arena:
         assert self._fd is not None
         return self._fd
 
+    def forget_inherited(self) -> None:
+        """In a forked worker. A GPU's driver may keep the ranges that it has locked from forks."""
+        self._maps = {}
+
+    def _map(self, offset: int, size: int) -> Any:
+        if (memory := self._maps.get((offset, size))) is None:
+            # A worker is not told when a range is discarded.
+            for start, length in list(self._maps):
+                if start < offset + size and offset < start + length:
+                    del self._maps[start, length]
+            memory = self._maps[offset, size] = _mapped(self._fd, offset, size)
+            if self._fd is not None and sys.platform == "linux":
+                _advise(memory, _MADV_POPULATE_READ)  # Much cheaper than a fault for each page.
+        return memory
+
+    def address(self, offset: int, size: int) -> int:
+        return ctypes.addressof(self._map(offset, size))
+
     def view(self, offset: int, size: int) -> Bytes:
         """Return a new array that every array or tensor made from it keeps alive."""
-        return np.frombuffer(self._map, np.uint8, size, offset)
+        return np.frombuffer(self._map(offset, size), np.uint8)
 
     def reserve(self, offset: int, size: int) -> bool:
         """Claim the pages now, so that a lack of memory is an answer here and not SIGBUS later."""
-        if self._fd is not None and hasattr(os, "posix_fallocate"):
-            try:
+        try:
+            memory = _mapped(self._fd, offset, size)
+            if self._fd is not None and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._fd, offset, size)
-            except OSError:
-                return False
+        except OSError:
+            return False
+        self._maps[offset, size] = memory
         return True
-
-    def populate(self, offset: int, size: int) -> None:
-        """Map the pages in one call, which is much cheaper than a fault for each."""
-        if sys.platform == "linux":
-            self._advise(_MADV_POPULATE_READ, offset, size)
 
     def discard(self, offset: int, size: int) -> None:
         """Give the pages back to the system."""
         name = "MADV_DONTNEED" if self._fd is None else "MADV_REMOVE"
-        self._advise(getattr(mmap, name, None), offset, size)
+        _advise(self._maps.pop((offset, size)), getattr(mmap, name, None))
 
-    def _advise(self, advice: int | None, offset: int, size: int) -> None:
-        if advice is not None:
-            _libc().madvise(self.address + offset, size, advice)
+
+def _memfd() -> int | None:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(_NAME)
+    # Python lacks it if it was built for an old libc, as conda's is.
+    create = getattr(_libc(), "memfd_create", None)
+    fd = -1 if create is None else int(create(_NAME.encode(), _MFD_CLOEXEC))
+    return None if fd < 0 else fd
 
 
 def unnamed_file(size: int) -> int:
     # Neither kind has a name that could be left behind, and a memfd is not bound by /dev/shm.
-    if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("dataloader-shim")
-    else:
+    if (fd := _memfd()) is None:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     try:

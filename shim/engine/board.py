@@ -55,7 +55,7 @@ class Board:
         """Item 0 is the worker's step. Writing it costs no system call."""
         if self._arena is None:
             return [IDLE]
-        return self._arena.view(worker * _SLOT, 8).data.cast("q")
+        return self._arena.view(0, self._arena.size)[worker * _SLOT :][:8].data.cast("q")
 
     def answer_stack_requests(self) -> None:
         """In the worker. The handler is in C, so it runs even if the GIL is never given up."""

@@ -6,10 +6,17 @@ worker while it waits. So a worker may block freely, and a message may have any 
 """
 
 import contextlib
+import pickle
 import socket
 import struct
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
 
-_HEADER = struct.Struct("<Q")
+from shim.engine import wire
+
+# The size of a pickle, and the number of buffers that follow it. Their sizes come before it.
+_HEADER = struct.Struct("<QI")
 _CHUNK = 256 << 10  # About what a socket holds.
 # A host program may have restored SIGPIPE's default action, which is to end the process.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -24,11 +31,19 @@ class Channel:
         self.unsent = bytearray()
         self._partial = bytearray()
         self._chunk = memoryview(bytearray(_CHUNK))
+        # A message whose buffers are still arriving, and the parts of them that have not.
+        self._message: tuple[bytearray, list[Any]] | None = None
+        self._unfilled: deque[memoryview] = deque()
 
-    def send(self, message: bytes) -> None:
-        self.unsent += _HEADER.pack(len(message))
+    def send(self, message: bytes, buffers: Sequence[pickle.PickleBuffer] = ()) -> None:
+        """Only an end that blocks can send `buffers`. Neither end makes a copy of them."""
+        self.unsent += _HEADER.pack(len(message), len(buffers))
+        for buffer in buffers:
+            self.unsent += struct.pack("<Q", len(buffer.raw()))
         self.unsent += message
         self.flush()
+        for buffer in buffers:
+            self.socket.sendall(buffer.raw(), _NO_SIGNAL)
 
     def flush(self) -> None:
         try:
@@ -37,24 +52,53 @@ class Channel:
         except BlockingIOError:
             pass
 
-    def receive(self) -> list[bytearray]:
+    def receive(self) -> list[Any]:
         """Read once, and return the messages that are now complete, which may be none."""
         try:
-            count = self.socket.recv_into(self._chunk)
+            count = self.socket.recv_into(self._unfilled[0] if self._unfilled else self._chunk)
         except BlockingIOError:
             return []
         if not count:
             raise ConnectionResetError
-        data = self._partial
-        data += self._chunk[:count]
+        if self._unfilled:
+            self._filled(count)
+        else:
+            self._partial += self._chunk[:count]
         messages = []
-        while len(data) >= _HEADER.size:
-            end = _HEADER.size + _HEADER.unpack_from(data)[0]
-            if len(data) < end:
+        while self._message or self._begin_message():
+            while self._unfilled and self._partial:
+                count = min(len(self._unfilled[0]), len(self._partial))
+                self._unfilled[0][:count] = self._partial[:count]
+                del self._partial[:count]
+                self._filled(count)
+            if self._unfilled or self._message is None:
                 break
-            messages.append(data[_HEADER.size : end])
-            del data[:end]
+            message, self._message = self._message, None
+            messages.append(wire.loads(*message))
         return messages
+
+    def _begin_message(self) -> bool:
+        data = self._partial
+        if len(data) < _HEADER.size:
+            return False
+        size, count = _HEADER.unpack_from(data)
+        start = _HEADER.size + 8 * count
+        if len(data) < start + size:
+            return False
+        buffers = []
+        if count:
+            buffers = list(
+                map(wire.aligned_empty, struct.unpack_from(f"<{count}Q", data, _HEADER.size))
+            )
+            self._unfilled.extend(buffer.data for buffer in buffers if len(buffer))
+        self._message = data[start : start + size], buffers
+        del data[: start + size]
+        return True
+
+    def _filled(self, count: int) -> None:
+        rest = self._unfilled.popleft()[count:]
+        if rest:
+            self._unfilled.appendleft(rest)
 
     def hang_up(self) -> None:
         """Close the connection, even if a forked process still has a copy of this end."""

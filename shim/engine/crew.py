@@ -195,7 +195,7 @@ class Crew:
             self._on_death(post)
             return
         for message in messages:
-            self._on_message(post, wire.loads(message))
+            self._on_message(post, message)
 
     def _on_message(self, post: _Post, message: tuple[Any, ...]) -> None:
         if message[0] == worker.NEED:

@@ -14,6 +14,18 @@ def available_bytes(root: Path = Path("/")) -> int:
     return min([_host_bytes(root), *_cgroup_room(root)])
 
 
+def address_space_left() -> float:
+    """The room under `ulimit -v`."""
+    if os.name != "posix":
+        return float("inf")
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return float("inf")
+    return max(limit - (_table(Path("/proc/self/status")).get("VmSize:", 0) << 10), 0)
+
+
 def _host_bytes(root: Path) -> int:
     if kibibytes := _table(root / "proc/meminfo").get("MemAvailable:"):
         return kibibytes << 10

@@ -9,7 +9,8 @@ from shim.engine import wire
 from shim.engine.arena import Bytes, address_of
 
 # A part is a (start, size) within the block, or else the bytes themselves. The pickle comes first.
-Part = tuple[int, int] | bytes
+# A PickleBuffer goes through the socket as it is, and arrives as an aligned array.
+Part = tuple[int, int] | bytes | pickle.PickleBuffer | Bytes
 
 # Below this, the socket is as quick as a block.
 SMALL_BATCH = 4 << 10
@@ -77,7 +78,16 @@ class Parcel:
         self.size = sum([_padded(len(view)) for view in self.views])
 
     def as_bytes(self) -> list[Part]:
-        return [bytes(view) for view in self.views]
+        return [
+            pickle.PickleBuffer(view) if len(view) > SMALL_BATCH else bytes(view)
+            for view in self.views
+        ]
+
+
+def size_of(parts: list[Any]) -> int:
+    return sum(
+        [_padded(part[1] if type(part) is tuple else memoryview(part).nbytes) for part in parts]
+    )
 
 
 def unpack(parts: list[Part], memory: Bytes | None, lend: bool, lend_small: bool) -> Any:
@@ -86,6 +96,9 @@ def unpack(parts: list[Part], memory: Bytes | None, lend: bool, lend_small: bool
     for part in parts:
         if isinstance(part, bytes):
             buffers.append(wire.aligned_copy(part) if buffers else part)
+            continue
+        if not isinstance(part, tuple):
+            buffers.append(part)
             continue
         assert memory is not None
         start, size = part

@@ -17,6 +17,9 @@ from shim.engine.arena import Arena, Bytes
 _SHARE_OF_MEMORY = 4
 # A caller who holds this many batches is collecting them. Copies keep the pool from growing.
 _MAX_LOANS = 32
+# A block this many times too large is left for the outliers that it was made for. It is given back
+# once it has been passed over this often.
+_TOO_LARGE, _PATIENCE = 4, 16
 
 
 class PageLock(Protocol):
@@ -32,7 +35,11 @@ class Block:
     offset: int
     size: int
     writer: int = -1
+    passed_over: int = 0
     guards: list[forks.Guard] = dataclasses.field(default_factory=list)
+
+    def is_too_large_for(self, size: int) -> bool:
+        return self.size > _TOO_LARGE * size + (1 << 20)
 
 
 class _Loan(weakref.ref[Bytes]):
@@ -45,7 +52,8 @@ class Pool:
 
     def __init__(self, limit: int | None, shared: bool, page_lock: PageLock | None = None) -> None:
         self.limit = limit
-        self.arena = Arena.create(limit or limits.available_bytes() // _SHARE_OF_MEMORY, shared)
+        room = int(min(limits.available_bytes(), limits.address_space_left()))
+        self.arena = Arena.create(limit or room // _SHARE_OF_MEMORY, shared)
         self.capacity = self.arena.size - self.arena.size % mmap.PAGESIZE if self.arena else 0
         self._page_lock = page_lock
         self._pid = os.getpid()
@@ -67,7 +75,14 @@ class Pool:
         """Return a block of at least `size` bytes, or None if there is no room just now."""
         with self._lock:
             self._collect()
-            fitting = [block for block in reversed(self._free) if block.size >= size]
+            fitting = []
+            for each in self._free[::-1]:
+                if each.is_too_large_for(size):
+                    each.passed_over += 1
+                    if each.passed_over > _PATIENCE:
+                        self._discard(each)
+                elif each.size >= size:
+                    fitting.append(each)
             if not fitting:
                 block = self._grow(size)
             else:
@@ -77,7 +92,7 @@ class Pool:
                 )
                 self._free.remove(block)
             if block is not None:
-                block.writer = writer
+                block.writer, block.passed_over = writer, 0
             return block
 
     def release(self, block: Block) -> None:
@@ -121,8 +136,9 @@ class Pool:
     def _grow(self, size: int) -> Block | None:
         if self.arena is None or size > self.capacity:
             return None
-        # Every free block is too small. Keeping them would let memory creep up as batches grow.
-        self._discard_free()
+        # Keeping the free blocks that are too small would let memory creep up as batches grow.
+        for block in [each for each in self._free if each.size < size]:
+            self._discard(block)
         size = min(_size_class(size), self.capacity)
         offset = index = 0
         for block in self._blocks:
@@ -130,30 +146,39 @@ class Pool:
                 break
             offset, index = block.offset + block.size, index + 1
         if offset + size > self.capacity or not self.arena.reserve(offset, size):
-            return None
+            return self._free.pop() if self._free else None
         block = Block(offset, size)
         self._blocks.insert(index, block)
         if self._page_lock is not None:
-            self._page_lock.lock(self.arena.address + offset, size)
+            self._page_lock.lock(self.arena.address(offset, size), size)
         return block
 
-    def _discard_free(self) -> None:
-        while self._free and self.arena is not None:
-            block = self._free.pop()
-            self._blocks.remove(block)
-            if self._page_lock is not None:
-                self._page_lock.unlock(self.arena.address + block.offset)
-            self.arena.discard(block.offset, block.size)
+    def _discard(self, block: Block) -> None:
+        assert self.arena is not None
+        self._free.remove(block)
+        self._blocks.remove(block)
+        if self._page_lock is not None:
+            self._page_lock.unlock(self.arena.address(block.offset, block.size))
+        self.arena.discard(block.offset, block.size)
+
+    def discard_free(self) -> None:
+        """Give back the pages that no batch is using."""
+        if self._pid == os.getpid() and self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+                while self._free:
+                    self._discard(self._free[-1])
+            finally:
+                self._lock.release()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # Batches that the caller still holds keep the mapping, so free the rest of it now.
+        # Batches that the caller still holds keep the file, so free the rest of it now.
         if is_exiting() or getattr(self, "_pid", None) != os.getpid() or self.arena is None:
             return
-        self._collect()
-        self._discard_free()
+        self.discard_free()
         if self._page_lock is not None:
             for block in self._blocks:
-                self._page_lock.unlock(self.arena.address + block.offset)
+                self._page_lock.unlock(self.arena.address(block.offset, block.size))
 
 
 def _size_class(size: int) -> int:

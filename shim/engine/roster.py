@@ -30,8 +30,7 @@ class Roster:
         if not contract.persistent:
             return Crew(contract, context, Stores(self._pool(), self._lend_small))
         holder = self._tenant()
-        is_held = holder is not None and self._kept is not None and not self._kept.stopped
-        if holder is not None and is_held and not (is_newest and holder.vacate()):
+        if holder is not None and self.has_workers and not (is_newest and holder.vacate()):
             return self._another(contract, context)
         crew = self._kept
         if crew is not None and crew.contract.count != contract.count:
@@ -48,6 +47,10 @@ class Roster:
             contract = dataclasses.replace(contract, base_seed=base_seed)
         self._hired += 1
         return Crew(contract, context, Stores(self._pool(), self._lend_small))
+
+    @property
+    def has_workers(self) -> bool:
+        return self._kept is not None and not self._kept.stopped
 
     def keeps(self, crew: Crew) -> bool:
         return crew is self._kept

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from shim.engine.outcome import Kind, Outcome
 from shim.engine.pool import Block, Pool
 from shim.errors import BufferLimitError, annotate
 from shim.sampling.plan import Job
+
+# A job's block is sized for this many of the latest batches.
+_RECENT = 64
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -22,6 +26,7 @@ class Ticket:
     block: Block | None = None
     outgrown: Block | None = None  # Holds part of the batch until the worker has moved it.
     reply: Any = None  # The value's parts, then the other fields of its Outcome, in order.
+    size: int = 0  # What those parts need of a block.
     error: BaseException | None = None
     is_fatal: bool = False  # The error ends the epoch.
     counts: bool = True  # See Outcome.
@@ -39,7 +44,17 @@ class Stores:
     def __init__(self, pool: Pool, lend_small: bool) -> None:
         self.pool, self._lend_small = pool, lend_small
         self.needs: dict[Ticket, int] = {}  # The sizes that workers are waiting for.
-        self._usual_size = 0
+        self._sizes: deque[int] = deque(maxlen=_RECENT)
+        self._usual_size = self._unweighed = 0
+
+    def _note_size(self, size: int) -> None:
+        """One batch far above the rest must not give every later one a block of its size."""
+        self._sizes.append(size)
+        self._unweighed += 1
+        if size > self._usual_size or self._unweighed > min(len(self._sizes), _RECENT) // 4:
+            largest, *others = sorted(self._sizes, reverse=True)
+            size = others[0] if others and largest > 2 * others[0] else largest
+            self._usual_size, self._unweighed = size if size > parcel.SMALL_BATCH else 0, 0
 
     def equip(self, ticket: Ticket) -> None:
         if self._usual_size and not self.needs:
@@ -50,14 +65,16 @@ class Stores:
         pool = self.pool
         for ticket, size in list(self.needs.items()):
             block = pool.acquire(size, ticket.worker)
-            if block is not None:
-                self._usual_size = max(self._usual_size, size)
-            elif pool.limit is not None and size > pool.limit:
+            if block is None and pool.limit is not None and size > pool.limit:
                 ticket.error = BufferLimitError(
                     f"One batch takes {size:,} bytes, but max_buffer_bytes is {pool.limit:,}. "
                     "Raise max_buffer_bytes, or use a smaller batch."
                 )
-            elif size <= pool.capacity and not (ticket is urgent or ticket.abandoned):
+            elif (
+                block is None
+                and size <= pool.capacity
+                and not (ticket is urgent or ticket.abandoned)
+            ):
                 continue  # The worker waits for a block, which is how prefetching slows down.
             del self.needs[ticket]
             ticket.outgrown, ticket.block = ticket.block, block
@@ -65,6 +82,9 @@ class Stores:
 
     def finish(self, ticket: Ticket) -> None:
         ticket.done = True
+        if ticket.reply is not None:
+            ticket.size = parcel.size_of(ticket.reply[0])
+            self._note_size(ticket.size)
         if ticket.abandoned or ticket.error is not None:
             self.take_back(ticket)
         elif ticket.outgrown is not None:
@@ -97,7 +117,11 @@ class Stores:
         started = time.perf_counter()
         parts, kind, *rest = ticket.reply
         block, ticket.block = ticket.block, None
-        lend = block is not None and self.pool.can_lend(block.size)
+        lend = (
+            block is not None
+            and not block.is_too_large_for(ticket.size)
+            and self.pool.can_lend(block.size)
+        )
         memory = None if block is None else self.pool.lend(block)
         try:
             value = parcel.unpack(parts, memory, lend, self._lend_small)

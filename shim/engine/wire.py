@@ -3,7 +3,7 @@
 import io
 import math
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -32,15 +32,15 @@ def tensor_over(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torc
     return tensor_over(buffer, _STAND_INS[dtype.itemsize], shape).view(dtype)
 
 
-def aligned(room: Bytes) -> Bytes:
-    """The aligned part of `room`, which has `ALIGNMENT` bytes to spare."""
+def aligned_empty(size: int, new: Callable[..., Bytes] = np.empty) -> Bytes:
+    room = new(size + ALIGNMENT, np.uint8)
     start = -address_of(room) % ALIGNMENT
-    return room[start : start + len(room) - ALIGNMENT]
+    return room[start : start + size]
 
 
 def aligned_copy(buffer: Any) -> Bytes:
     source = np.frombuffer(buffer, np.uint8)
-    copy = aligned(np.empty(len(source) + ALIGNMENT, np.uint8))
+    copy = aligned_empty(len(source))
     copy[:] = source
     return copy
 
@@ -65,7 +65,7 @@ def _strided(
     span = _span(shape, strides)
     if data.numel() != span:
         # The system provides a page of zeros only once it is written to.
-        room = aligned(np.zeros(span * data.itemsize + ALIGNMENT, np.uint8))
+        room = aligned_empty(span * data.itemsize, np.zeros)
         elements, data = data, tensor_over(room, data.dtype, (span,))
         data.as_strided(elements.shape, strides).copy_(elements)
     return data.as_strided(shape, strides).detach().requires_grad_(grad)

@@ -10,6 +10,7 @@ socket closes.
 
 import contextlib
 import dataclasses
+import pickle
 import reprlib
 import signal
 import socket
@@ -82,6 +83,8 @@ def main(contract: Contract, index: int, links: Links) -> None:
     lifeline.hold(links.lifeline)
     links.board.answer_stack_requests()
     open_files.reopen(links.files)
+    if links.arena is not None:
+        links.arena.forget_inherited()
     torch.set_num_threads(1)
     with contextlib.suppress(ConnectionError), links.end:
         _Worker(contract, index, links).serve()
@@ -93,7 +96,6 @@ class _Worker:
         self._channel = Channel(links.end, blocking=True)
         self._step = links.board.cell(index)
         self._inbox: deque[Any] = deque()
-        self._mapped: dict[int, int] = {}
         self._is_set_up = False
         self._checksum = self._batches = 0
         self._meter = MemoryMeter()
@@ -108,10 +110,14 @@ class _Worker:
             if tag == EPOCH:
                 self._producer = self._attempt(self._begin, *body)
             else:
-                self._channel.send(wire.dumps(self._reply(*body)))
+                self._send(self._reply(*body))
+
+    def _send(self, message: tuple[Any, ...]) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self._channel.send(wire.dumps(message, buffers), buffers)
 
     def _read(self) -> None:
-        self._inbox.extend(map(wire.loads, self._channel.receive()))
+        self._inbox.extend(self._channel.receive())
 
     def _attempt(self, function: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -220,7 +226,7 @@ class _Worker:
     def _place_elsewhere(self, parcel: Parcel) -> list[Part]:
         parts = None
         if parcel.size > SMALL_BATCH:
-            self._channel.send(wire.dumps((NEED, parcel.size)))
+            self._send((NEED, parcel.size))
             while not (answers := [each for each in self._inbox if each[0] == BLOCK]):
                 self._read()
             self._inbox = deque(each for each in self._inbox if each[0] != BLOCK)
@@ -230,11 +236,10 @@ class _Worker:
     def _slab(self, extent: Extent | None) -> Slab:
         if extent is None or self._arena is None:
             return Slab(None)
-        offset, size = extent
-        if self._mapped.get(offset) != size:
-            self._mapped[offset] = size
-            self._arena.populate(offset, size)
-        return Slab(self._arena.view(offset, size))
+        try:
+            return Slab(self._arena.view(*extent))
+        except OSError:  # No address space is left.
+            return Slab(None)
 
 
 def _culprit(batch: Any) -> str:

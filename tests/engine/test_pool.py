@@ -1,14 +1,16 @@
 """Promise 4, and the pool's bounds."""
 
+import collections
 import gc
 import multiprocessing
 
+import psutil
 import pytest
 import torch
 
 from shim.engine import limits
 from shim.engine.pool import Pool
-from tests.support import Calls, Filled, holds, make
+from tests.support import Calls, Filled, holds, make, run_script
 
 MB = 1 << 20
 
@@ -71,6 +73,52 @@ def test_outgrown_blocks_are_given_back(pools):
     ):
         assert batch.sum() == size
     assert pools[0].reserved_bytes < 7 * 4 * sizes[-1]
+
+
+@pytest.mark.parametrize("outliers", [{0}, {5}, {5, 9}])
+def test_large_batches_among_small_ones_leave_no_large_pool(pools, outliers):
+    dataset = Calls(
+        160, lambda i: torch.ones(30 * MB if i in outliers else 32_000, dtype=torch.uint8)
+    )
+    latest, sizes = collections.deque(maxlen=20), []
+    for batch in make(dataset, num_workers=2):
+        latest.append(batch)
+        sizes.append(pools[0].reserved_bytes)
+    assert max(sizes) < 9 * 32 * MB
+    assert sizes[60 if outliers == {5} else -1] < 4 * MB
+
+
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
+)
+def test_only_the_latest_idle_loaders_keep_their_pools(workers):
+    def in_use():
+        pools = [each for each in gc.get_objects() if type(each) is Pool]
+        return sum(pool.reserved_bytes > 0 for pool in pools), psutil.Process().num_fds()
+
+    gc.collect()
+    pools, descriptors = in_use()
+    loaders = [make(Filled(8, MB // 4), 2, **workers) for _ in range(6)]
+    for loader in loaders * 2:
+        assert holds(torch.cat(list(loader)), range(8))
+    assert in_use()[0] <= pools + 2
+    assert "persistent_workers" in workers or in_use()[1] <= descriptors + 2
+
+
+def test_under_ulimit_v_the_pool_leaves_the_address_space_to_the_model(tmp_path):
+    source = """
+        import resource
+        from tests.support import *
+
+        torch.set_num_threads(1)
+        limit = psutil.Process().memory_info().vms + (3 << 30)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        loaders = [make(Filled(16, 300_000), 4, num_workers=count) for count in (0, 1)]
+        assert all(holds(torch.cat(list(loader)), range(16)) for loader in loaders)
+        torch.empty(5 << 29, dtype=torch.uint8)
+        print("allocated")
+    """
+    assert run_script(tmp_path, source).stdout == "allocated\n"
 
 
 def test_a_batch_over_max_buffer_bytes_is_an_error_that_gives_both_sizes():

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shim.engine import wire
+from shim.engine import arena, wire
 from shim.engine.arena import Arena
 from tests.support import Filled, Pair, assert_same, holds, make
 
@@ -97,10 +99,37 @@ def test_huge_jobs_and_replies_do_not_deadlock_without_shared_memory(monkeypatch
     assert torch.equal(torch.cat(list(loader)), torch.arange(1_200_000))
 
 
-def test_a_system_without_memfd_uses_an_unnamed_file(monkeypatch):
+def test_a_batch_that_goes_through_the_socket_is_not_copied_on_the_way(monkeypatch):
+    monkeypatch.setattr(Arena, "create", lambda size, shared: None)
+    tracemalloc.start()
+    try:
+        peaks = make(range(2), None, num_workers=1, prefetch_factor=1, collate_fn=with_peak)
+        (first, _), (_, in_worker) = peaks
+        _, here = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (first.sum(), in_worker < 5e6, here < 2.2 * first.nbytes) == (5_000_000, True, True)
+
+
+def with_peak(_):
+    return torch.ones(5_000_000), tracemalloc.get_traced_memory()[1]
+
+
+@pytest.mark.parametrize("has_libcs", [True, False])
+def test_a_python_without_memfd_uses_libcs_or_else_an_unnamed_file(monkeypatch, has_libcs):
     monkeypatch.delattr(os, "memfd_create")
+    if not has_libcs:
+        monkeypatch.setattr(arena._libc(), "memfd_create", None)  # noqa: SLF001
     batches = list(make(Filled(40, 5000), 4, num_workers=2))
     assert holds(torch.cat(batches), range(40))
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    (own,) = [line for line in maps if is_mapped_by(line, batches[0].data_ptr())]
+    assert ("memfd:dataloader-shim" in own) == has_libcs
+
+
+def is_mapped_by(line, address):
+    start, end = (int(each, 16) for each in line.split()[0].split("-"))
+    return start <= address < end
 
 
 def test_indices_may_be_tensors_or_keys():
