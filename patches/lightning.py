@@ -47,7 +47,7 @@ def caller() -> Caller:
         ):
             owner: Any = callers.first_argument(frame)
             if type(owner).__name__ == "_FabricDataLoader":
-                return Caller(owner._device or torch.device("cpu"))
+                return Caller(_plain(owner._device or torch.device("cpu")))
             if hasattr(owner, "fetched"):
                 fetcher = owner
             elif fetcher is not None and hasattr(owner, "trainer"):
@@ -55,8 +55,13 @@ def caller() -> Caller:
                 trainer, loop = owner.trainer, owner.trainer.fit_loop
                 reader = Reader(trainer, loop.epoch_progress.current.processed, _lag(fetcher))
                 is_training = loop._data_fetcher is fetcher
-                return Caller(trainer.strategy.root_device, reader if is_training else None)
+                return Caller(_plain(trainer.strategy.root_device), reader if is_training else None)
     return Caller()
+
+
+def _plain(device: torch.device) -> torch.device | None:
+    """For XLA and its like, Lightning has a loader of its own around ours."""
+    return device if device.type in ("cpu", "cuda", "mps", "xpu") else None
 
 
 def _lag(fetcher: Any) -> Callable[[], int]:

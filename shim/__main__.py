@@ -49,7 +49,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     given = {name: value for name in _FIELDS if (value := getattr(arguments, name)) is not None}
     try:
         options = Options.load(arguments.options) if arguments.options else Options()
-        report = running.open_scope(options.replace(**given), arguments.report)
+        options = options.replace(**given)
+        report = running.open_scope(options, arguments.report)
         sys.argv[:] = words
         module = (as_main.find_module if is_module else as_main.find_script)(words[0])
     except (ShimError, OSError) as error:
@@ -57,7 +58,11 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     if is_module:
         sys.argv[0] = module.__file__ or words[0]
     atexit.register(report)  # Handlers run last to first, so this follows the script's own.
-    as_main.execute(module)
+    try:
+        as_main.execute(module)
+    except Exception as error:
+        running.explain(error, options)
+        raise
 
 
 def _int_or_text(text: str) -> int | str:

@@ -154,7 +154,7 @@ class Epoch:
         book: StreamBook | None,
         snapshots: Snapshots,
     ) -> Source:
-        loader, layout, recipe = self._loader, self._layout, self._recipe()
+        loader, layout, recipe = self._loader, self._layout, self._recipe(resources)
         # torch would not call it, and it may change what the dataset gives.
         init_fn = loader.worker_init_fn if loader.num_workers else None
         base_seed, persistent = self._memory.base_seed or 0, loader.persistent_workers
@@ -216,7 +216,7 @@ class Epoch:
         context = loader.multiprocessing_context or torch.multiprocessing
         return Pace(context, loader.prefetch_factor or 2, loader.timeout, in_order)
 
-    def _recipe(self) -> Recipe:
+    def _recipe(self, resources: Resources) -> Recipe:
         layout, options, size = self._layout, self._layout.options, self._layout.batch_size
         regroups = options.mode is DataLoaderMode.ASYNC_REBATCHED and self._loader.num_workers > 0
         regroups = regroups and layout.is_stream and size is not None
@@ -234,6 +234,7 @@ class Epoch:
             layout.stream_is_read_by_all,
             like_inline=self.seed is not None or layout.is_tuned,
             why_general=_why_general(layout),
+            is_page_locked=resources.placer.page_lock is not None,
             readers_last=self._loader.persistent_workers or not self._loader.num_workers,
         )
 

@@ -22,10 +22,11 @@ class Resources:
 
     def __init__(self, device: torch.device, workers: int, pin_memory: bool, options: Options):
         self._made_for = (os.getpid(), device, workers, pin_memory)
-        self.placer = registry.placer_for(device, pin_memory, options.vendor)
+        has_workers = workers > 0 or options.num_workers == "auto"
+        self.placer = registry.placer_for(device, pin_memory, has_workers, options.vendor)
         page_lock = self.placer.page_lock
         # Private memory can use huge pages. Page-locking is known to work on the shared kind.
-        shared = workers > 0 or options.num_workers == "auto" or page_lock is not None
+        shared = has_workers or page_lock is not None
         self.pool = functools.cache(
             functools.partial(Pool, options.max_buffer_bytes, shared, page_lock)
         )

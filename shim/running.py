@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from pathlib import Path
 from shim import active
 from shim.backends import registry
 from shim.engine import sharing
-from shim.errors import OptionsError
+from shim.errors import OptionsError, annotate
 from shim.options import DataLoaderMode, Options, Settings
 from shim.report import Record
 from shim.sampling import partition
@@ -20,6 +21,11 @@ from shim.sampling import partition
 # A launcher that starts every rank sets one of these first.
 _LAUNCHED = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _USE_TORCHRUN = "Start the ranks with `torchrun -m shim run ...`."
+# What torch says of a tensor that is on the accelerator, where the script expects the host.
+_MISMATCH = re.compile(
+    r"on the same device|should be the same|can't convert \S+ device type|CPU int64 tensor"
+    r"|must be on the same|Placeholder storage|is not on the expected device"
+)
 
 
 def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
@@ -37,6 +43,18 @@ def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
         if not any(name in os.environ for name in _LAUNCHED):
             active.integrations.append(_warn_of_other_ranks)
     return functools.partial(_report, record, report, os.getpid())
+
+
+def explain(error: BaseException, options: Options) -> None:
+    """Add a note to the script's error, if the default device is the likely cause."""
+    is_default = options.backend is None and options.device is None and not active.is_disabled()
+    is_torchs = isinstance(error, RuntimeError | TypeError) and _MISMATCH.search(str(error))
+    if is_default and is_torchs and (kind := registry.default_kind(options)) != "cpu":
+        annotate(
+            error,
+            f"dataloader-shim delivers batches on the {kind} device. If this script expects them "
+            "on the host, run it with --backend cpu.",
+        )
 
 
 def _refuse_to_run_the_script_twice(request: active.Request) -> None:

@@ -148,3 +148,17 @@ def test_the_report_survives_a_script_that_closes_its_log(tmp_path):
     write(tmp_path / "train.py", "import sys\nwith open('log', 'w') as sys.stderr: pass")
     assert "0 loaders taken over" in run(tmp_path, "--report", "r.json", "train.py").stderr
     assert json.loads((tmp_path / "r.json").read_text())["loaders"] == []
+
+
+def test_a_script_that_expects_batches_on_the_host_is_told_of_the_flag(tmp_path):
+    source = """
+        from torch.utils.data import DataLoader
+        from shim.backends import registry
+
+        registry._accelerator = lambda: "meta"
+        next(iter(DataLoader(range(2)))).numpy()
+    """
+    write(tmp_path / "train.py", source)
+    failed = run(tmp_path, "train.py")
+    assert (failed.returncode, "run it with --backend cpu" in failed.stderr) == (1, True)
+    assert run(tmp_path, "--backend", "cpu", "train.py").returncode == 0

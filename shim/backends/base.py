@@ -11,6 +11,7 @@ import torch
 from shim.backend_types import BackendType, Named
 from shim.errors import BackendError, MissingSdkError, OptionsError
 from shim.options import check_device
+from shim.patches import torch_cuda
 
 Folder = str | os.PathLike[str] | None
 Device = torch.device | str | int | None
@@ -119,7 +120,18 @@ def device_of(kind: str, index: int | None) -> torch.device:
     current = getattr(getattr(torch, kind, None), "current_device", None)
     if kind == "cpu" or (index is None and current is None):
         return torch.device(kind)
-    return torch.device(kind, current() if index is None and current else index or 0)
+    if index is None and current is not None:
+        index = current() or (_local_rank() if kind == "cuda" else 0)
+    return torch.device(kind, index or 0)
+
+
+def _local_rank() -> int:
+    """The GPU of a launched process that is still on the first, unless it has chosen that one."""
+    text = os.environ.get("LOCAL_RANK", "")
+    rank = int(text) if text.isdecimal() else 0
+    if not 0 < rank < (device_count("cuda") or 0):
+        return 0
+    return rank if torch_cuda.has_context(rank) or not torch_cuda.has_context(0) else 0
 
 
 def require_sdk(module: str, purpose: str, install: str) -> None:

@@ -1,11 +1,16 @@
 """The CPU: the caller gets the memory that the batch was collated into."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from shim.backend_types import BackendType
-from shim.backends.base import Backend
+from shim.backends.base import Backend, device_of
 from shim.backends.placer import Placer, Transform
 from shim.patches import torch_data
+from shim.patches.torch_threads import call_on_one_thread
 
 
 class CpuBackend(Backend):
@@ -13,7 +18,34 @@ class CpuBackend(Backend):
 
 
 class PinningPlacer(Placer):
-    """For `pin_memory=True`: the caller wants to make the copy to an accelerator."""
+    """For `pin_memory=True`: the caller wants to make the copy to an accelerator.
 
-    def send(self, batch: Any, transform: Transform | None) -> Any:
-        return super().send(torch_data.pinned(batch), transform)
+    As in torch, the batches of workers are pinned in a thread, while the loop trains.
+    """
+
+    def __init__(self, device: torch.device, accelerator: str, has_workers: bool) -> None:
+        super().__init__(device)
+        self._accelerator, self.overlaps = accelerator, has_workers
+        self._pid = os.getpid()
+        self._thread: ThreadPoolExecutor | None = None
+
+    def for_epoch(self) -> Placer:
+        return PinningPlacer(self.device, self._accelerator, self.overlaps)
+
+    def send(self, batch: Any, transform: Transform | None) -> tuple[Any, Transform | None]:
+        if not self.overlaps:
+            return torch_data.pinned(batch), transform
+        if self._thread is None:
+            # A new thread would pin through the first device, and so take memory on that one.
+            device = device_of(self._accelerator, None)
+            choose = getattr(getattr(torch, device.type, None), "set_device", bool)
+            self._thread = ThreadPoolExecutor(1, "shim-pin-memory", choose, (device,))
+        return self._thread.submit(call_on_one_thread, torch_data.pinned, batch), transform
+
+    def receive(self, sent: tuple[Any, Transform | None]) -> Any:
+        batch, transform = sent
+        return super().send(batch.result() if self.overlaps else batch, transform)
+
+    def close(self) -> None:
+        if self._thread is not None and self._pid == os.getpid():
+            self._thread.shutdown(wait=False, cancel_futures=True)

@@ -9,7 +9,6 @@ stream waits for the caller's before each copy, which is as safe and overlaps le
 """
 
 import contextlib
-import numbers
 import os
 import sys
 import threading
@@ -17,18 +16,18 @@ import warnings
 from collections import deque
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from shim.backend_types import BackendType
 from shim.backends.base import Backend
-from shim.backends.moving import map_movable, move_object
 from shim.backends.placer import Placer, Transform
+from shim.batches.moving import HOLDS_NO_TENSOR, map_movable, move_object
 from shim.batches.walk import map_leaves
 
-_HOLDS_NO_TENSOR = (str, bytes, numbers.Number, type(None), np.ndarray, np.generic)
 # Unfinished copies beyond this many mean that the link is the limit. More would only hold blocks.
 _MAX_IN_FLIGHT = 4
+# A copy costs 10 us of host time. Past this many, tensors of up to this size share one.
+_SINGLE_COPIES, _SMALL_BYTES = 8, 16 << 10
 
 
 class GpuBackend(Backend):
@@ -70,10 +69,10 @@ class CudaPageLock:
         return int(torch.cuda.cudart().cudaHostRegister(address, size, 0))  # type: ignore[no-untyped-call]
 
     def unlock(self, address: int) -> None:
+        """No copy is reading it: the placer holds a block until its copies have ended."""
         if address in self._locked and not sys.is_finalizing():
             self._locked.remove(address)
             with torch.cuda.device(self._device):
-                torch.cuda.synchronize()
                 torch.cuda.cudart().cudaHostUnregister(address)  # type: ignore[no-untyped-call]
 
 
@@ -81,6 +80,44 @@ class _Sent(NamedTuple):
     batch: Any
     tensors: list[torch.Tensor]
     ready: torch.cuda.Event
+
+
+class _Transfer:
+    """The copies of one batch, on the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.sources: list[Any] = []  # To be held until the copies have ended.
+        self._device = device
+        self._copied: list[torch.Tensor] = []
+        self._small: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return its copy on the device, which may be empty until `finish`."""
+        is_small = len(self._copied) >= _SINGLE_COPIES and 0 < tensor.nbytes <= _SMALL_BYTES
+        if not is_small or tensor.requires_grad or not tensor.is_contiguous():
+            self._copied.append(self._copy(tensor))
+            return self._copied[-1]
+        # Each has a storage of its own, as it would from a copy of its own.
+        target = self._copied[0].new_empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype
+        )
+        self._small.setdefault(tensor.dtype, []).append((tensor.view(-1), target.view(-1)))
+        return target
+
+    def finish(self) -> None:
+        for pairs in self._small.values():
+            rows, targets = map(list, zip(*pairs, strict=True))
+            # On CUDA this is one kernel.
+            torch.split_with_sizes_copy(
+                self._copy(torch.cat(rows)), list(map(len, rows)), out=targets
+            )
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.numel() and not (tensor.is_pinned() and _has_no_gaps(tensor)):
+            # pin_memory keeps strides: it would pin every gap, and it refuses an overlap.
+            tensor = (tensor if _has_no_gaps(tensor) else tensor.clone()).pin_memory()
+        self.sources.append(tensor)
+        return tensor.to(self._device, non_blocking=True)
 
 
 class CudaPlacer(Placer):
@@ -110,29 +147,27 @@ class CudaPlacer(Placer):
         caller = torch.cuda.current_stream(self.device)
         if self._follows_caller:
             self._stream.wait_stream(caller)
-        sources: list[Any] = []
+        transfer = _Transfer(self.device)
         tensors: list[torch.Tensor] = []
         ready = torch.cuda.Event()  # type: ignore[no-untyped-call]
         with torch.cuda.stream(self._stream):
             try:
-                batch = map_movable(lambda leaf: self._copy(leaf, sources, caller), batch)
+                batch = map_movable(lambda leaf: self._move(leaf, transfer, caller), batch)
+                transfer.finish()
                 if transform is not None:
                     batch = transform(batch)
             finally:
                 ready.record(self._stream)
-                self._in_flight.append((ready, sources))
+                self._in_flight.append((ready, transfer.sources))
         map_leaves(lambda leaf: self._note(leaf, tensors), batch)
         return _Sent(batch, tensors, ready)
 
-    def _copy(self, leaf: Any, sources: list[Any], caller: torch.cuda.Stream) -> Any:
+    def _move(self, leaf: Any, transfer: _Transfer, caller: torch.cuda.Stream) -> Any:
         if type(leaf) is torch.Tensor and leaf.is_cpu and _is_dense(leaf):
-            if leaf.numel() and not leaf.is_pinned():
-                leaf = leaf.pin_memory()
-            sources.append(leaf)
-            return leaf.to(self.device, non_blocking=True)
+            return transfer.add(leaf)
         # This may hold device tensors that the dataset has just made on the caller's stream.
         self._stream.wait_stream(caller)
-        sources.append(leaf)
+        transfer.sources.append(leaf)
         if self._pin_objects and not isinstance(leaf, torch.Tensor) and hasattr(leaf, "pin_memory"):
             pinned = leaf.pin_memory()
             leaf = leaf if pinned is None else pinned
@@ -142,7 +177,7 @@ class CudaPlacer(Placer):
         if type(leaf) is torch.Tensor and _is_dense(leaf):
             if leaf.is_cuda:
                 tensors.append(leaf)
-        elif not isinstance(leaf, _HOLDS_NO_TENSOR):
+        elif not isinstance(leaf, HOLDS_NO_TENSOR):
             self._follows_caller = True
         return leaf
 
@@ -173,3 +208,11 @@ class CudaPlacer(Placer):
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _has_no_gaps(tensor: torch.Tensor) -> bool:
+    """Whether it is contiguous, in some order of its axes."""
+    if tensor.is_contiguous():
+        return True
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    return tensor.permute(order).is_contiguous()

@@ -5,11 +5,15 @@ from typing import Any
 
 import torch
 
-from shim.backends.moving import map_movable, move_object
 from shim.backends.placer import Placer, Transform
+from shim.batches.moving import map_movable, move_object
 
 # Copies that may be unfinished before we wait for the device.
 _MAX_IN_FLIGHT = 8
+
+
+def fits(tensor: torch.Tensor, device: torch.device) -> bool:
+    return device.type != "mps" or tensor.dtype not in (torch.float64, torch.complex128)
 
 
 class PlainPlacer(Placer):
@@ -28,6 +32,8 @@ class PlainPlacer(Placer):
         def copy(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return move_object(leaf, self.device)
+            if not fits(leaf, self.device):
+                return leaf
             held.append(leaf)
             return leaf.to(self.device, non_blocking=True)
 

@@ -1,5 +1,6 @@
 """From `backend` and `device` to a `Backend`, a torch device and its placer."""
 
+import warnings
 from collections.abc import Callable, Mapping
 
 import torch
@@ -74,7 +75,7 @@ def check(options: Options) -> None:
         return
     chosen = _chosen(options)
     if chosen is None:
-        kind = _default_kind(options)
+        kind = default_kind(options)
         base.checked_index(kind, kind, options.device)
         return
     cls = class_of(chosen) if isinstance(chosen, str) else type(chosen)
@@ -85,7 +86,7 @@ def check(options: Options) -> None:
     )
 
 
-def _default_kind(options: Options) -> str:
+def default_kind(options: Options) -> str:
     if isinstance(options.device, torch.device):
         return options.device.type
     return _accelerator() or "cpu"
@@ -98,6 +99,20 @@ def _accelerator() -> str | None:
     return found.type if found is not None and base.device_count(found.type) else None
 
 
+def _usable_accelerator() -> str | None:
+    """This starts it. A GPU may be listed, and yet have too old a driver, or be taken."""
+    kind = _accelerator()
+    try:
+        getattr(getattr(torch, kind or "cpu", None), "init", bool)()
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        warnings.warn(
+            f"Batches stay in plain host memory: {kind} cannot start. {reason}", stacklevel=1
+        )
+        return None
+    return kind
+
+
 def current_device(options: Options, frameworks: torch.device | None = None) -> torch.device:
     """The device that an epoch which starts now delivers to. A framework's is the default."""
     if options.backend is None and options.device is None:
@@ -105,19 +120,21 @@ def current_device(options: Options, frameworks: torch.device | None = None) -> 
             return torch.device("cpu")  # A dataset may use a loader, but a worker has no device.
         if frameworks is not None and not base.claimed:
             return base.device_of(frameworks.type, frameworks.index)
+        if not base.claimed:
+            return base.device_of(_usable_accelerator() or "cpu", None)
     if type_of(options) in (BackendType.CSX, BackendType.IPU):
         return torch.device("cpu")  # Their executors take batches from the host.
     chosen, device = _chosen(options), options.device
     if chosen is None:
         index = device.index if isinstance(device, torch.device) else device
-        return base.device_of(_default_kind(options), index)
+        return base.device_of(default_kind(options), index)
     if isinstance(chosen, Backend) and device is None:
         return chosen.torch_device
     cls = class_of(chosen) if isinstance(chosen, str) else type(chosen)
     return (cls() if device is None else cls(device=device)).torch_device
 
 
-def placer_for(device: torch.device, pin_memory: bool, vendor: object) -> Placer:
+def placer_for(device: torch.device, pin_memory: bool, has_workers: bool, vendor: object) -> Placer:
     if device.type == "cuda":
         return CudaPlacer(device, pin_objects=pin_memory)
     if device.type == "xla":
@@ -128,6 +145,6 @@ def placer_for(device: torch.device, pin_memory: bool, vendor: object) -> Placer
         return xla.XlaPlacer(device, vendor if isinstance(vendor, Mapping) else {})
     if device.type != "cpu":
         return PlainPlacer(device)
-    if pin_memory and _accelerator() not in (None, "mps"):
-        return PinningPlacer(device)
+    if pin_memory and (kind := _usable_accelerator()) is not None and kind != "mps":
+        return PinningPlacer(device, kind, has_workers)
     return Placer(device)

@@ -1,1 +1,1 @@
-"""Nested batches: walking and padding them."""
+"""Nested batches: walking, padding and moving them."""

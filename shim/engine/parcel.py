@@ -1,12 +1,15 @@
 """Laying a batch out in a block, in the worker, and opening it in the training process."""
 
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from shim.batches.moving import plain_leaves
 from shim.engine import wire
 from shim.engine.arena import Bytes, address_of
+from shim.patches.torch_data import is_plain
 
 # A part is a (start, size) within the block, or else the bytes themselves. The pickle comes first.
 # A PickleBuffer goes through the socket as it is, and arrives as an aligned array.
@@ -16,6 +19,13 @@ Part = tuple[int, int] | bytes | pickle.PickleBuffer | Bytes
 SMALL_BATCH = 4 << 10
 # Labels and ids are what callers collect. A copy of one is cheap, and frees the block.
 _SMALL_PART = 16 << 10
+
+
+class _StaysOnHost(NamedTuple):
+    """A part that is copied out of its block. See Note [Nothing stays in a locked block]."""
+
+    start: int
+    size: int
 
 
 def _padded(size: int) -> int:
@@ -77,6 +87,23 @@ class Parcel:
         self.views = [memoryview(wire.dumps(batch, buffers)), *(each.raw() for each in buffers)]
         self.size = sum([_padded(len(view)) for view in self.views])
 
+    def for_a_locked_block(self, parts: list[Part], batch: object) -> list[Part]:
+        """Mark the `parts` of this parcel that are not sure to be moved to the device.
+
+        Note [Nothing stays in a locked block]
+        The caller's own non-blocking copy from page-locked memory reads it later, and torch keeps
+        alive only memory that it allocated. So the block could be reused first.
+        """
+        leaves = plain_leaves(batch) or []
+        moved = {x.data_ptr() for x in leaves if isinstance(x, torch.Tensor) and is_plain(x)}
+        moved -= {x.ctypes.data for x in leaves if isinstance(x, np.ndarray)}
+        return parts[:1] + [
+            _StaysOnHost(*part)
+            if isinstance(part, tuple) and (view.readonly or address_of(view) not in moved)
+            else part
+            for part, view in zip(parts[1:], self.views[1:], strict=True)
+        ]
+
     def as_bytes(self) -> list[Part]:
         return [
             pickle.PickleBuffer(view) if len(view) > SMALL_BATCH else bytes(view)
@@ -86,7 +113,7 @@ class Parcel:
 
 def size_of(parts: list[Any]) -> int:
     return sum(
-        [_padded(part[1] if type(part) is tuple else memoryview(part).nbytes) for part in parts]
+        [_padded(part[1] if isinstance(part, tuple) else memoryview(part).nbytes) for part in parts]
     )
 
 
@@ -103,6 +130,7 @@ def unpack(parts: list[Part], memory: Bytes | None, lend: bool, lend_small: bool
         assert memory is not None
         start, size = part
         view = memory[start : start + size]
-        as_is = not buffers or (lend and (lend_small or size >= _SMALL_PART))
+        is_lent = lend and type(part) is tuple and (lend_small or size >= _SMALL_PART)
+        as_is = not buffers or is_lent
         buffers.append(view if as_is else wire.aligned_copy(view))
     return wire.loads(buffers[0], buffers[1:])

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import multiprocessing
 import multiprocessing.util  # It must register its exit handler first, so that ours runs before it.
 import os
@@ -10,7 +11,7 @@ import signal
 import socket
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
@@ -52,7 +53,22 @@ def _from_file(handle: Any) -> _InFile:
         return _InFile(pickle.load(file), contextlib.ExitStack())
 
 
-def _run(packed: _InFile, index: int, links: worker.Links) -> None:
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A fork inherits our garbage. Freeing a CUDA batch in it would call CUDA, and crash."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _run(packed: _InFile, index: int, links: worker.Links, collects: bool) -> None:
+    gc.freeze()
+    if collects:
+        gc.enable()
     worker.main(packed.contract, index, links)
 
 
@@ -73,7 +89,7 @@ class WorkerProcess:
         to_reopen = open_files.being_read(*holders) if method == "fork" else []
         links = worker.Links(theirs, read_end, arena, board, to_reopen, signals.to_survive())
         files = contextlib.ExitStack()
-        arguments = (_InFile(contract, files), index, links)
+        arguments = (_InFile(contract, files), index, links, gc.isenabled())
         self._process = context.Process(target=_run, args=arguments, daemon=True)
         _live.add(self)
         with theirs, read_end, files:
@@ -93,7 +109,7 @@ class WorkerProcess:
         if self._has_a_server:
             process.name = signals.BlockingName(process.name)
             process.name.numbers = numbers
-        with signals.blocked_for_a_child(numbers, method):
+        with signals.blocked_for_a_child(numbers, method), _without_collections():
             try:
                 process.start()
             except (EOFError, ConnectionError):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from torch.utils.data import Subset, default_collate
 
 from shim import interrupts
+from shim.batches.moving import plain_leaves
 from shim.batches.padding import filler, mask_for, with_mask
 from shim.batches.walk import check_depth
 from shim.engine import board, reach, skipping
@@ -49,6 +50,7 @@ class Recipe:
     like_inline: bool = False
     why_general: str | None = None  # Why the columnar path is not to be tried.
     readers_last: bool = False  # The same copies of the dataset serve the next epoch.
+    is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
 
 
 def _loads_in_bulk(dataset: Any) -> bool:
@@ -86,6 +88,9 @@ class Producer:
         self._loaded_at = 0.0
         self._like_a_worker = seed is not None and worker is None and not recipe.is_stream
         self._collate_fn = recipe.collate_fn
+        # Default collation puts the rows of a registered type into objects of that type.
+        stacks_here = worker is None and recipe.collate_fn is default_collate
+        self._may_hide_tensors = recipe.is_page_locked and stacks_here
         if recipe.collate_fn is default_collate:
             self._collate_fn = torch_data.default_collate_with(self._stacker)
         elif self._like_a_worker:
@@ -252,6 +257,8 @@ class Producer:
     def _batch(self, samples: Any, rows: int, padded: int) -> Outcome:
         self._step[0], self._loaded_at = board.COLLATING, perf_counter()
         given = list(samples) if padded and isinstance(samples, list) else None
+        if self._may_hide_tensors and plain_leaves(samples[0]) is None:
+            self._stacker.allocate = no_memory
         try:
             batch = self._collate_fn(samples)
         except RecursionError:

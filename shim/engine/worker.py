@@ -214,6 +214,8 @@ class _Worker:
         parts = slab.place(parcel)
         placed_at = time.perf_counter()
         parts = parts or self._place_elsewhere(parcel)
+        if self._contract.recipe.is_page_locked:
+            parts = parcel.for_a_locked_block(parts, made.value)
         # The first batches bring in what a worker needs, which is not growth.
         self._batches += 1
         if placed_at > self._meter.due and self._batches > 1 and (grown := self._meter.growth()):

@@ -1,88 +1,24 @@
-"""The CUDA backend's bookkeeping, against a model of a stream whose copies happen late.
+"""The CUDA backend's bookkeeping, against the model in cuda_model.py. This needs no GPU."""
 
-A copy reads its source only when something waits for it. So a block that went back to the pool too
-soon shows as a wrong batch. This needs no GPU, and says nothing about real CUDA calls.
-"""
-
-import contextlib
 import gc
+import multiprocessing
+import os
 import threading
 import weakref
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from shim.backends import registry
-from tests.support import Calls, Filled, Noisy, draws, holds, make, seed_all
+from tests.backends.cuda_model import Model
+from tests.support import Calls, Filled, Noisy, assert_same, draws, holds, make, seed_all
 from tests.test_drop_in import LazySampler
-
-
-class Model:
-    def __init__(self):
-        self.copies, self.done = [], 0
-        self.locked, self.lock_threads, self.error = {}, set(), 0
-
-    def run_until(self, count):
-        for index in range(self.done, count):
-            target, address, source = self.copies[index]
-            assert source() is not None, "a copy's source was freed"
-            assert address is None or self.is_locked(address), "a copy's source was unlocked"
-            target.copy_(source())
-        self.done = max(self.done, count)
-
-    def is_locked(self, address):
-        return any(start <= address < start + size for start, size in self.locked.items())
-
-    def register(self, address, size, flags):
-        self.lock_threads.add(threading.current_thread())
-        if not self.error:
-            self.locked[address] = size
-        return self.error
 
 
 @pytest.fixture
 def model(monkeypatch):
-    model, move = Model(), torch.Tensor.to
-
-    class Event:
-        def record(self, stream):
-            self.count = len(model.copies)
-
-        def query(self):
-            return model.done >= self.count
-
-        def synchronize(self):
-            model.run_until(self.count)
-
-    def to(tensor, *args, **arguments):
-        if args != (torch.device("cuda", 0),):
-            return move(tensor, *args, **arguments)
-        address = tensor.data_ptr() if model.is_locked(tensor.data_ptr()) else None
-        model.copies.append((torch.full_like(tensor, -1), address, weakref.ref(tensor)))
-        return model.copies[-1][0]
-
-    stream = SimpleNamespace(wait_stream=lambda other: None, wait_event=lambda event: None)
-    runtime = SimpleNamespace(cudaHostRegister=model.register, cudaHostUnregister=model.locked.pop)
-    replacements = {
-        "Event": Event,
-        "Stream": lambda device: stream,
-        "current_stream": lambda device: stream,
-        "stream": contextlib.nullcontext,
-        "device": contextlib.nullcontext,
-        "set_device": lambda device: None,
-        "synchronize": lambda: model.run_until(len(model.copies)),
-        "cudart": lambda: runtime,
-    }
-    for name, value in replacements.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr(torch.Tensor, "to", to)
-    monkeypatch.setattr(
-        torch.Tensor, "is_pinned", lambda tensor: model.is_locked(tensor.data_ptr())
-    )
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(registry, "current_device", lambda *options: torch.device("cuda", 0))
+    model = Model()
+    model.install(monkeypatch)
     yield model
     gc.collect()
 
@@ -92,7 +28,7 @@ def model(monkeypatch):
 def test_a_block_is_locked_once_and_reused_only_after_its_copy(model, workers, prefetch):
     loader = make(Filled(200, 1 << 16), 4, num_workers=workers, options={"prefetch": prefetch})
     assert holds(torch.cat(list(loader)), range(200))
-    assert all(address is not None for _, address, _ in model.copies)
+    assert all(address is not None for address in model.copies)
     assert 0 < len(model.locked) < 15
     assert threading.current_thread() not in model.lock_threads
     loader.close()
@@ -113,7 +49,9 @@ def test_copying_ahead_moves_no_draw(model, workers):
     def run(build):
         seed_all(0)
         loader = build(Noisy(40), 2, sampler=LazySampler(40), num_workers=workers)
-        return [(batch.tolist(), noise) for batch, noise in [(each, draws()) for each in loader]]
+        return [
+            (batch.cpu().tolist(), noise) for batch, noise in [(each, draws()) for each in loader]
+        ]
 
     assert run(make) == run(DataLoader)
 
@@ -124,3 +62,73 @@ def test_copying_ahead_keeps_an_error_in_its_place(model):
     with pytest.raises(ZeroDivisionError):
         next(iterator)
     assert torch.cat([*before, *iterator]).tolist() == [-3, -4, -8, 8, 4, 2, 2]
+
+
+def test_a_slow_loop_reads_each_batch_after_its_copy_and_before_its_memory_is_reused(model):
+    copies = [batch.clone() for batch in make(Filled(80, 1 << 14), 4, num_workers=2)]
+    assert holds(torch.cat([copy.cpu() for copy in copies]), range(80))
+
+
+def test_only_what_is_moved_is_delivered_from_a_locked_block(model):
+    def collate(rows):
+        shared = torch.stack(rows)
+        return torch.stack(rows), torch.stack(rows).numpy(), shared, shared.numpy()
+
+    for _, array, _, alias in make(Filled(16, 1 << 14), 4, num_workers=1, collate_fn=collate):
+        assert not model.is_locked(array.ctypes.data)
+        assert not model.is_locked(alias.ctypes.data)
+    assert all(model.copies[::2])
+
+
+class Boxed:
+    def __init__(self, rows):
+        self.rows = rows
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_registered_type_is_not_collated_into_a_locked_block(model, workers, monkeypatch):
+    from torch.utils.data._utils import collate
+
+    def join(boxes, collate_fn_map):
+        return Boxed(collate.collate([box.rows for box in boxes], collate_fn_map=collate_fn_map))
+
+    monkeypatch.setitem(collate.default_collate_fn_map, Boxed, join)
+    batches = make(Calls(12, lambda i: Boxed(torch.zeros(1 << 18))), 4, num_workers=workers)
+    assert [batch.rows.is_pinned() for batch in batches] == [False] * 3
+
+
+def test_a_slice_pins_only_its_own_elements(model):
+    corpus = torch.zeros(20, 100_000, dtype=torch.int64)
+    list(make(Calls(3, lambda i: corpus[:, 35 * i : 35 * (i + 1)]), None))
+    assert model.most_pinned == 20 * 35 * 8
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_growing_batches_never_make_the_host_wait_for_the_device(model, workers):
+    sizes = [300_000 + 40_000 * step for step in range(30)]
+    loader = make(Calls(30, lambda i: torch.ones(sizes[i])), num_workers=workers)
+    assert [batch.cpu().sum() for batch in loader] == sizes
+    assert (model.device_waits, len(model.locked) < 15) == (0, True)
+
+
+def test_many_small_tensors_share_a_copy_and_keep_their_own_storages(model):
+    rows = [{"ids": list(range(512)), "weights": [0.5] * 512}] * 8
+    (batch,), (expected,) = make(rows, 8), DataLoader(rows, 8)
+    assert_same({key: [each.cpu() for each in value] for key, value in batch.items()}, expected)
+    assert len(model.copies) == 10
+    assert len({each.untyped_storage().data_ptr() for each in batch["ids"]}) == 512
+
+
+def test_a_worker_frees_no_batch_that_was_garbage_when_it_was_forked(model):
+    freed_in = multiprocessing.Value("i", 0)
+    loader = make(Calls(4, lambda index: gc.collect() * 0), num_workers=1)
+    gc.disable()
+    try:
+        cycle = [next(iter(loader))]
+        cycle.append(cycle)
+        weakref.finalize(cycle[0], lambda: setattr(freed_in, "value", os.getpid()))
+        del cycle
+        list(loader)
+    finally:
+        gc.enable()
+    assert freed_in.value == 0

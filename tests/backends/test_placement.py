@@ -1,13 +1,19 @@
 """Choosing a device, and the plain copy. torch's meta device stands in for an accelerator."""
 
+import threading
+from typing import ClassVar
+
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
 
 import shim
+from shim.backends import base, plain, registry
+from shim.patches import torch_cuda
 from tests.engine.test_transport import Record, encoding
-from tests.support import Pair, lists, make
+from tests.support import Calls, Pair, eventually, flat, lists, make
 
 
 class Graph:
@@ -80,3 +86,99 @@ def test_a_device_must_belong_to_the_backend():
         shim.to_device_dataloader(backend="cpu", device="meta")
     with pytest.raises(RuntimeError, match="needs an accelerator"):
         shim.to_device_dataloader(backend="cpu", device=1)
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    monkeypatch.setattr(registry, "_accelerator", lambda: "meta")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "placement"), [({}, None), ({"device_placement": False}, None), ({}, [False])]
+)
+def test_accelerates_choice_of_device_wins(accelerator, arguments, placement):
+    prepare = pytest.importorskip("accelerate").Accelerator(cpu=True, **arguments).prepare
+    with shim.to_device_dataloader():
+        loader = DataLoader(range(4))
+        prepared = prepare(loader, device_placement=placement)
+    assert [next(iter(each)).device.type for each in (loader, prepared)] == ["meta", "cpu"]
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightnings_choice_of_device_wins_in_every_loop(accelerator):
+    lightning = pytest.importorskip("lightning")
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    class Model(BoringModel):
+        def on_before_batch_transfer(self, batch, index):
+            seen.add((self.trainer.state.stage, batch.device.type))
+            return batch
+
+    seen = set()
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=2, logger=False, enable_checkpointing=False
+    )
+    with shim.to_device_dataloader():
+        for run in (trainer.fit, trainer.test, trainer.predict):
+            run(Model())
+        by_fabric = lightning.Fabric(accelerator="cpu").setup_dataloaders(DataLoader(range(2)))
+    assert (len(seen), {kind for _, kind in seen}, flat(by_fabric)) == (5, {"cpu"}, [0, 1])
+
+
+def test_a_gpu_that_is_listed_but_cannot_start_means_the_cpu(monkeypatch):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(registry, "_accelerator", lambda: "cuda")
+    monkeypatch.setattr(torch.cuda, "init", init)
+    with pytest.warns(UserWarning, match="cuda cannot start. The NVIDIA driver"):
+        assert flat(make(range(2), pin_memory=True, options={"backend": None})) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "current", "used", "expected"),
+    [("2", 0, (), 2), ("2", 1, (1,), 1), ("2", 0, (0,), 0), ("2", 0, (0, 2), 2), ("4", 0, (), 0)],
+)
+def test_a_launched_process_that_has_chosen_no_gpu_gets_its_local_ranks(
+    monkeypatch, local_rank, current, used, expected
+):
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch_cuda, "has_context", used.__contains__)
+    assert base.device_of("cuda", None) == torch.device("cuda", expected)
+
+
+def test_on_mps_float64_stays_on_the_host(monkeypatch):
+    to = torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: to(tensor, "meta"))
+    batch = plain.PlainPlacer(torch.device("mps")).send(
+        [torch.ones(1), torch.ones(1).double()], None
+    )
+    assert [each.device.type for each in batch] == ["meta", "cpu"]
+
+
+class Pinnable:
+    threads: ClassVar = {}
+
+    def __init__(self, index):
+        self.index = index
+
+    def pin_memory(self):
+        self.threads[self.index] = threading.current_thread()
+        return 6 // (self.index - 2)
+
+
+def test_on_the_cpu_backend_the_batches_of_workers_are_pinned_while_the_loop_trains(accelerator):
+    batches = iter(make(Calls(50, Pinnable), None, pin_memory=True, num_workers=1))
+    assert [next(batches), next(batches)] == [-3, -6]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    for index in range(3, 49):
+        assert next(batches) == 6 // (index - 2)
+        if is_ahead := eventually(lambda following=index + 1: following in Pinnable.threads, 0.2):
+            break
+    assert is_ahead
+    assert threading.current_thread() not in Pinnable.threads.values()
+    batches.close()
+    assert eventually(lambda: not Pinnable.threads[0].is_alive())

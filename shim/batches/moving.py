@@ -1,12 +1,16 @@
 """Moving the tensors of a nested batch, and the objects that know how to move themselves."""
 
+import numbers
 from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from shim.batches.walk import map_leaves
+
+HOLDS_NO_TENSOR = (str, bytes, numbers.Number, type(None), np.ndarray, np.generic)
 
 
 def moves_itself(node: object) -> bool:
@@ -20,6 +24,20 @@ def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
     """Apply `function` to each part of `batch` that has `to`. Strings and arrays stay put."""
     return map_leaves(
         lambda leaf: function(leaf) if moves_itself(leaf) else leaf, batch, moves_itself
+    )
+
+
+def plain_leaves(batch: Any) -> list[Any] | None:
+    """The leaves of `batch`, or None if one is an object that may keep a tensor on the host."""
+    found: list[Any] = []
+
+    def note(leaf: Any) -> Any:
+        found.append(leaf)
+        return leaf
+
+    map_leaves(note, batch, moves_itself)
+    return (
+        found if all(isinstance(leaf, (torch.Tensor, *HOLDS_NO_TENSOR)) for leaf in found) else None
     )
 
 
