@@ -40,6 +40,8 @@ else:
         return SummaryWriter
 
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Backend",
     "BackendCallback",

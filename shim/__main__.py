@@ -5,7 +5,8 @@ import atexit
 import sys
 from pathlib import Path
 
-from shim import as_main, demo, running
+from shim import __version__, as_main, demo, running
+from shim.check import command as check
 from shim.errors import ShimError
 from shim.options import Options
 
@@ -18,6 +19,9 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     show = commands.add_parser("demo", help="train a small model with torch's loader, then ours")
     show.add_argument("--steps", type=_positive, default=demo.STEPS, help="steps in each run")
+    commands.add_parser(
+        "check", help="compare the loader with torch's on this machine's best device"
+    )
     run = commands.add_parser(
         "run",
         help="run a script with its loaders taken over, and report on them",
@@ -35,6 +39,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.command == "demo":
         demo.run(arguments.steps)
+    elif arguments.command == "check":
+        sys.exit(0 if check.run(__version__) else 1)
     else:
         _run(run, arguments)
 

@@ -86,16 +86,21 @@ def _show_progress(label: str, losses: list[float], steps: int) -> None:
         print(line, end="\r" if live and step < steps else "\n", flush=True)
 
 
-def run(steps: int = STEPS) -> None:
+def standard_library() -> Windows:
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = b"".join(path.read_bytes() for path in sources)
     if len(text) < _BATCH * _WINDOW:
         sys.exit("The demo trains on the standard library's .py files, and this Python has none.")
-    dataset = Windows(text)
+    return Windows(text)
+
+
+def run(steps: int = STEPS) -> None:
+    dataset = standard_library()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     # The model is too small to gain from threads, and they would fight the workers for the cores.
     torch.set_num_threads(1)
-    print(f"Training on {len(text) / 1e6:.1f} MB of Python's standard library, on {device}.")
+    megabytes = len(dataset) * _WINDOW / 1e6
+    print(f"Training on {megabytes:.1f} MB of Python's standard library, on {device}.")
 
     # torch loads its optimizer code on first use, which must not count against the first run.
     torch.optim.Adam(nn.Linear(1, 1).to(device).parameters()).step()

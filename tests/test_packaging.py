@@ -28,6 +28,7 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_every_module_and_no_other_package(wheel):
+    assert f"-{shim.__version__}-" in wheel.name
     expected = {"shim/py.typed"}
     for package, prefix in (("shim", "shim"), ("patches", "shim/patches")):
         for folder, _, names in os.walk(ROOT / package):

@@ -1,13 +1,14 @@
 """A model of a GPU, in host memory, on which everything happens as late as CUDA allows.
 
 A stream's work runs only when something waits for it. A copy from page-locked memory reads it then,
-by address, and keeps nothing alive. Device memory is overwritten as soon as it could be reused.
+by address, and keeps nothing alive. Freed device memory is overwritten by its stream's next use.
 So a missing wait, or a block that went back to the pool too soon, shows as a wrong batch. This
 says nothing about the real CUDA calls.
 """
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import threading
 import weakref
@@ -28,7 +29,7 @@ def memory_of(tensor):
 
 class Stream:
     def __init__(self):
-        self.work, self.done = [], 0
+        self.work, self.done, self.freed = [], 0, []
 
     def run_until(self, count):
         while self.done < count:
@@ -99,12 +100,14 @@ class Model:
         """Make `memory` the device's. Work refers to it by aliases, which do not keep it in use."""
         tensor, owner = memory.fill_(True).detach(), self.current
         self.users[memory_of(memory)] = set()
+        while owner.freed:
+            owner.work.append(functools.partial(owner.freed.pop().fill_, True))
+            if owner is not self.streams[0]:
+                owner.synchronize()
 
         def free():
             if not self.users.pop(memory_of(memory), True):
-                owner.work.append(lambda: memory.fill_(True))
-                if owner is not self.current:
-                    owner.synchronize()
+                owner.freed.append(memory)
 
         weakref.finalize(tensor, free).atexit = False
         return tensor

@@ -1,10 +1,14 @@
 """The CUDA backend on a real GPU."""
 
+import os
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import shim
 from shim.backends.cuda import CudaPageLock
+from shim.check import checks
 from tests.backends.test_placement import assorted, check_assorted
 from tests.support import Filled, Noisy, draws, holds, make, seed_all
 
@@ -87,3 +91,25 @@ def test_a_failed_page_lock_is_harmless(monkeypatch):
 
 def test_pin_memory_is_honoured_on_the_cpu_backend():
     assert next(iter(make(range(4), 2, pin_memory=True, num_workers=1))).is_pinned()
+
+
+CHECKS = dict(checks.for_device(torch.device("cuda")))
+
+
+@pytest.mark.parametrize("claim", CHECKS)
+def test_each_claim_of_the_check_command_holds(claim):
+    CHECKS[claim](torch.device("cuda", torch.cuda.current_device()))
+
+
+def test_a_frameworks_choice_of_the_cpu_wins():
+    accelerate, lightning = map(pytest.importorskip, ("accelerate", "lightning"))
+    with shim.to_device_dataloader():
+        unplaced = accelerate.data_loader.prepare_data_loader(DataLoader(range(4)))
+        on_the_cpu = lightning.Fabric(accelerator="cpu").setup_dataloaders(DataLoader(range(4)))
+    assert [next(iter(each)).is_cpu for each in (unplaced, on_the_cpu)] == [True, True]
+    assert on_the_cpu.stats.path.endswith("cpu")
+
+
+def test_a_python_without_memfd_still_locks_its_pool(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create")
+    checks.arrival(torch.device("cuda", torch.cuda.current_device()))

@@ -10,7 +10,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.backends.cuda_model import Model
+from shim.check import checks
+from shim.check.workloads import WORKLOADS
+from shim.engine.parcel import Parcel
+from tests.backends.cuda_model import GPU, Model
 from tests.support import Calls, Filled, Noisy, assert_same, draws, holds, make, seed_all
 from tests.test_drop_in import LazySampler
 
@@ -132,3 +135,32 @@ def test_a_worker_frees_no_batch_that_was_garbage_when_it_was_forked(model):
     finally:
         gc.enable()
     assert freed_in.value == 0
+
+
+@pytest.fixture
+def idle(monkeypatch):
+    """The model is always behind the loop, and cannot multiply matrices."""
+    monkeypatch.setattr(checks, "keep_busy", lambda device: None)
+    monkeypatch.setattr(checks, "EPOCHS", 2)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_check_commands_batches_are_torchs(model, idle, name, workers):
+    checks.same_batches(name, workers, GPU)
+    assert model.copies
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if " move" in name])
+def test_the_check_command_notices_a_batch_that_is_left_in_a_locked_block(
+    model, idle, name, monkeypatch
+):
+    monkeypatch.setattr(Parcel, "for_a_locked_block", lambda self, parts, batch: parts)
+    with pytest.raises(checks.Difference, match="differs from torch's"):
+        checks.same_batches(name, 2, GPU)
+
+
+def test_the_check_commands_other_claims_hold(model, idle):
+    checks.lean_transfers(GPU)
+    checks.no_waiting(GPU)
+    assert (model.device_waits, model.most_pinned < 1 << 23) == (0, True)
