@@ -100,6 +100,11 @@ class EpochClock:
         ]
         return clock
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("series", "_group")
+        }
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(EpochClock()))
         vars(self).update((name, state[name]) for name in state.keys() & vars(self).keys())
