@@ -58,7 +58,9 @@ def test_a_program_runs_as_under_python_but_with_its_loaders_taken_over(tmp_path
     flags = ["--options", "options.toml", "--last-batch", "KEEP", "--report", "report.json"]
     plain, done = python(tmp_path, *target, *own), run(tmp_path, *flags, *target, *own)
     assert (done.returncode, done.stdout) == (3, plain.stdout)
-    assert done.stderr.startswith("dataloader-shim: 2 loaders taken over")
+    warning, _, *report = done.stderr.splitlines()
+    assert "This seeded loader is read from a background thread" in warning
+    assert report[0] == "dataloader-shim: 2 loaders taken over"
     loaders = json.loads((tmp_path / "report.json").read_text())["loaders"]
     assert [(each["rows"], each["site"]) for each in loaders] == [
         (10, f"{tmp_path}/tools/train.py:10")

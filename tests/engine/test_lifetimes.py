@@ -154,6 +154,7 @@ def test_the_loader_works_again_after_an_interrupt_at_any_moment():
 
     loader = make(Filled(400, 5000), 4, num_workers=2, persistent_workers=True)
     previous, armed = signal.signal(signal.SIGPROF, interrupt), False
+    gc.disable()  # Hypothesis times collections in a callback, which would swallow the interrupt.
     try:
         for step in range(30):
             batches, seen = iter(loader), 0
@@ -168,6 +169,7 @@ def test_the_loader_works_again_after_an_interrupt_at_any_moment():
             armed = False
             assert holds(torch.cat(list(loader)), range(400))
     finally:
+        gc.enable()
         signal.setitimer(signal.ITIMER_PROF, 0)
         signal.signal(signal.SIGPROF, previous)
 
