@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.contenders import Contender
 from benchmarks.workloads import Workload, tensors
-from shim.engine import limits
+from shim.memory import limits
 
 
 class Round(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler
 
-from shim.patches import callers, versions
+from shim.patches import call_stack, versions
 
 _MODULE = "accelerate.data_loader"
 
@@ -42,7 +42,7 @@ def building() -> Building:
     if _MODULE not in sys.modules:
         return Building()
     wrapper = source = share = None
-    for frame in callers.calls_to(
+    for frame in call_stack.calls_to(
         ("__init__", "prepare_data_loader", "skip_first_batches"), _MODULE
     ):
         check_version()
@@ -52,7 +52,7 @@ def building() -> Building:
             if "process_index" in names:
                 share = names["process_index"], names["num_processes"]
             break
-        wrapper = callers.first_argument(frame)
+        wrapper = call_stack.first_argument(frame)
     return Building(wrapper if is_prepared(wrapper) else None, source, share)
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shim.errors import StateError
-from shim.patches import callers, versions
+from shim.patches import call_stack, versions
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _STATES = "dataloader_shim_states"
@@ -42,10 +42,10 @@ class Caller(NamedTuple):
 def caller() -> Caller:
     for package in filter(sys.modules.__contains__, _PACKAGES):
         fetcher = None
-        for frame in callers.calls_to(
+        for frame in call_stack.calls_to(
             ("__iter__", "__next__", "setup_data", "reset", "run"), package
         ):
-            owner: Any = callers.first_argument(frame)
+            owner: Any = call_stack.first_argument(frame)
             if type(owner).__name__ == "_FabricDataLoader":
                 return Caller(_plain(owner._device or torch.device("cpu")))
             if hasattr(owner, "fetched"):

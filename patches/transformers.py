@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shim.patches import callers, versions
+from shim.patches import call_stack, versions
 
 TRAINING_METHODS = ("get_train_dataloader", "get_resumed_dataloader")
 EVALUATION_METHODS = ("get_eval_dataloader", "get_test_dataloader")
@@ -28,8 +28,8 @@ def building() -> tuple[Any, str] | None:
     """
     found = None
     if "transformers.trainer" in sys.modules:
-        for frame in callers.calls_to(TRAINING_METHODS + EVALUATION_METHODS):
-            trainer = callers.first_argument(frame)
+        for frame in call_stack.calls_to(TRAINING_METHODS + EVALUATION_METHODS):
+            trainer = call_stack.first_argument(frame)
             if is_trainer(trainer) and (found is None or trainer is found[0]):
                 found = trainer, frame.f_code.co_name
     return found

@@ -5,8 +5,7 @@ The names in `__all__` are public. Every submodule is private.
 
 from typing import TYPE_CHECKING
 
-from shim.adopting import adopt
-from shim.backend_types import BackendType, DeviceType
+from shim import _compat  # noqa: F401
 from shim.backends.base import Backend
 from shim.backends.csx import get_default_inis, update_runconfig_debug_args_path
 from shim.backends.current import (
@@ -18,11 +17,13 @@ from shim.backends.current import (
     use_cs,
 )
 from shim.errors import OptionsError, ShimError
+from shim.integrations.adopt import adopt
 from shim.integrations.cerebras import to_cerebras_dataloader
-from shim.loader import DeviceDataLoader
+from shim.loader.dataloader import DeviceDataLoader
 from shim.options import DataLoaderMode, LastBatch, OnError, Options
+from shim.options.backend_names import BackendType, DeviceType
 from shim.sampling.seeds import WorkerInit
-from shim.scope import to_device_dataloader, to_poptorch_dataloader
+from shim.scopes.scope import to_device_dataloader, to_poptorch_dataloader
 from shim.steps.closures import checkpoint_closure, step_closure
 from shim.steps.config import update_dataclass_from_dict
 from shim.steps.executor import DataExecutor

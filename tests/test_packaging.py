@@ -48,7 +48,7 @@ def test_the_demo_runs_from_the_installed_wheel_with_equal_losses(wheel, tmp_pat
     ]
     assert [row[0] for row in table[:2]] == ["torch", "shim"]
     assert table[0][1] == table[1][1]
-    assert f"{site}/shim/demo.py" in output
+    assert f"{site}/shim/cli/demo.py" in output
 
 
 def test_the_public_names():

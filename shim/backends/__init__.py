@@ -1,1 +1,3 @@
-"""One file for each kind of device, and the registry that chooses among them."""
+"""How batches reach a device: one file for each kind, with its backend and placer.
+The registry chooses among them.
+"""

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from shim.backend_types import BackendType, Named
 from shim.errors import BackendError, MissingSdkError, OptionsError
 from shim.options import check_device
+from shim.options.backend_names import BackendType, Named
 from shim.patches import torch_cuda
 
 Folder = str | os.PathLike[str] | None

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from shim.backend_types import BackendType
 from shim.backends.base import Backend, device_of
 from shim.backends.placer import Placer, Transform
+from shim.options.backend_names import BackendType
 from shim.patches import torch_data
 from shim.patches.torch_threads import call_on_one_thread
 

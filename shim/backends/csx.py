@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from shim.backend_types import BackendType
 from shim.backends.base import Backend, Folder, require_sdk
 from shim.errors import BackendError, OptionsError
 from shim.options import LastBatch, Settings
+from shim.options.backend_names import BackendType
 
 
 def require(purpose: str = "backend='csx'") -> None:

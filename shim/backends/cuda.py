@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shim.backend_types import BackendType
 from shim.backends.base import Backend
 from shim.backends.placer import Placer, Transform
 from shim.batches.moving import HOLDS_NO_TENSOR, map_movable, move_object
 from shim.batches.walk import map_leaves
+from shim.options.backend_names import BackendType
 
 # Unfinished copies beyond this many mean that the link is the limit. More would only hold blocks.
 _MAX_IN_FLIGHT = 4

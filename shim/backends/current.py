@@ -7,10 +7,10 @@ from typing import Any, Literal, overload
 
 import torch
 
-from shim.backend_types import canonical_name
 from shim.backends import registry
 from shim.backends.base import Backend, claimed
 from shim.errors import BackendError, BackendMismatchError, OptionsError, OptionsTypeError
+from shim.options.backend_names import canonical_name
 
 _lock = threading.Lock()
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
-from shim.backend_types import BackendType
 from shim.backends.base import Backend, Folder, require_sdk
 from shim.errors import OptionsError, OptionsTypeError
 from shim.options import DataLoaderMode, LastBatch, Options
-from shim.sampling import partition
+from shim.options.backend_names import BackendType
+from shim.sampling import sharding
 
 _MODES = {"sync": "Sync", "async": "Async", "async_rebatched": "AsyncRebatched"}
 # poptorch does what these ask, so our engine underneath must not do it again.
@@ -74,7 +74,7 @@ def arguments(loader: Any, options: Options) -> dict[str, Any]:
         "options": _vendor_options(poptorch, options),
         "mode": getattr(poptorch.DataLoaderMode, _MODES[options.mode]),
         "rebatched_worker_size": options.rebatched_worker_size,
-        "auto_distributed_partitioning": not partition.samplers_share(loader.batch_sampler)
+        "auto_distributed_partitioning": not sharding.samplers_share(loader.batch_sampler)
         and not isinstance(loader.dataset, IterableDataset),
     }
 
@@ -112,5 +112,5 @@ def _vendor_options(poptorch: Any, options: Options) -> Any:
     if options.seed is not None:
         theirs.randomSeed(options.seed % 2**31)
     if options.partition:
-        theirs.Distributed.configureProcessId(*partition.this_process(options))
+        theirs.Distributed.configureProcessId(*sharding.this_process(options))
     return theirs

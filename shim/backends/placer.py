@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shim.engine.pool import PageLock
+from shim.memory.pool import PageLock
 
 Transform = Callable[[Any], Any]
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from shim import backend_types
-from shim.backend_types import BackendType
 from shim.backends import base, csx, ipu, xla
 from shim.backends.base import Backend
 from shim.backends.cpu import CpuBackend, PinningPlacer
@@ -14,9 +12,10 @@ from shim.backends.cuda import CudaPlacer, GpuBackend
 from shim.backends.placer import Placer
 from shim.backends.plain import PlainPlacer
 from shim.errors import BackendError, OptionsTypeError
-from shim.options import Options
+from shim.options import Options, backend_names
+from shim.options.backend_names import BackendType
 
-_ACCELERATORS = ("cuda", *backend_types.PLAIN)
+_ACCELERATORS = ("cuda", *backend_names.PLAIN)
 
 
 class MpsBackend(Backend):
@@ -40,7 +39,7 @@ def class_of(name: str) -> type[Backend]:
     """`name` is canonical."""
     if name in _CLASSES:
         return _CLASSES[name]
-    entry = backend_types.plug_ins()[name]
+    entry = backend_names.plug_ins()[name]
     try:
         cls = entry.load()
     except Exception as error:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shim.backend_types import BackendType
 from shim.backends.base import Backend, Device, Folder, require_sdk
 from shim.backends.placer import Placer, Transform
 from shim.batches.moving import map_movable, move_object
 from shim.errors import OptionsError
+from shim.options.backend_names import BackendType
 from shim.patches import torch_xla as xla_patches
 
 

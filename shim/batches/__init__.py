@@ -1,1 +1,3 @@
-"""Nested batches: walking, padding and moving them."""
+"""Walking, padding and moving nested batches.
+These are plain functions, with no state.
+"""

@@ -5,7 +5,7 @@ from typing import Any
 
 from shim.backends import csx
 from shim.errors import OptionsError, TargetError
-from shim.loader import is_ours, runtime_of, take_over
+from shim.loader.dataloader import is_ours, runtime_of, take_over
 from shim.options import Options, Settings
 
 

@@ -1,1 +1,3 @@
-"""Which rows form which batch, and with which random draws. No I/O."""
+"""Which indices are in batch N, on which rank, and under which seed.
+It loads no sample, and does no I/O.
+"""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shim.sampling import holdings
+from shim.introspection import find_reachable
 
 GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
 # These are seeded as the global generators, even if an object holds one.
@@ -23,7 +23,9 @@ _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Gener
 def held_by(root: object, name: str, avoid: object = None, in_code: bool = False) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
     held: dict[str, Any] = {}
-    for path, each in holdings.find(_can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS), in_code):
+    for path, each in find_reachable(
+        _can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS), in_code
+    ):
         # An instance's attribute comes first. One of its class's, under that name, comes later.
         while path in held:
             path += "'"

@@ -12,6 +12,8 @@ from shim.options import LastBatch
 from shim.sampling import generators, orders, samplers
 from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed
 
+PROBE = -1  # The position of a job that only looks at a stream's first rows.
+
 
 class Job(NamedTuple):
     """One batch to make. The last `padded` of its indices are filler."""
@@ -53,10 +55,7 @@ def digest(indices: Any) -> str:
 
 
 def jobs(
-    sampler: Iterable[Any],
-    batched: bool,
-    policy: LastBatch | None,
-    listener: Listener,
+    sampler: Iterable[Any], batched: bool, policy: LastBatch | None, listener: Listener
 ) -> Iterator[Job]:
     """Start an epoch. With no `policy`, the sampler is read at the very moments torch reads it."""
     if not batched:

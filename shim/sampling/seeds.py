@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shim.options import integer
-from shim.sampling import generators, partition
+from shim.sampling import generators, sharding
 
 T = TypeVar("T")
 
@@ -98,4 +98,4 @@ class WorkerInit:
         object.__setattr__(self, "seed", integer("seed", self.seed))
 
     def __call__(self, worker_id: int) -> None:
-        seed_globals(mix(self.seed, "worker", partition.this_process().rank, worker_id))
+        seed_globals(mix(self.seed, "worker", sharding.this_process().rank, worker_id))

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shim.sampling.partition import Share
+from shim.sampling.sharding import Share
 
 
 class Order(enum.IntEnum):

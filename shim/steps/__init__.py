@@ -1,1 +1,3 @@
-"""Running a number of steps, and logging from inside them. Optional for users of a scope."""
+"""The executor, step closures and summaries.
+They work with any loader, and the loader knows nothing of them.
+"""

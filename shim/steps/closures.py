@@ -12,7 +12,7 @@ import torch
 
 from shim.batches.walk import leaves, map_leaves
 from shim.errors import TargetError
-from shim.sampling.partition import this_process
+from shim.sampling.sharding import this_process
 
 P = ParamSpec("P")
 

@@ -10,10 +10,10 @@ import torch
 
 from shim.batches.walk import leaves
 from shim.errors import BatchError, OptionsError
-from shim.loader import is_ours, runtime_of
+from shim.loader.dataloader import is_ours, runtime_of
 from shim.options import flag, integer
 from shim.sampling import epochs
-from shim.sampling.partition import this_process
+from shim.sampling.sharding import this_process
 from shim.steps import closures
 
 _REDRAW_SECONDS = 0.2

@@ -12,7 +12,7 @@ import torch
 from shim.backends.base import require_sdk
 from shim.backends.current import backend
 from shim.errors import BackendError, BatchError, MissingError, TargetError
-from shim.sampling.partition import this_process
+from shim.sampling.sharding import this_process
 from shim.steps import closures, tensor_files
 
 INSTALL = "Run `pip install tensorboard`."

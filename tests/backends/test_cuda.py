@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 import shim
 from shim.backends.cuda import CudaPageLock
-from shim.check import checks
+from shim.cli.check import checks
 from tests.backends.test_placement import assorted, check_assorted
 from tests.support import Filled, Noisy, draws, holds, make, seed_all
 

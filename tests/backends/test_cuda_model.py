@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from shim.check import checks
-from shim.check.workloads import WORKLOADS
-from shim.engine.parcel import Parcel
+from shim.cli.check import checks
+from shim.cli.check.workloads import WORKLOADS
+from shim.memory.packing import Parcel
 from tests.backends.cuda_model import GPU, Model
+from tests.loader.test_drop_in import LazySampler
 from tests.support import Calls, Filled, Noisy, assert_same, draws, holds, make, seed_all
-from tests.test_drop_in import LazySampler
 
 
 @pytest.fixture

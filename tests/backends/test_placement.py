@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import shim
 from shim.backends import base, plain, registry
 from shim.patches import torch_cuda
-from tests.engine.test_transport import Record, encoding
+from tests.memory.test_transport import Record, encoding
 from tests.support import Calls, Pair, eventually, flat, lists, make
 
 

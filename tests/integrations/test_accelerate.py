@@ -10,6 +10,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shim
+from tests.loader.test_stream_state import Plain
 from tests.support import (
     Calls,
     Noisy,
@@ -21,7 +22,6 @@ from tests.support import (
     seed_all,
     through_a_file,
 )
-from tests.test_stream_state import Plain
 
 accelerate = pytest.importorskip("accelerate")
 

@@ -10,8 +10,8 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shim
+from tests.loader.test_stream_state import Passes
 from tests.support import Calls, Noisy, Stream, checks_in, gathered, is_running, own_pid
-from tests.test_stream_state import Passes
 
 L = pytest.importorskip("lightning.pytorch")
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")

@@ -8,10 +8,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shim
+from tests.loader.test_drop_in import EagerSampler
+from tests.loader.test_state import take
 from tests.sampling.test_epochs import reference
 from tests.support import Noisy, Stream, flat, make, through_a_file
-from tests.test_drop_in import EagerSampler
-from tests.test_state import take
 
 BUILDERS = {
     "shuffled": lambda dataset: DataLoader(dataset, 4, True),

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import shim
+from tests.loader.test_loader import Doubling
 from tests.support import Noisy, flat, lists
-from tests.test_loader import Doubling
 
 
 @pytest.fixture

@@ -1,0 +1,19 @@
+"""The module paths that pickles of release 0ad4d8c name."""
+
+import sys
+import types
+
+from shim.loader import checkpoint, dataloader, epoch, runtime, subclass
+from shim.options import backend_names
+
+_OLD_PATHS: dict[str, dict[str, object]] = {
+    "backend_types": {"BackendType": backend_names.BackendType},
+    "epoch": {"Memory": epoch.Memory},
+    "loader": {"DeviceDataLoader": dataloader.DeviceDataLoader},
+    "runtime": {"Runtime": runtime.Runtime},
+    "state": {"Identity": checkpoint.Identity},
+    "variants": {"blank": subclass.blank, "variant": subclass.variant},
+}
+
+for path, names in _OLD_PATHS.items():
+    vars(sys.modules.setdefault(f"shim.{path}", types.ModuleType(f"shim.{path}"))).update(names)

@@ -1,0 +1,3 @@
+"""The command line: `run`, `demo` and `check`.
+Nothing else imports this.
+"""

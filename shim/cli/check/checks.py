@@ -1,0 +1,199 @@
+"""The checks. Each raises `Difference` if something does not hold on its device."""
+
+import contextlib
+import functools
+import io
+import itertools
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, RandomSampler
+
+from shim.backends.plain import fits
+from shim.batches.walk import leaves, map_leaves
+from shim.cli import demo
+from shim.cli.check import workloads
+from shim.cli.check.workloads import WORKLOADS, Holder, Rows
+from shim.errors import ShimError
+from shim.integrations.adopt import adopt
+from shim.scopes.scope import to_device_dataloader
+
+Check = Callable[[torch.device], None]
+EPOCHS, TRAINING_STEPS = 3, 300
+
+
+class Difference(ShimError, AssertionError):
+    pass
+
+
+def _require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Difference(otherwise)
+
+
+def training(device: torch.device) -> None:
+    dataset = demo.standard_library()
+    with contextlib.redirect_stdout(io.StringIO()):
+        theirs = demo.train(dataset, TRAINING_STEPS, device, "torch").loss
+        with to_device_dataloader(strict=True):
+            ours = demo.train(dataset, TRAINING_STEPS, device, "shim").loss
+    # An accelerator may add gradients up in any order.
+    tolerance = 0 if device.type == "cpu" else 1e-3
+    _require(math.isclose(ours, theirs, rel_tol=tolerance), f"the loss is {ours}, not {theirs}")
+
+
+def keep_busy(device: torch.device) -> None:
+    """Queue some milliseconds of work, so that the device runs behind the loop."""
+    size = 128 if device.type == "cpu" else 4096
+    work = torch.zeros(size, size, device=device)
+    torch.mm(work, work)
+
+
+def _loader(name: str, workers: int, **arguments: Any) -> DataLoader[Any]:
+    workload = WORKLOADS[name]
+    # Forking anew in each epoch is the harder test, but spawning would take too long.
+    is_forked = torch.multiprocessing.get_start_method() == "fork"
+    rows, generator = Rows(workload.row), None if workload.draws else torch.Generator()
+    return DataLoader(
+        rows,
+        workloads.BATCH_SIZE,
+        sampler=RandomSampler(rows, generator=generator),
+        num_workers=workers,
+        collate_fn=workload.collate_fn,
+        persistent_workers=bool(workers) and not is_forked,
+        **arguments,
+    )
+
+
+def _as_the_device_sees_it(device: torch.device, leaf: Any) -> Any:
+    """Use a part of a batch as a training loop would, without waiting for the device."""
+    tensor = leaf.tensor if isinstance(leaf, Holder) else leaf
+    tensor = torch.from_numpy(tensor) if isinstance(tensor, np.ndarray) else tensor
+    if not isinstance(tensor, torch.Tensor):
+        return leaf
+    moved = tensor.to(device, non_blocking=True) if fits(tensor, device) else tensor
+    return type(leaf), moved.stride(), moved.clone()
+
+
+def _epochs(loader: DataLoader[Any], device: torch.device) -> list[Any]:
+    torch.manual_seed(0)
+    seen = []
+    for _ in range(EPOCHS):
+        for batch in loader:
+            keep_busy(device)
+            seen.append(map_leaves(functools.partial(_as_the_device_sees_it, device), batch))
+        # The next epoch's workers inherit this batch as garbage.
+        cycle: list[Any] = [batch]
+        cycle.append(cycle)
+        del cycle, batch
+    return seen
+
+
+def same_batches(name: str, workers: int, device: torch.device) -> None:
+    ours = adopt(_loader(name, workers), max_restarts=0, strict=True)
+    # torch's workers take a descriptor and some of /dev/shm for each tensor, which may run out.
+    theirs = _loader(name, workers if WORKLOADS[name].draws else 0)
+    pairs = itertools.zip_longest(_epochs(ours, device), _epochs(theirs, device))
+    for number, (got, expected) in enumerate(pairs):
+        parts = itertools.zip_longest(leaves(got), leaves(expected))
+        is_same = type(got) is type(expected) and all(itertools.starmap(_is_same, parts))
+        _require(is_same, f"batch {number} differs from torch's")
+
+
+def _is_same(got: Any, expected: Any) -> bool:
+    if not (isinstance(got, torch.Tensor) and isinstance(expected, torch.Tensor)):
+        return type(got) is type(expected) and bool(got == expected)
+    return got.dtype == expected.dtype and torch.equal(got.cpu(), expected.cpu())
+
+
+def arrival(device: torch.device) -> None:
+    loader: Any = adopt(_loader("images", 2))
+    devices = {images.device for images, _ in loader}
+    _require(devices == {device}, f"batches arrive on {devices}")
+    _require("staged" not in loader.stats.path, "the pool could not be page-locked")
+
+
+def host_batches(device: torch.device) -> None:
+    pins = device.type in ("cuda", "xpu")
+    for images, _ in adopt(_loader("images", 2, pin_memory=pins), backend="cpu"):
+        _require(images.is_cpu, f"a batch is on {images.device}")
+        _require(not pins or images.is_pinned(), "pin_memory=True has not pinned a batch")
+
+
+def pool_in_memory(device: torch.device) -> None:
+    loader = adopt(_loader("images", 1))
+    for _ in itertools.islice(loader, 2):
+        maps = Path("/proc/self/maps").read_text()
+        _require("memfd:dataloader-shim" in maps, "the pool is a file, or there is none")
+
+
+class _Transfers(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+        self.copies = self.most_pinned = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.copies += func is torch.Tensor.to
+        if func is torch.Tensor.pin_memory:
+            self.most_pinned = max(self.most_pinned, result.untyped_storage().nbytes())
+        return result
+
+
+def lean_transfers(device: torch.device) -> None:
+    corpus = torch.zeros(20, 100_000, dtype=torch.int64)
+    with _Transfers() as transfers:
+        next(iter(adopt(_loader("1,024 small tensors", 0))))
+        next(iter(adopt(DataLoader(Rows(lambda index: corpus[:, :35]), None))))
+    _require(transfers.copies < 20, f"two batches took {transfers.copies} copies")
+    _require(transfers.most_pinned < 1 << 20, f"a slice pinned {transfers.most_pinned:,} bytes")
+
+
+def no_waiting(device: torch.device) -> None:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in adopt(_loader("sizes that vary", 2)):
+            keep_busy(device)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _default_device_under(**variables: str) -> str:
+    source = "import shim; print(next(iter(shim.DeviceDataLoader([1]))).device)"
+    command, environment = [sys.executable, "-c", source], os.environ | variables
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    return done.stdout.strip() or done.stderr.strip().rpartition("\n")[2]
+
+
+def default_gpu(device: torch.device) -> None:
+    last = torch.cuda.device_count() - 1
+    found = _default_device_under(LOCAL_RANK=str(last))
+    _require(found == f"cuda:{last}", f"local rank {last} gets {found}")
+    found = _default_device_under(CUDA_VISIBLE_DEVICES="")
+    _require(found == "cpu", f"a process that can use no GPU gets {found}")
+
+
+def for_device(device: torch.device) -> Iterator[tuple[str, Check]]:
+    """Yield what should hold there, and the check of it."""
+    yield "training on the demo's text gives torch's loss", training
+    for name, workers in itertools.product(WORKLOADS, (0, 2)):
+        yield (
+            f"torch's batches: {name}, {workers} workers",
+            functools.partial(same_batches, name, workers),
+        )
+    yield "batches arrive on the device", arrival
+    yield "backend='cpu' keeps them on the host", host_batches
+    if sys.platform == "linux":
+        yield "the pool is in memory", pool_in_memory
+    if device.type == "cuda":
+        yield "small tensors share a copy, and a slice pins only itself", lean_transfers
+        yield "growing batches never wait for the device", no_waiting
+        yield "a launched process gets its local rank's GPU, or the CPU", default_gpu

@@ -1,0 +1,83 @@
+"""The command line: `python -m shim`, also installed as `dataloader-shim`."""
+
+import argparse
+import atexit
+import sys
+from pathlib import Path
+
+from shim.cli import demo, run, script
+from shim.cli.check import command as check
+from shim.errors import ShimError
+from shim.options import Options
+
+_FIELDS = ("seed", "last_batch", "num_workers", "backend")
+
+
+def main(prog: str | None = None) -> None:
+    parser = argparse.ArgumentParser(prog, allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True)
+    show = commands.add_parser("demo", help="train a small model with torch's loader, then ours")
+    show.add_argument("--steps", type=_positive, default=demo.STEPS, help="steps in each run")
+    commands.add_parser(
+        "check", help="compare the loader with torch's on this machine's best device"
+    )
+    run = commands.add_parser(
+        "run",
+        help="run a script with its loaders taken over, and report on them",
+        usage="%(prog)s [options] (script.py | -m module) [arguments ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument("--seed", type=int, metavar="N", help="make the batches reproducible")
+    run.add_argument("--last-batch", metavar="P", help="keep, drop or pad")
+    run.add_argument("--num-workers", type=_int_or_text, metavar="N", help="a count, or auto")
+    run.add_argument("--backend", metavar="B", help="cpu, gpu, xla, ipu, csx or a plug-in's name")
+    run.add_argument("--options", type=Path, metavar="FILE", help="TOML or JSON; flags beat it")
+    run.add_argument("--report", type=Path, metavar="FILE", help="also save the report as JSON")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run this module")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its arguments")
+    arguments = parser.parse_args()
+    if arguments.command == "demo":
+        demo.run(arguments.steps)
+    elif arguments.command == "check":
+        sys.exit(0 if check.run() else 1)
+    else:
+        _run(run, arguments)
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    is_module = arguments.module is not None
+    # argparse ends the first list at a "--" among the module's own arguments.
+    words = [*(arguments.module or ()), *arguments.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        parser.error("name a script, or a module after -m")
+    given = {name: value for name in _FIELDS if (value := getattr(arguments, name)) is not None}
+    try:
+        options = Options.load(arguments.options) if arguments.options else Options()
+        options = options.replace(**given)
+        report = run.open_scope(options, arguments.report)
+        sys.argv[:] = words
+        module = (script.find_module if is_module else script.find_script)(words[0])
+    except (ShimError, OSError) as error:
+        parser.error(str(error))
+    if is_module:
+        sys.argv[0] = module.__file__ or words[0]
+    atexit.register(report)  # Handlers run last to first, so this follows the script's own.
+    try:
+        script.execute(module)
+    except Exception as error:
+        run.explain(error, options)
+        raise
+
+
+def _int_or_text(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

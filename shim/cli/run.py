@@ -1,0 +1,101 @@
+"""`python -m shim run`: a whole program in one scope, with the report at its exit."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from shim.backends import registry
+from shim.engines.auto import fork_safety
+from shim.errors import OptionsError, annotate
+from shim.options import DataLoaderMode, Options, Settings
+from shim.reporting.report import Record
+from shim.sampling import sharding
+from shim.scopes import stack
+
+# A launcher that starts every rank sets one of these first.
+_LAUNCHED = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_USE_TORCHRUN = "Start the ranks with `torchrun -m shim run ...`."
+# What torch says of a tensor that is on the accelerator, where the script expects the host.
+_MISMATCH = re.compile(
+    r"on the same device|should be the same|can't convert \S+ device type|CPU int64 tensor"
+    r"|must be on the same|Placeholder storage|is not on the expected device"
+)
+
+
+def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
+    """Return the function that reports. A bad argument raises now, not after the training."""
+    if report is not None:
+        report = report.absolute()  # The script may change directory.
+        is_writable = os.access(report if report.exists() else report.parent, os.W_OK)
+        if report.is_dir() or not report.parent.is_dir() or not is_writable:
+            raise OptionsError(f"The report cannot be written to {report}. Name another file.")
+    record = Record()
+    if not stack.is_disabled():
+        registry.check(options)
+        stack.cover_the_process(Settings(options), record)
+        stack.integrations.append(_refuse_to_run_the_script_twice)
+        if not any(name in os.environ for name in _LAUNCHED):
+            stack.integrations.append(_warn_of_other_ranks)
+    return functools.partial(_report, record, report, os.getpid())
+
+
+def explain(error: BaseException, options: Options) -> None:
+    """Add a note to the script's error, if the default device is the likely cause."""
+    is_default = options.backend is None and options.device is None and not stack.is_disabled()
+    is_torchs = isinstance(error, RuntimeError | TypeError) and _MISMATCH.search(str(error))
+    if is_default and is_torchs and (kind := registry.default_kind(options)) != "cpu":
+        annotate(
+            error,
+            f"dataloader-shim delivers batches on the {kind} device. If this script expects them "
+            "on the host, run it with --backend cpu.",
+        )
+
+
+def _refuse_to_run_the_script_twice(request: stack.Request) -> None:
+    """A worker is outside the scope, so nothing would stop it from doing the whole training."""
+    options = request.settings.options
+    adds_workers = options.num_workers not in (None, 0, "auto")
+    adds_workers |= options.mode is not DataLoaderMode.SYNC
+    if adds_workers and fork_safety.workers_would_run_the_script(None):
+        raise OptionsError(
+            "The options ask for workers, and each would run the whole script again. Put its "
+            'top-level code under `if __name__ == "__main__":`, or leave the workers out.'
+        )
+
+
+def _warn_of_other_ranks(request: stack.Request) -> None:
+    if sharding.this_process().world > 1:
+        warnings.warn(
+            "This script has started other ranks itself. They are outside the scope, so their "
+            f"batches do not follow your options. {_USE_TORCHRUN}",
+            stacklevel=1,
+        )
+
+
+def _report(record: Record, path: Path | None, pid: int) -> None:
+    if pid != os.getpid():
+        return
+    rank, world = sharding.this_process()
+    data = record.as_data()
+    text = "dataloader-shim: off (SHIM_DISABLE)" if stack.is_disabled() else str(record)
+    if not (data["loaders"] or stack.is_disabled()):
+        text += f". Processes that the script starts are outside the scope. {_USE_TORCHRUN}"
+    if path is not None:
+        path = path.with_suffix(f".rank{rank}{path.suffix}") if rank else path
+        try:
+            path.write_text(json.dumps(data, indent=1) + "\n")
+        except OSError as error:
+            text += f"\ndataloader-shim: the report could not be saved: {error}"
+    # The script may have sent stderr to a file, and closed that.
+    for stream in (sys.stderr, sys.__stderr__):
+        if stream is not None:
+            with contextlib.suppress(OSError, ValueError):
+                # One write, so that the ranks' reports do not run into each other.
+                stream.write(f"[rank {rank}] " * (world > 1) + f"{text}\n")
+                return

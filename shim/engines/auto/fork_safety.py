@@ -1,0 +1,77 @@
+"""What a worker's copy of a dataset would still have in common with the training process."""
+
+import asyncio
+import contextlib
+import io
+import mmap
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+from concurrent.futures import Executor
+from multiprocessing.pool import Pool
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from shim.engines.process import open_files
+from shim.introspection import find_reachable
+
+# A fork copies the object, but not the threads that do its work.
+_WITH_THREADS = (Executor, threading.Thread, Pool, asyncio.AbstractEventLoop)
+
+
+def _packages(node: object) -> set[str]:
+    return {cls.__module__.partition(".")[0].lstrip("_") for cls in type(node).__mro__}
+
+
+def _is_connection(node: Any) -> bool:
+    if issubclass(type(node), io.IOBase):
+        with contextlib.suppress(OSError, ValueError):  # Closed, or in memory.
+            return bool(
+                node.fileno() > 2 and (node.writable() or not os.path.isdir(open_files.DESCRIPTORS))
+            )
+    if issubclass(type(node), socket.socket):
+        return bool(node.fileno() >= 0)
+    return issubclass(type(node), _WITH_THREADS) or "sqlite3" in _packages(node)
+
+
+def connection_in(dataset: object, collate_fn: object) -> str | None:
+    """The path to a socket, database, thread or writable file, which a fork cannot also use."""
+    for root, name in ((dataset, "dataset"), (collate_fn, "collate_fn")):
+        for path, _ in find_reachable(_is_connection, root, name, in_code=True):
+            return path
+    return None
+
+
+def _is_shared(node: Any) -> bool:
+    if issubclass(type(node), torch.Tensor):
+        return bool(node.layout is torch.strided and node.is_shared())
+    if issubclass(type(node), np.ndarray):
+        return bool(node.flags.writeable and _is_shared(node.base))
+    if issubclass(type(node), mmap.mmap | memoryview):
+        with contextlib.suppress(ValueError):
+            return not memoryview(node).readonly
+    return _is_connection(node) or not _packages(node).isdisjoint(("multiprocessing", "ctypes"))
+
+
+def holds_shared_state(*roots: object) -> bool:
+    return any(True for _ in find_reachable(_is_shared, roots, "", in_code=True))
+
+
+def workers_would_run_the_script(context: Any) -> bool:
+    """Unless it is forked, a worker imports the script. One that has no workers needs no guard."""
+    chosen = (context or multiprocessing).get_start_method(allow_none=True)
+    main = sys.modules["__main__"]
+    path = getattr(main, "__file__", None)
+    if (chosen or multiprocessing.get_all_start_methods()[0]) == "fork" or path is None:
+        return False
+    if getattr(main.__spec__, "name", "").rpartition(".")[2] == "__main__":
+        return False  # multiprocessing leaves a package's main module alone.
+    try:
+        return b"__main__" not in Path(path).read_bytes()
+    except OSError:
+        return False

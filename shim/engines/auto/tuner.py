@@ -1,0 +1,96 @@
+"""num_workers="auto": choosing a count from the timings of the batches that the loop asks for.
+
+Batches are timed in windows. After each, a model predicts the time for a batch at every count,
+and what has lately been measured at a count overrides the model. So a wrong guess costs one window.
+"""
+
+import multiprocessing
+
+from shim.memory import limits
+
+# What it costs each side to pass a batch from a worker, and to start and end one worker.
+_HANDOVER_SECONDS, _START_SECONDS = 1e-4, 0.02
+# Workers that only just keep up on average make the loop wait for every slow batch.
+_HEADROOM = 1.15
+# Counts that are this close are equally good, and the smaller one wins.
+_TIE = 1.04
+# Windows double from the first length to the second, so early choices are quick, later ones sure.
+_FIRST_WINDOW, _LONGEST_WINDOW = 0.05, 2.0
+# How long a measurement is trusted. This doubles with each change, which makes trials ever rarer.
+_FIRST_MEMORY = 5.0
+
+
+class Tuner:
+    """One loader's, for all its epochs. Its clock is the sum of the times that it is told."""
+
+    def __init__(self, callers: int, least: int, cpus: int | None = None) -> None:
+        self._cpus = cpus or limits.cpus()
+        self._counts = range(least, self._cpus + 1)
+        if multiprocessing.current_process().daemon and not least:
+            self._counts = range(1)  # It may have no children.
+        self.home = self.count = min(max(callers, least), self._counts[-1])
+        self.has_run_inline = False
+        self.longest_work = 0.0
+        self.why: str | None = None  # Why the count is not free to change.
+        self.batches_to_a_start: int | None = None  # None: workers start only once.
+        self._window, self._memory, self._now = _FIRST_WINDOW, _FIRST_MEMORY, 0.0
+        self._start_seconds = _START_SECONDS
+        # For each count that has been tried: the time for a batch, and until when that holds.
+        self._measured: dict[int, tuple[float, float]] = {}
+        # Likewise how far workers fell short of the model, which would go for any number of them.
+        self._shortfall = 1.0, 0.0
+        self.move_to(self.count)
+
+    def move_to(self, count: int) -> None:
+        self.count = count
+        self._batches, self._away, self._waited, self._work = 0, 0.0, 0.0, 0.0
+
+    def stay_at(self, count: int, why: str) -> None:
+        self._counts, self.home, self.why = range(count, count + 1), count, why
+        self.move_to(count)
+
+    def note_start(self, seconds: float) -> None:
+        """The first batch from the workers came so much later than its own work explains."""
+        self._start_seconds = max(seconds / self.count, _START_SECONDS)
+
+    def note(self, away: float, waited: float, work: float) -> None:
+        """The loop was `away` for so long, then `waited` for a batch that took `work` to make."""
+        self._batches += 1
+        self._away += away
+        self._waited += waited
+        self._work += work
+        if self._away + self._waited > self._window and self._batches > 2 * self.count + 1:
+            self._now += self._away + self._waited
+            self._window = min(2 * self._window, _LONGEST_WINDOW)
+            best = self._best()
+            self._memory *= 1 + (best != self.count)
+            self.move_to(best)
+
+    def _best(self) -> int:
+        away, work = self._away / self._batches, self._work / self._batches
+        # A queue that was full when the window began makes workers look quicker than they are.
+        pace = max(away + self._waited / self._batches, work / max(self.count, 1))
+        before = self._measured.get(self.count)
+        if before is not None and not before[0] / 2 < pace < before[0] * 2:
+            self._measured.clear()  # The loop or the data has changed.
+        self._measured[self.count] = pace, self._now + self._memory
+
+        def modelled(count: int) -> float:
+            if not count:
+                return away + work
+            # The loop, the workers or the CPUs that they share may be what sets the pace.
+            each = _HEADROOM * (work + _HANDOVER_SECONDS) / count
+            return max(away + _HANDOVER_SECONDS, each, (work + 4 * _HANDOVER_SECONDS) / self._cpus)
+
+        if self.count:
+            self._shortfall = max(pace / modelled(self.count), 1.0), self._now + self._memory
+        factor = self._shortfall[0] if self._shortfall[1] > self._now else 1.0
+
+        def expected(count: int) -> float:
+            seconds, until = self._measured.get(count, (0.0, 0.0))
+            if until <= self._now:
+                seconds = modelled(count) * (factor if count else 1.0)
+            return seconds + count * self._start_seconds / (self.batches_to_a_start or float("inf"))
+
+        costs = {count: expected(count) for count in self._counts}
+        return next(count for count, cost in costs.items() if cost <= _TIE * min(costs.values()))

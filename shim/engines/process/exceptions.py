@@ -1,0 +1,90 @@
+"""Carrying an exception from a worker to the training process."""
+
+import contextlib
+import pickle
+import traceback
+from typing import Any, NamedTuple
+
+from shim.errors import LoadingError, annotate
+from shim.memory.serialization import dumps, loads
+
+
+class Failure(NamedTuple):
+    """An exception as plain data. Each piece is pickled alone, so a bad one costs little."""
+
+    whole: bytes | None
+    cls: bytes | None
+    args: list[bytes | None]
+    attributes: dict[str, bytes | None]
+    name: str
+    message: str
+    note: str
+
+
+def capture(error: BaseException, where: str) -> Failure:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message could not be made)"
+    trace = "".join(traceback.format_exception(error))
+    return Failure(
+        _pickled(error),
+        _pickled(type(error)),
+        [_pickled(arg) or _pickled(repr(arg)) for arg in error.args],
+        {name: _pickled(value) for name, value in vars(error).items()},
+        type(error).__qualname__,
+        message,
+        f"Caught {type(error).__name__} {where}.\nOriginal {trace}",
+    )
+
+
+def revive(failure: Failure) -> BaseException:
+    """Return the exception, with its own type and attributes where that can be done."""
+    for attempt in (_unpickled, _reassembled):
+        with contextlib.suppress(Exception):
+            error = attempt(failure)
+            break
+    else:
+        error = LoadingError(
+            f"A worker raised {failure.name}, a class that cannot be pickled: {failure.message}"
+        )
+    annotate(error, failure.note)
+    return error
+
+
+def can_pickle(value: object) -> bool:
+    return _pickled(value) is not None
+
+
+def _pickled(value: object) -> bytes | None:
+    try:
+        return dumps(value)
+    except Exception:
+        return None
+
+
+def _load(data: bytes | None) -> Any:
+    if data is None:
+        raise pickle.UnpicklingError
+    return loads(data)
+
+
+def _unpickled(failure: Failure) -> BaseException:
+    error = _load(failure.whole)
+    # Unpickling calls the class with its args, which garbles one that builds its own message.
+    if not isinstance(error, BaseException) or str(error) != failure.message:
+        raise pickle.UnpicklingError
+    return error
+
+
+def _reassembled(failure: Failure) -> BaseException:
+    cls = _load(failure.cls)
+    args = tuple(map(_load, failure.args))
+    error: BaseException = cls.__new__(cls, *args)
+    object.__setattr__(error, "args", args)
+    if isinstance(error, OSError):
+        OSError.__init__(error, *args)
+    for name, data in failure.attributes.items():
+        with contextlib.suppress(Exception):
+            vars(error)[name] = _load(data)
+    return error

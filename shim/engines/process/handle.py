@@ -1,0 +1,209 @@
+"""Starting one worker process, and making sure that it ends."""
+
+import atexit
+import contextlib
+import gc
+import multiprocessing
+import multiprocessing.util  # It must register its exit handler first, so that ours runs before it.
+import os
+import pickle
+import signal
+import socket
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from multiprocessing import reduction
+from typing import Any
+
+from shim.engines.process import exceptions, open_files, parent_death, signals, worker_loop
+from shim.engines.process.channel import Channel
+from shim.engines.process.status import Board
+from shim.errors import LoadingError
+from shim.fetch import phases
+from shim.memory.arena import Arena, unnamed_file
+from shim.patches import stdlib_multiprocessing
+
+# An idle worker exits at once unless the user's own clean-up is slow. torch allows it as long.
+IDLE_GRACE_SECONDS = 5.0
+BUSY_GRACE_SECONDS = 0.25
+
+_live: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
+
+
+class _InFile:
+    """Pickles a contract into a file. Under fork, nothing is pickled.
+
+    Through multiprocessing's own pipe, a large dataset blocks the training process for ever if
+    the worker dies while reading it.
+    """
+
+    def __init__(self, contract: worker_loop.Contract, files: contextlib.ExitStack) -> None:
+        self.contract, self._files = contract, files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if os.name != "posix":
+            return _InFile, (self.contract, None)
+        file = self._files.enter_context(open(unnamed_file(0), "w+b"))  # noqa: SIM115
+        reduction.dump(self.contract, file)
+        file.seek(0)
+        return _from_file, (reduction.DupFd(file.fileno()),)
+
+
+def _from_file(handle: Any) -> _InFile:
+    with open(handle.detach(), "rb") as file:
+        return _InFile(pickle.load(file), contextlib.ExitStack())
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A fork inherits our garbage. Freeing a CUDA batch in it would call CUDA, and crash."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _run(packed: _InFile, index: int, links: worker_loop.Links, collects: bool) -> None:
+    gc.freeze()
+    if collects:
+        gc.enable()
+    worker_loop.main(packed.contract, index, links)
+
+
+class WorkerProcess:
+    """The training process's handle on a worker."""
+
+    def __init__(
+        self,
+        context: Any,
+        contract: worker_loop.Contract,
+        index: int,
+        arena: Arena | None,
+        board: Board,
+    ) -> None:
+        board.cell(index)[0] = phases.UNBORN
+        ours, theirs = socket.socketpair()
+        self.channel = Channel(ours, blocking=False)
+        read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
+        method, holders = (
+            context.get_start_method(),
+            (contract.recipe.dataset, contract.recipe.collate_fn),
+        )
+        to_reopen = open_files.being_read(*holders) if method == "fork" else []
+        links = worker_loop.Links(theirs, read_end, arena, board, to_reopen, signals.to_survive())
+        files = contextlib.ExitStack()
+        arguments = (_InFile(contract, files), index, links, gc.isenabled())
+        self._process = context.Process(target=_run, args=arguments, daemon=True)
+        _live.add(self)
+        with theirs, read_end, files:
+            try:
+                self._start(method, links.signals)
+            except BaseException as error:
+                self.disown()
+                if isinstance(error, pickle.PicklingError | AttributeError | TypeError):
+                    raise _unpicklable(contract, error) from error
+                raise
+            self.pid: int = self._process.pid
+            parent_death.arm(read_end, self.pid)
+
+    def _start(self, method: str, numbers: list[int]) -> None:
+        """See Note [Signals in a worker]."""
+        process, self._has_a_server = self._process, method == "forkserver"
+        if self._has_a_server:
+            process.name = signals.BlockingName(process.name)
+            process.name.numbers = numbers
+        with signals.blocked_for_a_child(numbers, method), _without_collections():
+            try:
+                process.start()
+            except (EOFError, ConnectionError):
+                if not self._has_a_server:
+                    raise
+                process.start()  # The job's signal has ended the server, and this starts another.
+        process.name = str(process.name)
+        stdlib_multiprocessing.terminate_by_killing(process)
+
+    @property
+    def _has_lost_its_server(self) -> bool:
+        """A fork server dies of SIGTERM, and multiprocessing then takes its children for dead."""
+        return self._has_a_server and self._process.exitcode == 255
+
+    def is_alive(self) -> bool:
+        if self._process.is_alive():
+            return True
+        return self._has_lost_its_server and parent_death.is_held(self._lifeline)
+
+    def cause_of_death(self) -> str:
+        """Describe how the process ended. Call this after `end`."""
+        code = self._process.exitcode
+        if self._has_lost_its_server:
+            return "ended"
+        if code is None or code >= 0:
+            return f"exited with code {code}"
+        known = {each.value: each.name for each in signal.Signals}
+        hint = " (which often means that memory ran out)" if -code == signal.SIGKILL else ""
+        return f"was killed by {known.get(-code, f'signal {-code}')}{hint}"
+
+    def end_by(self, deadline: float) -> None:
+        try:
+            # Not one long join: that waits on a pipe which the worker's own children may hold.
+            while self.is_alive() and (left := deadline - time.monotonic()) > 0:
+                wait = time.sleep if self._has_lost_its_server else self._process.join
+                wait(min(left, 0.05))
+        finally:
+            self._kill()
+            self._lifeline.close()
+        self._process.join()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        if self._has_lost_its_server and self.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            # Its blocks are about to be reused. The bound is for a fork of it that lives on.
+            deadline = time.monotonic() + BUSY_GRACE_SECONDS
+            while self.is_alive() and time.monotonic() < deadline:
+                time.sleep(0.001)
+
+    def disown(self) -> None:
+        _live.discard(self)
+        self.channel.socket.close()
+        self._lifeline.close()
+        stdlib_multiprocessing.disown(self._process)
+
+
+def _unpicklable(contract: worker_loop.Contract, error: Exception) -> LoadingError:
+    recipe = contract.recipe
+    parts = {"collate_fn": recipe.collate_fn, "worker_init_fn": contract.init_fn}
+    name = next(
+        (name for name, part in parts.items() if not exceptions.can_pickle(part)), "dataset"
+    )
+    return LoadingError(
+        f"The {name} cannot be pickled, which this start method needs: {error}. Define it at the "
+        "top level of a module, or use multiprocessing_context='fork'."
+    )
+
+
+def end(processes: Iterable[WorkerProcess], grace_seconds: float) -> None:
+    """Ask the workers to exit, and kill those that have not after `grace_seconds`."""
+    processes = [process for process in processes if process in _live]
+    for process in processes:
+        process.channel.hang_up()
+    deadline = time.monotonic() + grace_seconds
+    with contextlib.ExitStack() as each_of:  # Ctrl-C during one wait must not spare the rest.
+        for process in processes:
+            _live.discard(process)
+            each_of.callback(process.end_by, deadline)
+
+
+def _after_fork() -> None:
+    # A copy of our end of a socket or a lifeline would hide our death from its worker.
+    for process in list(_live):
+        process.disown()
+
+
+atexit.register(end, _live, BUSY_GRACE_SECONDS)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,280 @@
+"""One epoch through a crew: which worker gets which job, and in what order outcomes come."""
+
+import dataclasses
+import os
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shim import interrupts
+from shim.engines.process.blocks import Ticket
+from shim.engines.process.persistent import Roster
+from shim.engines.process.worker_loop import Contract, EpochStart
+from shim.engines.process.workers import Crew, Shift
+from shim.engines.streams.tasks import StreamBook
+from shim.errors import LoaderTimeoutError, LoadingError
+from shim.fetch.result import Kind, Outcome
+from shim.fetch.stream_state import Place
+from shim.sampling.plan import PROBE, Job
+from shim.sampling.seeds import EpochSeed
+
+# Gives the next epoch's seed and up to so many of its first jobs, or None if it is not safe to.
+Foresee = Callable[[int], tuple[EpochSeed, list[Job]] | None]
+
+# How long a wait lasts before the workers' health is checked.
+_CHECK_SECONDS = 0.5
+# With no timeout, a wait this long gets a warning. A first batch from a cold disk can take half.
+STALL_SECONDS = 60.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Pace:
+    """The arguments of torch's loader that say how workers are run."""
+
+    context: Any
+    prefetch_factor: int
+    timeout: float
+    in_order: bool
+
+
+class WorkerSource:
+    """Jobs go round the workers in turn, and one is drawn for each delivery, as in torch.
+
+    Both matter: unseeded, a batch's draws depend on its worker, and a sampler may share the
+    global generators with the model. A stream's jobs come from its book.
+    """
+
+    def __init__(
+        self,
+        roster: Roster,
+        contract: Contract,
+        shift: Shift,
+        jobs: Iterator[Job] | StreamBook,
+        pace: Pace,
+        foresee: Foresee | None = None,
+    ) -> None:
+        self._foresee, self._all_are_drawn = foresee, False
+        self._roster, self._contract, self._shift = roster, contract, shift
+        self._jobs, self._pace = jobs, pace
+        self._book = jobs if isinstance(jobs, StreamBook) else None
+        # Hired at the first `take`: accelerate makes iterators on ranks that never read them.
+        self._crew: Crew | None = None
+        self._pid = os.getpid()
+        self._reader: int | None = None  # The thread that last hired.
+        count = contract.count
+        self._tickets: deque[Ticket] = deque()
+        self._active = self._book.active if self._book else [True] * count
+        self._turn = self._book.turn if self._book else 0
+        self._closed = self._stalled = self._has_warned = self._is_waiting = False
+        self._broken: str | None = None
+        # A stream's first jobs wait until its rank's share has been settled.
+        self._primed = False
+        if self._book is None:
+            self._prime()
+
+    def _prime(self) -> None:
+        self._primed = True
+        for _ in range(self._pace.prefetch_factor * self._contract.count):
+            self._draw()
+
+    def _draw(self) -> None:
+        worker = self._next_worker()
+        if worker is None:
+            return
+        jobs = self._jobs
+        try:
+            job = jobs.job_for(worker) if isinstance(jobs, StreamBook) else next(jobs, None)
+        except Exception as error:
+            interrupts.pass_on()
+            self._tickets.append(Ticket(Job(-1), worker, error=error, counts=False, done=True))
+            return
+        if job is None:
+            self._all_are_drawn = True
+        else:
+            self._add(Ticket(job, worker))
+
+    def _add(self, ticket: Ticket) -> None:
+        self._tickets.append(ticket)
+        if self._crew is not None:
+            self._crew.submit(ticket)
+
+    def _next_worker(self) -> int | None:
+        count, active = len(self._active), self._active
+        worker = self._turn
+        if not (active[worker] and self._pace.in_order):
+            turns = [(worker + step) % count for step in range(count)]
+            turns = [each for each in turns if active[each]]
+            if not turns:
+                return None
+            loads = [ticket.worker for ticket in self._tickets]
+            worker = turns[0] if self._pace.in_order else min(turns, key=loads.count)
+        self._turn = (worker + 1) % count
+        return worker
+
+    def take(self) -> Outcome:
+        if not self._primed:
+            self._prime()
+        return self._take_surely()
+
+    def probe(self) -> Outcome:
+        self._add(Ticket(Job(PROBE), 0))
+        return self._take_surely()
+
+    def _take_surely(self) -> Outcome:
+        while (outcome := self._take(wait=True)) is None:
+            assert self._crew is not None
+            why = self._crew.explain_stall(self._tickets[0].worker)
+            if self._pace.timeout:
+                raise LoaderTimeoutError(
+                    f"DataLoader timed out after {self._pace.timeout} seconds. {why}"
+                )
+            self._has_warned = True
+            warnings.warn(
+                f"No batch has come for {STALL_SECONDS:g} seconds. Pass timeout= to make this an "
+                f"error. {why}",
+                stacklevel=2,
+            )
+        return outcome
+
+    def take_if_ready(self) -> Outcome | None:
+        # With no ticket, the epoch need not be over: the next job is drawn on delivery.
+        return self._take(wait=False) if self._tickets else None
+
+    def _take(self, wait: bool) -> Outcome | None:
+        if self._pid != os.getpid():
+            raise LoadingError("An iterator cannot be used across a fork. Start a new loop.")
+        if self._broken is not None:
+            raise LoadingError(f"{self._broken} This epoch cannot go on. Start a new loop.")
+        try:
+            outcome = self._next_outcome(wait)
+        except BaseException as error:
+            if self._is_waiting and self._crew is not None and not self._crew.is_handling:
+                self._is_waiting, self._stalled = False, True
+            else:
+                self._break(error)
+            raise
+        self._stalled = outcome is None and wait
+        return outcome
+
+    def _break(self, error: BaseException) -> None:
+        """End the epoch. A message may be half handled, so the workers cannot be used again."""
+        self._broken = str(error) or f"It was interrupted by {type(error).__name__}."
+        if self._crew is not None:
+            self._crew.stop()
+
+    def _next_outcome(self, wait: bool) -> Outcome | None:
+        while self._tickets:
+            crew = self._crew or self._hire()
+            self._is_waiting = True
+            ready = self._wait(crew) if wait else self._poll(crew)
+            self._is_waiting = False
+            if ready is None:
+                return None
+            self._tickets.remove(ready)
+            outcome = crew.stores.open(ready)
+            if ready.is_fatal:
+                self._break(outcome.value)
+                return outcome
+            if self._book is None or not self._primed:
+                return outcome
+            self._book.note(outcome)
+            if outcome.kind is not Kind.END:
+                self._draw()
+                return outcome
+            self._retire(crew, ready.worker)
+            if outcome.skipped:
+                return Outcome(Kind.EMPTY, skipped=outcome.skipped)
+        self.close()
+        return Outcome(Kind.END)
+
+    def _hire(self) -> Crew:
+        is_newest, self._reader = self._reader is None, threading.get_ident()
+        crew = self._crew = self._roster.hire(self._contract, self._pace.context, self, is_newest)
+        if claimed := crew.claim(self._shift, [ticket.job for ticket in self._tickets]):
+            self._tickets = deque(claimed)
+            return crew
+        crew.begin(self._shift)
+        for ticket in self._tickets:
+            if not ticket.done:
+                crew.submit(ticket)
+        return crew
+
+    def vacate(self) -> bool:
+        # A stream's position is inside its workers, and another thread may be using them now.
+        if self._crew is None or self._book or self._reader != threading.get_ident():
+            return False
+        crew, self._crew = self._crew, None
+        for index, ticket in enumerate(list(self._tickets)):
+            if ticket.error is None or not ticket.done:
+                self._tickets[index] = Ticket(ticket.job, ticket.worker)
+                crew.stores.abandon(ticket)
+        if self._stalled:
+            crew.stop()
+        return True
+
+    def _poll(self, crew: Crew, seconds: float = 0, urgent: Ticket | None = None) -> Ticket | None:
+        crew.pump(seconds, urgent)
+        return self._ready()
+
+    def _ready(self) -> Ticket | None:
+        if self._pace.in_order:
+            return self._tickets[0] if self._tickets[0].done else None
+        return next((ticket for ticket in self._tickets if ticket.done), None)
+
+    def _wait(self, crew: Crew) -> Ticket | None:
+        """Return the next finished ticket, or None once the wait has been too long."""
+        # Even with a batch at hand, a worker may be asking for a block.
+        ready = self._ready() and self._poll(crew)
+        patience = self._pace.timeout or (float("inf") if self._has_warned else STALL_SECONDS)
+        deadline = time.monotonic() + patience
+        while ready is None and (left := deadline - time.monotonic()) > 0:
+            ready = self._poll(crew, min(left, _CHECK_SECONDS), urgent=self._tickets[0])
+        return ready
+
+    def _retire(self, crew: Crew, worker: int) -> None:
+        """Pass the turns of a worker whose stream has ended to the others."""
+        self._active[worker] = False
+        spare = [ticket for ticket in self._tickets if ticket.worker == worker]
+        for ticket in spare:
+            self._tickets.remove(ticket)
+            crew.stores.abandon(ticket)
+        for _ in range(len(spare) + 1):
+            self._draw()
+
+    def delivered(self) -> None:
+        if self._book is None and not self._closed and self._broken is None:
+            try:
+                self._draw()
+                if self._all_are_drawn and self._foresee is not None:
+                    self._start_ahead(self._foresee)
+            except BaseException as error:
+                self._break(error)
+                raise
+
+    def _start_ahead(self, foresee: Foresee) -> None:
+        crew, count = self._crew, self._contract.count
+        # Until then, a worker that dies would have to be restarted in this epoch.
+        if crew is None or not all(ticket.done for ticket in self._tickets):
+            return
+        self._foresee = None
+        if self._roster.keeps(crew) and (seen := foresee(self._pace.prefetch_factor * count)):
+            seed, jobs = seen
+            start = EpochStart(seed, seed.epoch, [Place()] * count)
+            tickets = [Ticket(job, turn % count) for turn, job in enumerate(jobs)]
+            crew.start_ahead(self._shift._replace(start=start), tickets)
+
+    def close(self) -> None:
+        if self._closed or self._pid != os.getpid():
+            return
+        self._closed = True
+        crew, self._crew = self._crew, None
+        if crew is not None:
+            for ticket in self._tickets:
+                crew.stores.abandon(ticket)
+            if self._stalled:
+                crew.stop()
+            self._roster.hand_back(crew)
+        self._tickets.clear()

@@ -1,0 +1,193 @@
+"""What the ranks of a partitioned loader tell each other."""
+
+import collections
+import contextlib
+import datetime
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+
+from shim.batches.padding import blanked
+from shim.batches.walk import map_leaves
+from shim.errors import LoadingError, OptionsError
+from shim.fetch.result import Kind, Outcome, Source, Stage
+from shim.memory.serialization import dumps, loads
+from shim.options import LastBatch
+from shim.patches import torch_distributed
+from shim.sampling import plan, sharding
+
+_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_times_used: collections.Counter[str] = collections.Counter()
+# A rank that never joins must end in an error. torch's default for NCCL is the same.
+_PATIENCE = datetime.timedelta(minutes=10)
+# How many batches a rank may fall behind another that has the same share.
+_KEPT_STEPS = 4096
+
+
+def _name_in_the_store(key: str) -> str:
+    _times_used[key] += 1  # One line may build many loaders, each with a seed of its own.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    return f"dataloader-shim/{attempt}/{key}/{_times_used[key]}"
+
+
+def check_same_order(key: str, first_units: Any) -> None:
+    """Raise if another rank has begun this epoch with another order. This waits for nobody."""
+    name, ours = _name_in_the_store(key), plan.digest(first_units)
+    if torch_distributed.first_value(name, ours) != ours:
+        raise OptionsError(
+            "partition=True, but the processes have shuffled this epoch differently, so their "
+            "shares would overlap. Give them all the same seed: draws differ by rank anyway. "
+            "They must also build their partitioned loaders in the same order."
+        )
+
+
+class Peers(Protocol):
+    """The ranks that have the shares of one stream. Each method gives a value for each share."""
+
+    def gather(self, value: object) -> list[Any]: ...
+
+    def gather_flags(self, flag: bool) -> list[Any]: ...
+
+
+def peers_of(share: sharding.Share, key: str) -> Peers | None:
+    """Return None if the other shares are not in this process group. `key` names the epoch."""
+    group = sharding.process_group()
+    if share.world == 1 or group is None or group.world % share.world:
+        return None
+    return _World() if share == group else _Subgroup(share, _name_in_the_store(f"stream/{key}"))
+
+
+@contextlib.contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LoadingError(
+            "Another rank has stopped reading this partitioned stream. All ranks must iterate "
+            "over it together."
+        ) from error
+
+
+class _World:
+    @property
+    def _group(self) -> Any:
+        # Our own, on the host: it neither waits for the GPU nor mixes with DDP's collectives.
+        world = dist.group.WORLD
+        if world not in _groups:
+            _groups[world] = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        return _groups[world]
+
+    def gather(self, value: object) -> list[Any]:
+        values: list[object] = [None] * dist.get_world_size()
+        with _together():
+            dist.all_gather_object(values, value, self._group)
+        return values
+
+    def gather_flags(self, flag: bool) -> list[Any]:
+        flags = torch.zeros(dist.get_world_size(), dtype=torch.uint8, device="cpu")
+        flags[dist.get_rank()] = flag
+        with _together():
+            dist.all_reduce(flags, group=self._group)
+        return flags.tolist()
+
+
+class _Subgroup:
+    """Several ranks have each share, and any of them speaks for it, through the store.
+
+    A collective would need them all, and a pipeline's middle stages read no data.
+    """
+
+    def __init__(self, share: sharding.Share, name: str) -> None:
+        self._share, self._name, self._step = share, name, 0
+
+    def gather(self, value: object) -> list[Any]:
+        store, (rank, world) = torch_distributed.store(), self._share
+        keys = [f"{self._name}/{self._step}/{each}" for each in range(world)]
+        with _together():
+            store.set(keys[rank], dumps(value))
+            store.wait(keys, _PATIENCE)
+            values = list(map(loads, store.multi_get(keys)))
+            if self._step >= _KEPT_STEPS:
+                store.delete_key(f"{self._name}/{self._step - _KEPT_STEPS}/{rank}")
+        self._step += 1
+        return values
+
+    def gather_flags(self, flag: bool) -> list[Any]:
+        return self.gather(flag)
+
+
+class PartitionedStream(Stage):
+    """Settles, at the first batch, whether the ranks read one stream or one each.
+
+    `decide` returns the peers if it is one each. Only then can their lengths differ, and they agree
+    on the end batch by batch.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        decide: Callable[[], Peers | None],
+        policy: LastBatch,
+        mask_key: str | None,
+        listener: plan.Listener,
+    ) -> None:
+        super().__init__(source)
+        self._decide, self._policy, self._mask_key = decide, policy, mask_key
+        self._listener = listener
+        self._is_decided = False
+        self._peers: Peers | None = None
+        self._last: Outcome | None = None
+        self._is_first = True
+
+    def take(self) -> Outcome:
+        if not self._is_decided:
+            self._peers, self._is_decided = self._decide(), True
+        outcome = self._source.take()
+        if self._peers is None or outcome.kind is Kind.EMPTY:
+            return outcome
+        return self._agree(self._peers, outcome)
+
+    def take_if_ready(self) -> Outcome | None:
+        return self._source.take_if_ready() if self._is_decided and not self._peers else None
+
+    def _agree(self, peers: Peers, outcome: Outcome) -> Outcome:
+        flags = peers.gather_flags(outcome.kind is not Kind.END)
+        is_first, self._is_first = self._is_first, False
+        if self._policy is LastBatch.PAD and outcome.kind is Kind.BATCH:
+            self._last = Outcome(Kind.BATCH, _copy(outcome.value), 0, outcome.rows + outcome.padded)
+        if all(flags) or not any(flags):
+            return outcome
+        if self._policy is LastBatch.PAD:
+            if is_first:  # A rank with no rows at all has to borrow its filler.
+                lent = peers.gather(self._last)
+                self._last = self._last or lent[flags.index(1)]
+            return self._filler() if outcome.kind is Kind.END else outcome
+        self._peers = None
+        if self._policy is LastBatch.KEEP:
+            self._listener.notify(sharding.uneven_notice(len(flags)))
+            return outcome
+        self._listener.drop(outcome.rows, of_any_rank=1)
+        if outcome.kind is not Kind.END:
+            self._listener.notify(
+                "Another rank's stream has ended, so under last_batch='drop' the rest of this one "
+                "is left unread, and uncounted. Use last_batch='pad' to keep every row."
+            )
+        self.close()
+        return Outcome(Kind.END)
+
+    def _filler(self) -> Outcome:
+        if self._last is None:
+            raise LoadingError("This rank's stream has no batch to pad with: the first one failed.")
+        batch = _copy(self._last.value)
+        if self._mask_key is not None:
+            batch = blanked(batch, self._mask_key)
+        return Outcome(Kind.BATCH, batch, 0, self._last.padded)
+
+
+def _copy(batch: Any) -> Any:
+    """New containers, since the caller may pop from the ones that it was given."""
+    return map_leaves(lambda leaf: leaf, batch)

@@ -1,0 +1,141 @@
+"""Bringing a new reader to a place in its stream: a saved one, or where a dead worker was.
+
+Note [Replaying a stream]
+Each reply carries a checksum of all the batches so far, and a successor must arrive at it too.
+A dataset with a state of its own first tries to do so from a recent snapshot. Otherwise the
+stream is read again from the start. One that comes from a queue or from the clock will not match,
+and then the epoch ends in an error.
+"""
+
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shim import interrupts
+from shim.errors import LoadingError
+from shim.fetch.iterable import StreamReader, has_state_methods
+from shim.fetch.map import Recipe
+from shim.fetch.result import Kind, StreamFacts, place_after
+from shim.fetch.stream_state import Place, Snapshot
+from shim.memory.packing import Parcel
+from shim.memory.serialization import dumps
+from shim.sampling import generators
+from shim.sampling.plan import PROBE, Job
+from shim.sampling.sharding import Share
+
+# Larger buffers are sampled, so that the checksum costs microseconds.
+_WHOLE = 16 << 10
+_SAMPLES = 1024
+
+
+def checksum(before: int, parcel: Parcel) -> int:
+    for view in parcel.views:
+        # An odd step meets every byte of a number, not just the high ones.
+        part = view if len(view) <= _WHOLE else view[:: len(view) // _SAMPLES | 1].tobytes()
+        before = zlib.crc32(part, before)
+    return before
+
+
+@dataclasses.dataclass
+class Trail:
+    """The jobs that one worker has answered in this epoch."""
+
+    origin: Place
+    place: Place
+    older: Snapshot | None = None  # The one before `place.snapshot`.
+    share: Share | None = None
+    probed: bool = False
+
+    def extend(self, job: Job, kind: Kind, facts: StreamFacts | None) -> None:
+        if job.position == PROBE:
+            self.probed = True
+            return
+        if facts is not None and facts.snapshot is not None:
+            self.older = self.place.snapshot
+        self.place, self.share = place_after(self.place, kind, facts), job.indices
+
+
+class Replayed(NamedTuple):
+    checksum: int
+    has_ended: bool
+    error: Exception | None
+
+
+def replay(
+    reader: StreamReader, start: Snapshot | None, taken: int, share: Share | None, sums: bool
+) -> Replayed:
+    """Make the batches from `start`, where `reader` was opened, until `taken` jobs are done."""
+    total, has_ended, error = start.checksum if start else 0, False, None
+    for position in range(start.taken if start else 0, taken):
+        try:
+            made = reader.make(Job(position, share))
+            has_ended = made.kind is Kind.END
+            total = checksum(total, Parcel(made.value)) if sums else 0
+        except Exception as caught:
+            interrupts.pass_on()
+            error = caught  # The caller has probably had it already.
+    return Replayed(total, has_ended, error)
+
+
+def resume(reader: StreamReader, place: Place, share: Share | None) -> None:
+    """Bring a reader that was opened at `place.snapshot` to `place`, which was saved."""
+    replayed = replay(reader, place.snapshot, place.taken, share, sums=bool(place.checksum))
+    if replayed.has_ended and replayed.error is not None:
+        raise replayed.error
+    if replayed.has_ended or (place.checksum and replayed.checksum != place.checksum):
+        reader.notices.append(
+            "From its own state, the stream has not repeated the rows that the loader's state was "
+            "saved after, so this epoch may repeat some and miss others. Make its state_dict cover "
+            "its buffers and generators."
+        )
+
+
+def caught_up(
+    trail: Trail, recipe: Recipe, open_at: Callable[[Snapshot | None], StreamReader], seeded: bool
+) -> StreamReader:
+    """Return a reader at the end of `trail`, or raise if there can be none."""
+    origin, goal = trail.origin.snapshot, trail.place
+    # A snapshot with no batch after it could not be checked.
+    recent = [each for each in (goal.snapshot, trail.older) if each and each.taken < goal.taken]
+    is_unanswered = goal.taken == trail.origin.taken
+    if origin is None and has_state_methods(recipe) and (recent or is_unanswered):
+        with contextlib.suppress(Exception):
+            origin = Snapshot(dumps(recipe.dataset.state_dict()))  # To undo an attempt.
+
+    def attempt(start: Snapshot | None, taken: int) -> tuple[StreamReader, Replayed]:
+        reader = open_at(start)
+        if trail.probed and start is origin:
+            with contextlib.suppress(Exception):
+                reader.make(Job(PROBE))
+        return reader, replay(reader, start, taken, trail.share, sums=True)
+
+    def rehearsal() -> tuple[int, bool]:
+        with generators.preserved(generators.GLOBALS):
+            return attempt(origin, goal.taken + 1)[1][:2]
+
+    if recent:
+        put_back = list(map(generators.snapshot, generators.GLOBALS.values()))
+        reader, replayed = attempt(recent[0], goal.taken)
+        if replayed.checksum == goal.checksum:
+            return reader
+        for each in put_back:
+            each()
+    # The dead worker may have taken rows, but left no checksum. See whether the start repeats.
+    first, second = (rehearsal(), rehearsal()) if is_unanswered else ((0, False),) * 2
+    is_empty = first[1]  # It may be that the dead worker drained it.
+    if first == second and (seeded or not is_empty):
+        reader, replayed = attempt(origin, goal.taken)
+        if is_empty:
+            reader.notices.append(
+                "A restarted worker has found its stream empty. If the rows come from a source "
+                "that reading uses up, such as a queue, the dead worker may have taken some."
+            )
+        if replayed.checksum == goal.checksum:
+            return reader
+    raise LoadingError(
+        "A DataLoader worker died, and its stream gives other rows when it is read again, so some "
+        "would be lost or repeated. Pass a seed if the stream is random, or give the dataset "
+        "state_dict and load_state_dict."
+    )

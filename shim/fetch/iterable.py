@@ -1,0 +1,257 @@
+"""Making batches from an iterable dataset."""
+
+import hashlib
+import itertools
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import get_worker_info
+
+from shim import interrupts
+from shim.batches.padding import filler
+from shim.batches.walk import map_leaves
+from shim.fetch import skipping
+from shim.fetch.map import Producer, Recipe
+from shim.fetch.result import Kind, Outcome, StreamFacts
+from shim.fetch.stream_state import Snapshot
+from shim.introspection import find_reachable
+from shim.memory.serialization import dumps, loads
+from shim.options import LastBatch
+from shim.patches import hf_datasets
+from shim.sampling import epochs, generators, samplers
+from shim.sampling.plan import PROBE, Job
+from shim.sampling.seeds import mix, seed_globals
+from shim.sampling.sharding import ALONE, Share
+
+T = TypeVar("T")
+
+# Streams that share this many first rows are taken to be the same. Fewer may be a header.
+_TELLING_ROWS = 16
+# Unasked snapshots take one part in this many of a reader's time.
+_SNAPSHOT_PERIOD = 25
+# Unused time is saved up to this much, so that a cheap state is taken at each of the first batches.
+_SAVINGS_SECONDS = 0.2
+
+# A dataset's state tells of the pass that was started last. The keys are the datasets' ids.
+_newest: "weakref.WeakValueDictionary[int, StreamReader]" = weakref.WeakValueDictionary()
+
+
+class StreamReader(Producer):
+    """A job's `indices` is the `Share` of the rows to keep, or None to keep them all."""
+
+    _stream: Iterator[Any] = iter(())
+    _has_state = _is_resuming = _may_be_spent = _is_exhausted = takes_snapshots = False
+    _left: list[Callable[[], object]]
+    _settled_at: int | None = None  # The jobs done, unless rows have been read beyond them.
+    _snapshot_due = float("-inf")
+
+    def open(self, snapshot: Snapshot | None) -> None:
+        """Start iterating over the dataset, from `snapshot` if there is one.
+
+        Note [Generators of a stream]
+        Workers often split a stream by shuffling alike, with a generator that the dataset holds,
+        and then taking every n-th item. Seeding that generator for each worker would lose some
+        rows and repeat others. So it gets one new seed for each epoch, the same everywhere, unless
+        the dataset has set_epoch to see to that. For the same reason the global generators are
+        seeded once and left to run: the stream may seed them itself. Only a stream that can resume
+        from a state of its own needs them seeded for each batch.
+        """
+        recipe, dataset = self._recipe, self._recipe.dataset
+        self._has_state = has_state_methods(recipe)
+        self.takes_snapshots = self._has_state and has_complete_state(dataset)
+        if self.takes_snapshots:
+            _newest[id(dataset)] = self
+        self._is_resuming = snapshot is not None
+        self._may_be_spent = snapshot is not None and snapshot.is_final
+        if snapshot is not None and snapshot.is_final:
+            self._load_end_of_last_pass(snapshot)
+        if self._seed is not None and not any(True for _ in epochs.dataset_listeners(dataset)):
+            for path, generator in generators.held_by(dataset, "dataset").items():
+                generators.reseed(generator, mix(self._seed.shared("stream"), path))
+        within = None if self._may_be_spent else snapshot
+        self._stream = samplers.rest_of(self._reading("open", self._iterator, within))
+        self._in_hand: list[Any] = []
+        self._skipped: list[skipping.Skipped] = []
+        if recipe.max_skipped is not None:
+            self._stream = skipping.lenient(self._stream, self._skipped, recipe.max_skipped)
+        info = get_worker_info() if self._worker is not None else None
+        is_compared = within is None and info is not None and info.num_workers > 1
+        self._first_rows: list[str | None] | None = [] if is_compared else None
+
+    def _iterator(self, snapshot: Snapshot | None) -> Any:
+        dataset = self._recipe.dataset
+        if snapshot is not None:
+            dataset.load_state_dict(loads(snapshot.state))
+        iterator: Any = iter(dataset)
+        if snapshot is not None:
+            if iterator is dataset:  # Its __iter__ may have rewound it.
+                dataset.load_state_dict(loads(snapshot.state))
+            self._restore_draws(snapshot)
+        return iterator
+
+    def _load_end_of_last_pass(self, snapshot: Snapshot) -> None:
+        """The state is from before this epoch's `set_epoch`, and must not undo that."""
+        dataset = self._recipe.dataset
+        listeners = list(epochs.dataset_listeners(dataset))
+        before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in listeners]
+        dataset.load_state_dict(loads(snapshot.state))
+        for listener, epoch in zip(listeners, before, strict=True):
+            if isinstance(epoch, int):
+                listener.set_epoch(epoch)
+        self._restore_draws(snapshot)
+
+    def _restore_draws(self, snapshot: Snapshot) -> None:
+        if self._worker is not None:
+            generators.set_states(generators.GLOBALS, snapshot.draws or {})
+
+    def snapshot(self, taken: int, checksum: int = 0) -> Snapshot | None:
+        """Return None unless the dataset has given just the rows of its first `taken` jobs."""
+        dataset, started = self._recipe.dataset, time.perf_counter()
+        if self._settled_at != taken or _newest.get(id(dataset)) is not self:
+            return None
+        is_unseeded_worker = self._seed is None and self._worker is not None
+        try:
+            state = dumps(dataset.state_dict())
+        except Exception:
+            interrupts.pass_on()
+            return None  # It only means that a resume has more to replay.
+        else:
+            draws = generators.states(generators.GLOBALS) if is_unseeded_worker else None
+            return Snapshot(state, taken, checksum, draws, self._is_exhausted)
+        finally:
+            self._snapshot_due = max(self._snapshot_due, started - _SAVINGS_SECONDS)
+            self._snapshot_due += (time.perf_counter() - started) * _SNAPSHOT_PERIOD
+
+    def snapshot_if_due(self, taken: int, checksum: int = 0) -> Snapshot | None:
+        """For when nobody has asked. The next pass of a reader that lasts starts from its end."""
+        is_due = time.perf_counter() >= self._snapshot_due
+        is_needed = self._is_exhausted and self._recipe.readers_last
+        return self.snapshot(taken, checksum) if is_due or is_needed else None
+
+    def _reading(self, step: int | str, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` with the global generators as the stream left them."""
+        if self._seed is None:
+            return function(*args)
+        is_inline = self._worker is None
+        with generators.preserved(generators.GLOBALS if is_inline else {}):
+            if step == "open" or self._has_state:
+                derive = self._seed.shared if self._recipe.read_by_all else self._seed.own
+                seed_globals(derive("stream", self._worker or 0, step))
+            else:
+                for put_back in self._left:
+                    put_back()
+            try:
+                return function(*args)
+            finally:
+                self._left = (
+                    list(map(generators.snapshot, generators.GLOBALS.values())) if is_inline else []
+                )
+
+    def _make(self, job: Job) -> Outcome:
+        outcome = self._next(job)
+        if self._skipped and job.position != PROBE:
+            outcome.skipped, self._skipped[:] = list(self._skipped), []
+        return outcome
+
+    def _next(self, job: Job) -> Outcome:
+        if job.position == PROBE:
+            return self._reading(PROBE, self._probe)
+        share = job.indices or ALONE
+        self._settled_at = None
+        samples, facts = self._reading(job.position, self._read, share)
+        if self._may_be_spent and not samples:
+            # Some datasets take a state from their end to mean that nothing is left, just once.
+            self.open(None)
+            samples, facts = self._reading(job.position, self._read, share)
+        is_past_the_end, self._is_exhausted = self._is_exhausted, facts.exhausted
+        self._may_be_spent = False
+        self._settled_at = None if is_past_the_end else job.position + 1
+        return self._run(
+            ("collate", self._worker or 0, job.position), self._finish, samples, facts, share
+        )
+
+    def _probe(self) -> Outcome:
+        # A state would count rows that are read ahead, so such a stream shows one batch only.
+        wanted = max(self._recipe.batch_size, 0 if self._has_state else _TELLING_ROWS)
+        samples = list(itertools.islice(self._stream, wanted))
+        self._stream = itertools.chain(samples, self._stream if len(samples) == wanted else ())
+        return Outcome(Kind.ROWS, [], facts=StreamFacts(_digest(samples)))
+
+    def _read(self, share: Share) -> tuple[list[Any], StreamFacts]:
+        recipe = self._recipe
+        wanted = (recipe.loose_rows or recipe.batch_size) * share.world
+        samples = self._in_hand
+        rows: Iterator[Any] = itertools.islice(self._stream, wanted - len(samples))
+        if share.world > 1 and not recipe.loose_rows:
+            # Other ranks' rows are let go at once. The first may be needed as filler.
+            rows = (
+                row if i == 0 or i % share.world == share.rank else None
+                for i, row in enumerate(rows, len(samples))
+            )
+        samples.extend(rows)  # If the stream raises, the rows before that wait for the next job.
+        self._in_hand = []
+        if self._is_resuming:
+            self._is_resuming = False
+            hf_datasets.forget_loaded_state(recipe.dataset)
+        facts = StreamFacts(exhausted=len(samples) < wanted)
+        if facts.exhausted:
+            self._stream = iter(())  # Some iterators start again when asked after their end.
+        if (first := self._first_rows) is not None:
+            first += map(_digest, samples[: _TELLING_ROWS - len(first)])
+            if len(first) == _TELLING_ROWS or facts.exhausted:
+                self._first_rows = None
+                facts.digest = _digest(first) if first and all(first) else None
+        return samples, facts
+
+    def _finish(self, samples: list[Any], facts: StreamFacts, share: Share) -> Outcome:
+        recipe = self._recipe
+        if samples and recipe.loose_rows and len(samples) != recipe.batch_size * share.world:
+            return Outcome(Kind.ROWS, samples, facts=facts)
+        return self._collate(samples, facts, share)
+
+    def join(self, samples: list[Any], job: Job) -> Outcome:
+        """Make a batch of samples that workers have read."""
+        share = job.indices or ALONE
+        return self._run(("joined", job.position), self._collate, samples, StreamFacts(), share)
+
+    def _collate(self, samples: list[Any], facts: StreamFacts, share: Share) -> Outcome:
+        size, policy = self._recipe.batch_size, self._recipe.last_batch
+        own = samples[share.rank :: share.world]
+        rows, is_short = len(own), len(samples) < size * share.world
+        facts.uneven = policy is LastBatch.KEEP and len(samples) % share.world > 0
+        if is_short and policy is LastBatch.DROP:
+            facts.dropped, facts.dropped_by_all = rows, len(samples)
+            outcome = Outcome(Kind.END)
+        elif samples and is_short and policy is LastBatch.PAD:
+            # Many collators edit their samples, so each repeat gets containers of its own.
+            repeats = [
+                map_leaves(lambda x: x, row) for row in filler(own or samples[:1], size - rows)
+            ]
+            outcome = self._batch(own + repeats, rows, size - rows)
+        elif own:
+            outcome = self._batch(own if self._recipe.batched else own[0], rows, 0)
+        else:
+            outcome = Outcome(Kind.END)
+        outcome.facts = facts
+        return outcome
+
+
+def _digest(samples: object) -> str | None:
+    try:
+        return hashlib.blake2b(dumps(samples), digest_size=16).hexdigest()
+    except Exception:
+        interrupts.pass_on()
+        return None
+
+
+def has_state_methods(recipe: Recipe) -> bool:
+    names = ("state_dict", "load_state_dict")
+    return all(hasattr(type(recipe.dataset), name) for name in names) and not recipe.loose_rows
+
+
+def has_complete_state(dataset: object) -> bool:
+    """False if it is, or reads from, a stream whose own state is known to leave rows out."""
+    streams = find_reachable(hf_datasets.is_stream, dataset, "")
+    return all(hf_datasets.has_complete_state(stream) for _, stream in streams)

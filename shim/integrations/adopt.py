@@ -1,0 +1,55 @@
+"""`adopt`: taking over an object that already exists."""
+
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from shim.backends import registry
+from shim.errors import TakeoverError, TargetError
+from shim.integrations import hf_trainer
+from shim.loader.dataloader import link, take_over
+from shim.options import Options, Settings, from_arguments
+from shim.patches import accelerate, transformers
+from shim.scopes import stack
+
+T = TypeVar("T")
+
+
+def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
+    """Take over an existing DataLoader or Hugging Face Trainer, in place, and return it.
+
+    Adopting it again changes the fields that are given, and keeps the others.
+    """
+    settings = Settings(from_arguments(options, fields))
+    if stack.is_disabled():
+        return target
+    if transformers.is_trainer(target):
+        registry.check(settings.options)
+        hf_trainer.adopt(target, settings)
+        return target
+    is_prepared = accelerate.is_prepared(target)
+    if is_prepared:
+        accelerate.check_version()
+    loader: Any = accelerate.base_of(target)
+    if not isinstance(loader, DataLoader):
+        raise TargetError(
+            "adopt takes a torch DataLoader or a Hugging Face Trainer, not a "
+            f"{type(target).__name__}. For other code that builds its own loaders, use "
+            "`with shim.to_device_dataloader():` around it."
+        )
+    try:
+        _adopt_loader(loader, target if is_prepared else None, settings)
+    except TakeoverError as error:
+        stack.refuse(loader, str(error), settings.options.strict, list(stack.open_frames()))
+    return target
+
+
+def _adopt_loader(loader: Any, prepared: Any, settings: Settings) -> None:
+    runtime = take_over(loader, settings)
+    if settings.options.seed is not None and runtime.clock.substream:
+        runtime.clock.leave_numbering()
+        take_over(loader, settings)  # Its class has the number too.
+    if prepared is not None:
+        link(loader, prepared)
+        assert runtime.host is not None
+        runtime.host.remember(runtime.state_dict(loader))

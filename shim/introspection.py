@@ -1,0 +1,109 @@
+"""Looking through the attributes of a user's objects for things of some kind."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+Wanted = Callable[[object], bool]
+
+_LIBRARIES = ("builtins", "abc", "collections", "typing", "torch")
+_INSTALLED = ("<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_ATOMS = (str, bytes, int, float, types.NoneType, np.generic)
+_NOT_SEARCHED = (
+    *(np.ndarray, torch.Tensor),
+    # These lead to the whole program.
+    *(type, types.ModuleType, types.FunctionType, logging.Logger, torch.utils.data.DataLoader),
+)
+# Enough for a transform, in a Compose, in a dataset, in a Subset, in a ConcatDataset, twice over.
+_MAX_DEPTH = 16
+# A longer list or dict is taken to be data, unless its first item holds what is wanted. Reading it
+# all would make start-up grow with the dataset, and copy its pages into every forked worker.
+_LONG = 64
+
+
+def find_reachable(
+    wanted: Wanted, root: object, name: str, avoid: Iterable[object] = (), in_code: bool = False
+) -> Iterator[tuple[str, object]]:
+    """Yield each find with its path. Seeds and loader states depend on how a path is spelt.
+
+    `in_code` adds the closures, defaults and globals that the user's own functions refer to.
+    """
+    return _search(wanted, root, name, 0, {id(each): each for each in avoid}, in_code)
+
+
+def _search(
+    wanted: Wanted, node: object, path: str, depth: int, seen: dict[int, object], in_code: bool
+) -> Iterator[tuple[str, object]]:
+    if issubclass(type(node), _ATOMS) or id(node) in seen or depth > _MAX_DEPTH:
+        return
+    seen[id(node)] = node
+    if wanted(node):
+        yield path, node
+        return
+    is_searched = not issubclass(type(node), _NOT_SEARCHED)
+    children = _attributes(node) if is_searched else ()
+    for label, child in itertools.chain(children, _code_of(node) if in_code else ()):
+        yield from _search(wanted, child, f"{path}.{label}", depth + 1, seen, in_code)
+    if is_searched and isinstance(node, list | tuple | dict):
+        for index, child in enumerate(node.values() if isinstance(node, dict) else node):
+            found = list(_search(wanted, child, f"{path}[{index}]", depth + 1, seen, in_code))
+            if index == 0 and len(node) > _LONG and not found:
+                return
+            yield from found
+
+
+def _attributes(node: object) -> Iterator[tuple[str, object]]:
+    if isinstance(node, types.MethodType | types.BuiltinMethodType):
+        yield "self", node.__self__
+        return
+    if isinstance(node, functools.partial):
+        yield "partial", (node.func, node.args, node.keywords)
+    # This route runs none of the object's own attribute hooks.
+    with contextlib.suppress(AttributeError):
+        yield from list(object.__getattribute__(node, "__dict__").items())
+    for cls in type(node).__mro__:
+        if cls.__module__.partition(".")[0] not in _LIBRARIES:
+            for label, value in list(vars(cls).items()):
+                if not label.startswith("__") and not hasattr(type(value), "__get__"):
+                    yield label, value
+    slotted = (vars(cls).items() for cls in type(node).__mro__ if "__slots__" in vars(cls))
+    for label, slot in itertools.chain.from_iterable(slotted):
+        if isinstance(slot, types.MemberDescriptorType):
+            with contextlib.suppress(AttributeError):
+                yield label, slot.__get__(node)
+
+
+def _code_of(node: Any) -> Iterator[tuple[str, object]]:
+    """What a function refers to, or else the methods that an object has from the user."""
+    if type(node) is types.MethodType:
+        yield "function", node.__func__
+    elif _is_users_function(node):
+        for label, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It has no value yet.
+                yield label, cell.cell_contents
+        yield "defaults", (node.__defaults__, node.__kwdefaults__)
+        names = node.__globals__
+        yield from ((label, names[label]) for label in _names(node.__code__) if label in names)
+    else:
+        for cls in type(node).__mro__:
+            if cls.__module__.partition(".")[0] not in _LIBRARIES:
+                yield from (item for item in list(vars(cls).items()) if _is_users_function(item[1]))
+
+
+def _is_users_function(node: Any) -> bool:
+    return type(node) is types.FunctionType and not node.__code__.co_filename.startswith(_INSTALLED)
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)

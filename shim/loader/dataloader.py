@@ -1,0 +1,224 @@
+"""`DeviceDataLoader`, and turning any DataLoader into one."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+from torch.utils.data import DataLoader
+
+from shim.backends import csx, ipu, registry
+from shim.errors import TakeoverError
+from shim.loader import lineage, overrides, subclass
+from shim.loader.call_site import construction_site
+from shim.loader.runtime import Runtime
+from shim.loader.spec import combined_size
+from shim.options import Options, Settings, from_arguments, integer
+from shim.options.backend_names import BackendType
+from shim.patches import accelerate, torch_data, torch_iterators
+from shim.reporting.report import Entry
+from shim.stats import Stats
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+_RUNTIME = "_shim_runtime"
+_OWN_SEED = "_shim_has_own_seed"
+
+
+class _soft_property(Generic[T]):
+    """A property that gives way if a subclass assigns an attribute of the same name."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter = getter
+        self.__doc__ = getter.__doc__
+
+    def __get__(self, loader: object, cls: type | None = None) -> T:
+        return self if loader is None else self._getter(loader)  # type: ignore[return-value]
+
+
+class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
+    """A DataLoader that takes torch's arguments, in torch's order, plus the keyword `options`."""
+
+    def __init__(
+        self, dataset: Any, *args: Any, options: Options | None = None, **kwargs: Any
+    ) -> None:
+        own = Settings(from_arguments(options, {}))
+        if own.options.seed is not None:
+            vars(self)[_OWN_SEED] = True
+        super().__init__(dataset, *args, **kwargs)
+        vars(self).pop(_OWN_SEED, None)
+        if options is not None or _RUNTIME not in vars(self):
+            take_over(self, own)
+
+    def __shim_init__(self) -> None:
+        if _RUNTIME not in vars(self):
+            take_over(self, Settings(Options()))
+
+    @_soft_property
+    def options(self) -> Options:
+        """The options in force."""
+        return runtime_of(self).options
+
+    @_soft_property
+    def stats(self) -> Stats:
+        """Counts of what the loader has done so far."""
+        return runtime_of(self).stats
+
+    @_soft_property
+    def combined_batch_size(self) -> int | None:
+        """The rows in a full batch, or None if a caller's sampler does not say."""
+        return combined_size(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next one, and pass it to the sampler and the dataset."""
+        runtime_of(self).set_epoch(self, integer("epoch", epoch, least=0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was delivered, as small, plain data."""
+        return runtime_of(self).state_dict(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next loop go on from a saved position. If this raises, nothing has changed."""
+        runtime_of(self).load_state_dict(self, state_dict)
+
+    def report(self) -> str:
+        """Where this loader's time has gone, and what to do about it."""
+        runtime = runtime_of(self)
+        return str(Entry(type(self).__name__, runtime.site, runtime.stats))
+
+    def close(self) -> None:
+        """End the workers and free the pool. The loader and its batches stay usable."""
+        runtime_of(self).close()
+
+    def terminate(self) -> None:
+        """The same as `close`."""
+        self.close()
+
+    def __iter__(self) -> Any:
+        if self.persistent_workers:
+            torch_iterators.offer_handle(self)
+        return self.__shim_iter__()
+
+    def __shim_iter__(self) -> Any:
+        return runtime_of(self).iterate(self)
+
+    def __shim_end_workers__(self) -> None:
+        runtime_of(self).end_idle_workers()
+
+    def __len__(self) -> int:
+        return runtime_of(self).length(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        cls = type(self)
+        if not subclass.is_variant(cls):
+            return super().__reduce_ex__(protocol)
+        # dill, which Cerebras uses, would try to pickle the class's own code.
+        return subclass.blank, subclass.arguments_of(cls), self.__getstate__()
+
+    def __getstate__(self) -> Any:
+        state = super().__getstate__()
+        own = {_RUNTIME: runtime_of(self).copy_for(self)} | torch_iterators.WITHOUT_HANDLE
+        return (state[0] | own, state[1]) if isinstance(state, tuple) else state | own  # type: ignore[operator]
+
+
+def _signature() -> inspect.Signature:
+    # Frameworks read the signature to learn which attributes to rebuild a loader from.
+    theirs = inspect.signature(DataLoader.__init__)
+    ours = inspect.Parameter("options", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return theirs.replace(parameters=[*theirs.parameters.values(), ours])
+
+
+DeviceDataLoader.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
+
+
+def runtime_of(loader: Any) -> Runtime:
+    runtime: Runtime = vars(loader)[_RUNTIME]
+    return runtime
+
+
+def is_ours(loader: object) -> bool:
+    return _RUNTIME in getattr(loader, "__dict__", ())
+
+
+def brings_its_seed(loader: Any) -> bool:
+    """For a loader that is being built: whether its class or its own options have the seed."""
+    return _OWN_SEED in vars(loader) or subclass.is_variant(type(loader))
+
+
+def link(loader: Any, prepared: Any, share: tuple[int, int] | None = None) -> None:
+    """Tie a loader to the accelerate wrapper that iterates over it."""
+    runtime = runtime_of(loader)
+    runtime.host = accelerate.Host(prepared, share or (runtime.host and runtime.host.share) or None)
+
+
+def take_over(loader: Any, settings: Settings) -> Runtime:
+    """Make `loader` a DeviceDataLoader, with `settings` over those that it has.
+
+    If this raises, the loader is as it was.
+    """
+    if (reason := torch_data.obstacle(loader)) is not None:
+        raise TakeoverError(reason)
+    is_poptorch = ipu.is_poptorch(loader, "DataLoader")
+    if is_poptorch and not subclass.is_variant(type(loader)):
+        raise TakeoverError("a poptorch.DataLoader applies its own options")
+    settings = subclass.settings_of(type(loader)).under(settings)
+    registry.check(settings.options)
+    backend_type = registry.type_of(settings.options)
+    if backend_type is BackendType.IPU and not is_poptorch:
+        return _rebuild_for_ipu(loader, settings)
+    if backend_type is BackendType.CSX:
+        settings = csx.with_static_shapes(settings)
+    runtime: Runtime | None
+    if (runtime := vars(loader).get(_RUNTIME)) is None:
+        runtime = Runtime(construction_site(type(loader)))
+        lineage.start(loader, runtime)
+
+    asked = {name: getattr(loader, name) for name in overrides.ATTRIBUTES}
+    for name, (callers, ours) in runtime.changed.items():
+        if asked[name] is ours:
+            asked[name] = callers
+    attributes = overrides.applied(asked, settings.resolved())
+
+    try:
+        cls = subclass.variant(_bases(type(loader)), settings, runtime.clock.substream)
+        torch_data.become(loader, cls)
+    except TypeError as error:
+        raise TakeoverError(f"its class cannot be extended ({error})") from error
+    torch_data.overwrite(loader, **attributes, **{_RUNTIME: runtime})
+    changed = {name: (asked[name], v) for name, v in attributes.items() if v is not asked[name]}
+    runtime.configure(settings, changed)
+    return runtime
+
+
+def _rebuild_for_ipu(loader: Any, settings: Settings) -> Runtime:
+    """Run poptorch's constructor on `loader`. Its call to torch's reaches ours on the way."""
+    from shim.backends.ipu_loader import IpuDataLoader
+
+    cls, before = type(loader), dict(vars(loader))
+    for name, (callers, _) in getattr(before.get(_RUNTIME), "changed", {}).items():
+        torch_data.overwrite(loader, **{name: callers})
+    try:
+        arguments = ipu.arguments(loader, settings.resolved())
+        policy = settings.options.last_batch
+        below = ipu.LEFT_TO_POPTORCH.replace(last_batch=policy if policy == "pad" else None)
+        own = [base for base in _bases(cls) if base is not DeviceDataLoader]
+        bases = (*own, IpuDataLoader, DeviceDataLoader)
+        torch_data.become(loader, subclass.variant(bases, settings.under(Settings(below, False))))
+        torch_data.reset(loader)
+        vars(loader).pop(_RUNTIME, None)
+        IpuDataLoader.__init__(loader, **arguments)
+        loader.__shim_init__()
+    except BaseException:
+        torch_data.become(loader, cls)
+        vars(loader).clear()
+        vars(loader).update(before)
+        raise
+    return runtime_of(loader)
+
+
+def _bases(cls: type) -> tuple[type, ...]:
+    if subclass.is_variant(cls):
+        return cls.__bases__
+    if issubclass(cls, DeviceDataLoader):
+        return (cls,)
+    # A subclass comes first, so that its overrides stay and their super() calls reach us.
+    return (DeviceDataLoader,) if cls is DataLoader else (cls, DeviceDataLoader)

@@ -1,0 +1,238 @@
+"""What `iter(loader)` returns: outcomes from the engine, placed on the device and counted."""
+
+import functools
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shim import interrupts
+from shim.backends.placer import Placer, Transform
+from shim.errors import LoadingError
+from shim.fetch.result import Kind, Outcome, Source
+from shim.loader.progress import Progress, Tracker
+from shim.loader.spec import Layout
+from shim.patches.torch_iterators import LoaderIterator
+from shim.patches.torch_profiler import is_recording
+from shim.reporting.recorder import Tally
+from shim.sampling import generators, orders
+from shim.sampling.seeds import EpochSeed, RandomState
+
+
+class BatchIterator(LoaderIterator):
+    """One epoch. After an error in one batch, the next call goes on with the following batch."""
+
+    def __init__(
+        self,
+        source: Source,
+        placer: Placer,
+        layout: Layout,
+        seed: EpochSeed | None,
+        tally: Tally,
+        tracker: Tracker,
+        progress: Progress,
+        length: Callable[[], int],
+        on_close: Callable[[], None],
+    ) -> None:
+        self._source, self._placer, self._seed, self._tally = source, placer, seed, tally
+        self._progress, self._length, self._is_stream = progress, length, layout.is_stream
+        options = layout.options
+        self._transform = options.device_transform
+        # How early a batch is ready is a matter of timing, which must not order unseeded draws.
+        may_run_early = seed is not None or self._transform is None
+        self._ahead = options.prefetch if placer.overlaps and may_run_early else 0
+        self._tracker, self._on_close = tracker, on_close
+        self._lock = threading.RLock()  # Threads may share an iterator.
+        # It waits here until it is given: a warning that was made an error may come first.
+        self._ready: Outcome | None = None
+        self._staged: deque[Outcome] = deque()
+        self._sent = progress.reached.batches
+        self._closed = self._is_handing_over = False
+        self._random: RandomState | None = None
+        if seed is not None and self._transform is not None:
+            held = generators.held_by(self._transform, "device_transform")
+            self._random = RandomState(held | placer.generators())
+        self._last_returned: float | None = None
+        self._is_order_known = layout.is_stream or orders.is_known(layout.sampler) if seed else True
+        self._is_placed = type(placer) is not Placer or self._transform is not None
+        tally.on_device(placer.describe())
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        progress, outcome = self._progress, None
+        try:
+            with self._lock:
+                if self._ready is None and is_recording():
+                    with torch.profiler.record_function("shim: waiting for a batch"):
+                        self._prepare()
+                elif self._ready is None:
+                    self._prepare()
+                self._tally.speak()
+                outcome, self._ready, given = self._ready, None, progress.reached
+        except BaseException:
+            self._ready = self._ready or outcome
+            raise
+        # See Note [The position is always whole]. From here on, nothing may be called.
+        if outcome is None:
+            raise StopIteration
+        if outcome.counts:
+            progress.given, self._tracker.latest = (given, progress.given[0]), progress
+        if outcome.kind is Kind.BATCH:
+            return outcome.value
+        try:
+            raise outcome.value
+        finally:
+            outcome.value = None  # Or the traceback's cycle would keep the workers alive.
+
+    def _prepare(self) -> None:
+        """Have the next batch or error ready, or else finish the epoch."""
+        tally, progress = self._tally, self._progress
+        if progress.is_finished:
+            return
+        if self._closed or self._is_handing_over:
+            what = "The loader was closed" if self._closed else "A batch was lost to an interrupt"
+            raise LoadingError(f"{what} in the middle of this epoch. Start a new loop.")
+        progress.was_read, started = True, time.perf_counter()
+        try:
+            while (outcome := self._next_outcome()).kind is Kind.EMPTY:
+                self._is_handing_over = False
+        finally:
+            now, stats = time.perf_counter(), tally.stats
+            stats.wait_seconds += now - started
+            if self._last_returned is None:
+                stats.profile.epochs += 1
+                stats.profile.startup_seconds += now - started
+            stats.profile.loop_seconds += now - (self._last_returned or started)
+            self._last_returned = now
+        if outcome.kind is Kind.END:
+            progress.is_finished = True
+            self._placer.finish()
+            self.close()
+            tally.finish()
+            return
+        self._ready, self._is_handing_over = outcome, False
+        if outcome.kind is Kind.BATCH:
+            tally.deliver(outcome)
+            if self._seed is not None and threading.current_thread() is not threading.main_thread():
+                self._warn_of_shared_generators()
+        elif isinstance(outcome.value, StopIteration):
+            outcome.value = _stopped_early(outcome.value)
+
+    def _warn_of_shared_generators(self) -> None:
+        profile = self._tally.stats.profile
+        is_inline = not (profile.workers or profile.is_columnar)
+        if is_inline or self._transform is not None or not self._is_order_known:
+            self._tally.notify(
+                "This seeded loader is read from a background thread, where it seeds the global "
+                "generators and puts them back. If another thread draws from them meanwhile, "
+                "neither is reproducible. Use workers, or read it in the thread that trains."
+            )
+
+    def _next_outcome(self) -> Outcome:
+        is_staged = bool(self._staged)
+        outcome = self._staged.popleft() if is_staged else self._source.take()
+        self._is_handing_over = True
+        if outcome.kind is not Kind.END:
+            outcome = outcome if is_staged else self._send(outcome)
+            is_step = outcome.kind is not Kind.EMPTY or outcome.was_step
+            job = None if self._is_stream else outcome.job
+            if outcome.counts or job is None:
+                self._progress.advance(job, is_step, outcome.mark, outcome.fingerprint)
+            self._source.delivered()
+        try:
+            if outcome.kind is Kind.BATCH:  # A placer must get back all that it was sent, in order.
+                outcome.value = self._placer.receive(outcome.value)
+        except Exception as error:
+            interrupts.pass_on()
+            outcome.kind, outcome.value = Kind.ERROR, error
+        if outcome.skipped and (too_many := self._tally.skip(outcome.skipped)):
+            return Outcome(Kind.ERROR, too_many, counts=False)
+        if self._ahead and outcome.kind is Kind.BATCH:
+            self._stage()
+        return outcome
+
+    def _stage(self) -> None:
+        """Start the copies of the batches that the workers have ready."""
+        staged = self._staged
+        while len(staged) < self._ahead and not (staged and staged[-1].kind is not Kind.BATCH):
+            try:
+                outcome = self._source.take_if_ready()
+            except Exception:
+                interrupts.pass_on()
+                return  # The source raises again at the right place in the order.
+            if outcome is None:
+                return
+            staged.append(self._send(outcome))
+
+    def _send(self, outcome: Outcome) -> Outcome:
+        self._sent += 1
+        if outcome.kind is not Kind.BATCH or not self._is_placed:
+            return outcome
+        started = time.perf_counter()
+        transform: Transform | None = self._transform
+        if self._random is not None and self._seed is not None and transform is not None:
+            position = self._sent if self._is_stream or not outcome.job else outcome.job.position
+            seed = self._seed.own("device_transform", position)
+            transform = functools.partial(self._random.call, seed, transform)
+        try:
+            outcome.value = self._placer.send(outcome.value, transform)
+        except Exception as error:
+            interrupts.pass_on()
+            outcome.kind, outcome.value = Kind.ERROR, error
+        outcome.transfer_seconds += time.perf_counter() - started
+        return outcome
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._tracker.close(self._progress)
+            self._staged.clear()
+            self._source.close()
+            self._placer.close()
+            # The placer may have had to fall back since the start.
+            self._tally.on_device(self._placer.describe())
+            self._on_close()
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting() and hasattr(self, "_closed"):
+            self.close()
+
+
+def _stopped_early(cause: StopIteration) -> LoadingError:
+    error = LoadingError(
+        "The dataset, collate_fn or device_transform raised StopIteration, which would have cut "
+        "the epoch short. Look for a bare next() in the traceback above."
+    )
+    error.__cause__ = cause
+    return error
+
+
+class RollingIterator(LoaderIterator):
+    """The rest of a resumed epoch, or the next epoch if nothing of it turns out to be left."""
+
+    def __init__(
+        self, rest: BatchIterator, progress: Progress, next_epoch: Callable[[], Iterator[Any]]
+    ) -> None:
+        self._progress = progress
+        self._current: Iterator[Any] = rest
+        self._next_epoch: Callable[[], Iterator[Any]] | None = next_epoch
+        self._length = rest.__len__
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __next__(self) -> Any:
+        # Not next(): a signal handler may run after that. See Note [The position is always whole].
+        try:
+            return self._current.__next__()
+        except StopIteration:
+            if self._next_epoch is None or self._progress.steps_given:
+                raise
+        self._current, self._next_epoch = self._next_epoch(), None
+        return self._current.__next__()

@@ -1,0 +1,163 @@
+"""Turning a batch into a small pickle and a list of raw buffers, and back."""
+
+import io
+import math
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from shim.memory.arena import Bytes, address_of
+from shim.patches.torch_data import is_plain
+
+# torch aligns its own tensors like this, and BLAS results can depend on alignment.
+ALIGNMENT = 64
+
+_NATIVE = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+_AS_NUMPY = {getattr(torch, name): np.dtype(name) for name in _NATIVE}
+# NumPy has no bfloat16 or float8, so they pass through it as another type of the same width.
+_STAND_INS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_AS_NUMPY[torch.complex128] = np.dtype("complex128")
+
+
+def tensor_over(buffer: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return a tensor, with a storage of its own, that uses `buffer` and keeps it alive."""
+    if dtype in _AS_NUMPY:
+        tensor = torch.from_numpy(np.ndarray(shape, _AS_NUMPY[dtype], buffer))
+        # share_memory_() moves the storage and frees its old memory, which NumPy views still use.
+        vars(tensor.untyped_storage())["first_buffer"] = buffer
+        return tensor
+    return tensor_over(buffer, _STAND_INS[dtype.itemsize], shape).view(dtype)
+
+
+def aligned_empty(size: int, new: Callable[..., Bytes] = np.empty) -> Bytes:
+    room = new(size + ALIGNMENT, np.uint8)
+    start = -address_of(room) % ALIGNMENT
+    return room[start : start + size]
+
+
+def aligned_copy(buffer: Any) -> Bytes:
+    source = np.frombuffer(buffer, np.uint8)
+    copy = aligned_empty(len(source))
+    copy[:] = source
+    return copy
+
+
+def _tensor(
+    buffer: Any, dtype_name: str, shape: tuple[int, ...], axes: list[int] | None, grad: bool
+) -> torch.Tensor:
+    dtype = getattr(torch, dtype_name)
+    if math.prod(shape):
+        tensor = tensor_over(buffer, dtype, shape)
+    else:
+        tensor = torch.empty(shape, dtype=dtype)
+    if axes is not None:
+        tensor = tensor.permute(axes).detach()
+    return tensor.requires_grad_() if grad else tensor
+
+
+def _strided(
+    data: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], grad: bool
+) -> torch.Tensor:
+    """`data` is all the memory that the tensor spans, or else has its distinct elements alone."""
+    span = _span(shape, strides)
+    if data.numel() != span:
+        # The system provides a page of zeros only once it is written to.
+        room = aligned_empty(span * data.itemsize, np.zeros)
+        elements, data = data, tensor_over(room, data.dtype, (span,))
+        data.as_strided(elements.shape, strides).copy_(elements)
+    return data.as_strided(shape, strides).detach().requires_grad_(grad)
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many elements lie from a tensor's first to its last."""
+    steps = zip(shape, strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
+
+
+def _is_packed(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether these are the very strides of a new tensor of this shape."""
+    step = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if stride != step:
+            return False
+        step *= size or 1
+    return True
+
+
+def _reduce_strided(tensor: torch.Tensor, grad: bool) -> tuple[Any, ...]:
+    """For a tensor with gaps or overlaps. Its strides decide what `view` and dropout do with it."""
+    shape, strides = tuple(tensor.shape), tensor.stride()
+    span = _span(shape, strides)
+    distinct = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+    if span <= math.prod(distinct):
+        data = tensor.as_strided((span,), (1,))
+    else:
+        data = tensor.as_strided(distinct, strides).clone(memory_format=torch.contiguous_format)
+    return _strided, (data, shape, strides, grad)
+
+
+def _subclass(data: torch.Tensor, cls: type[torch.Tensor], attributes: dict[str, Any]) -> Any:
+    tensor = torch.Tensor.as_subclass(data.detach(), cls)
+    vars(tensor).update(attributes)
+    return tensor.requires_grad_() if data.requires_grad else tensor
+
+
+def _reduce_plain(tensor: torch.Tensor) -> tuple[Any, ...]:
+    grad = tensor.requires_grad
+    if grad:
+        if not tensor.is_leaf:
+            raise pickle.PicklingError("autograd cannot cross processes, so detach() the tensor")
+        tensor = tensor.detach()
+    axes, shape = None, tuple(tensor.shape)
+    if not _is_packed(shape, tensor.stride()):
+        # Keep the order of the axes in memory: channels_last must arrive as channels_last.
+        order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
+        permuted = tensor.permute(order)
+        shape = tuple(permuted.shape)
+        if not _is_packed(shape, permuted.stride()):
+            return _reduce_strided(tensor, grad)
+        axes, tensor = [order.index(axis) for axis in range(tensor.dim())], permuted
+    dtype = tensor.dtype
+    buffer = None
+    if tensor.numel():
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        if dtype not in _AS_NUMPY:
+            tensor = tensor.view(_STAND_INS[dtype.itemsize])
+        buffer = pickle.PickleBuffer(tensor.numpy())  # type: ignore[arg-type, unused-ignore]
+    return _tensor, (buffer, str(dtype).removeprefix("torch."), shape, axes, grad)
+
+
+def _only_adds_behaviour(cls: type[torch.Tensor]) -> bool:
+    """Whether a subclass's whole state is its data and its instance dict."""
+    hooks = ("__reduce_ex__", "__getstate__", "__setstate__", "__torch_dispatch__")
+    return all(getattr(cls, hook) is getattr(torch.Tensor, hook) for hook in hooks)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # torch's own pickling copies a view's whole storage: for a row, the entire dataset.
+        cls = type(obj)
+        if cls is torch.Tensor and is_plain(obj):
+            return _reduce_plain(obj)
+        if cls is np.ndarray and not obj.flags.writeable:
+            return obj.copy("K").__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if issubclass(cls, torch.Tensor) and _only_adds_behaviour(cls) and is_plain(obj):
+            data = torch.Tensor.as_subclass(obj.detach(), torch.Tensor)
+            return _subclass, (data.requires_grad_(obj.requires_grad), cls, vars(obj))
+        return NotImplemented
+
+
+def dumps(value: object, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    """Pickle `value`. Given a list, the data of tensors and arrays goes there instead."""
+    file = io.BytesIO()
+    collect = None if buffers is None else buffers.append
+    _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=collect).dump(value)
+    return file.getvalue()
+
+
+def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+    return pickle.loads(data, buffers=buffers)

@@ -1,0 +1,124 @@
+"""Counting one epoch into a loader's stats, and speaking up about rows that are left out."""
+
+import dataclasses
+import warnings
+
+from shim.errors import BatchError, LoadingError
+from shim.fetch.result import News, Outcome
+from shim.fetch.skipping import Skipped
+from shim.stats import OUTLIER_SECONDS, Stats
+
+
+@dataclasses.dataclass
+class Tally:
+    """Warnings wait for a delivery, so that one turned into an error never breaks the engine."""
+
+    stats: Stats
+    batch_size: int | None
+    must_yield: bool  # An option, not the caller's own drop_last, is what drops rows.
+    drop_warning: str | None
+    warned: set[str]  # The loader's, so that nothing is said twice.
+    max_skipped: int
+    promised_length: int | None = None  # A stream's, if the caller has asked for it.
+    _skipped: int = 0
+    _pending: list[str] = dataclasses.field(default_factory=list)
+    _batches: int = 0
+    _dropped: int = 0
+    _engine: str = ""
+    _method: str = ""
+    _device: str = ""
+
+    def on_engine(self, workers: int, is_auto: bool = False, why: str | None = None) -> None:
+        profile = self.stats.profile
+        profile.workers, profile.is_auto = workers, is_auto
+        self._engine = {0: "inline", 1: "1 worker"}.get(workers) or f"{workers} workers"
+        self._engine += f" (auto{f': {why}' if why else ''})" * is_auto
+        self._note_path()
+
+    def on_device(self, device: str) -> None:
+        self._device = device
+        self._note_path()
+
+    def _note_path(self) -> None:
+        # An iterator that nobody reads must not hide what the others have found.
+        if self._device and (self._batches or not self.stats.batches):
+            self.stats.path = f"{self._engine}{self._method} -> {self._device}"
+
+    def _hear(self, news: News) -> None:
+        profile = self.stats.profile
+        if (why := news.why_general) is not None:
+            profile.is_columnar = not why
+            self._method = f", general ({why})" if why else ", columnar"
+            self._note_path()
+        if news.slow_samples:
+            profile.note_slow(news.slow_samples)
+            times = (seconds for seconds, _ in news.slow_samples)
+            profile.outlier_seconds += sum(each for each in times if each > OUTLIER_SECONDS)
+        for text in news.notices:
+            self.notify(text)
+        profile.worker_growth_bytes = max(profile.worker_growth_bytes, news.worker_growth_bytes)
+
+    def drop(self, rows: int, of_any_rank: int | None = None) -> None:
+        self.stats.dropped_rows += rows
+        self._dropped += rows if of_any_rank is None else of_any_rank
+        if rows and self.drop_warning and self.drop_warning not in self.warned:
+            self.warned.add(self.drop_warning)
+            self.notify(f"for_training=True drops {rows} rows {self.drop_warning}")
+
+    def notify(self, text: str) -> None:
+        if text not in self.warned:
+            self.warned.add(text)
+            self._pending.append(text)
+
+    def restart(self, story: str) -> None:
+        self.stats.restarts += 1
+        self._pending.append(story)
+
+    def skip(self, skipped: list[Skipped]) -> LoadingError | None:
+        """Return the error to raise, if these are too many."""
+        for index, cause in skipped:
+            if self._skipped == self.max_skipped:
+                return LoadingError(
+                    f"More than max_skipped={self.max_skipped} samples have raised in this epoch. "
+                    f"The next, at index {index!r}, raised {cause}. Mend the data, or raise "
+                    "max_skipped."
+                )
+            if not self.stats.skipped:
+                self.notify(
+                    f"The sample at index {index!r} was skipped, as it raised {cause}. "
+                    "loader.stats.skipped lists it, and any others."
+                )
+            self._skipped += 1
+            self.stats.skipped.append(index)
+        return None
+
+    def deliver(self, outcome: Outcome) -> None:
+        self._batches += 1
+        stats = self.stats
+        stats.batches += 1
+        stats.rows += outcome.rows
+        stats.padded_rows += outcome.padded
+        profile = stats.profile
+        profile.load_seconds += outcome.load_seconds
+        profile.collate_seconds += outcome.collate_seconds
+        profile.transfer_seconds += outcome.transfer_seconds
+        if outcome.news is not None:
+            self._hear(outcome.news)
+        if self.promised_length is not None and self._batches > self.promised_length:
+            self.notify(
+                f"Length of IterableDataset was reported to be {self.promised_length} (when "
+                "accessing len(dataloader)), but more batches than that have been fetched. With "
+                "workers, it is probably not splitting itself by get_worker_info()."
+            )
+
+    def finish(self) -> None:
+        if self._dropped and not self._batches and self.must_yield:
+            raise BatchError(
+                f"The epoch would be empty: its {self._dropped} rows do not fill a batch of "
+                f"{self.batch_size}, and a short batch is dropped. Use a smaller batch, or "
+                "last_batch='keep' or 'pad'."
+            )
+
+    def speak(self) -> None:
+        while self._pending:
+            warnings.warn(self._pending.pop(0), stacklevel=3)

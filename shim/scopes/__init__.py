@@ -1,0 +1,3 @@
+"""Which options are in force here, and catching a loader as it is built.
+What the options then do to it is in loader/.
+"""

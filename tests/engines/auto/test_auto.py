@@ -1,0 +1,228 @@
+"""num_workers="auto". The tuner is fed made-up timings, not this machine's."""
+
+import functools
+import itertools
+import os
+import random
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import get_worker_info
+
+from shim.engines.auto import source
+from shim.engines.auto.tuner import Tuner
+from shim.memory import limits
+from tests.support import Calls, Noisy, Stream, assert_same, flat, make
+
+AUTO = {"num_workers": "auto"}
+
+
+def simulate(tuner, away, work, handover=1e-4, parallel=99, seconds=60):
+    """Return the share of the time that each count was in use."""
+    spent = {}
+    while sum(spent.values()) < seconds:
+        count = tuner.count
+        pace = max(away + handover, work / min(count, parallel)) if count else away + work
+        spent[count] = spent.get(count, 0) + pace
+        tuner.note(away, pace - away, work)
+    return {count: part / seconds for count, part in spent.items()}
+
+
+@pytest.mark.parametrize("callers", [0, 3, 64])
+@pytest.mark.parametrize(
+    ("costs", "best"),
+    [
+        ({"away": 0.1, "work": 0.001}, 0),
+        ({"away": 0.1, "work": 0.05}, 1),
+        ({"away": 0.01, "work": 0.033}, 4),
+        ({"away": 0.001, "work": 0.1}, 8),
+        ({"away": 1e-3, "work": 1e-3, "handover": 5e-3}, 0),
+    ],
+)
+def test_the_tuner_settles_on_the_fewest_workers_that_keep_up(callers, costs, best):
+    assert simulate(Tuner(callers, 0, cpus=8), **costs)[best] > 0.9
+
+
+def test_the_tuner_follows_a_loop_that_changes_pace():
+    tuner = Tuner(0, 0, cpus=8)
+    simulate(tuner, away=0.001, work=0.02)
+    assert simulate(tuner, away=0.1, work=0.02)[1] > 0.9
+
+
+def test_short_epochs_are_not_worth_starting_workers_for():
+    tuner = Tuner(2, 0, cpus=8)
+    tuner.batches_to_a_start = 5
+    assert simulate(tuner, away=0.001, work=0.002)[0] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("files", "ranks", "expected"),
+    [
+        ({}, "1", 12),
+        ({}, "4", 3),
+        ({}, "16", 1),
+        ({"a/b/cpu.max": "max 100000", "a/cpu.max": "450000 100000"}, "2", 2),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "9999"}, "", 5),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "-1", "cpu,cpuacct/cpu.cfs_period_us": "9999"}, "", 12),
+    ],
+)
+def test_cpus_are_bounded_by_affinity_quota_and_ranks(
+    tmp_path, monkeypatch, files, ranks, expected
+):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": "3:cpu,cpuacct:/\n0::/a/b"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(12)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)
+    assert limits.cpus(tmp_path) == expected
+
+
+@pytest.fixture
+def restless(monkeypatch):
+    """A tuner that tries every count that it may, two batches at a time."""
+    monkeypatch.setattr(limits, "cpus", lambda: 2)
+    ticks = itertools.count(1)
+
+    def note(self, *timings):
+        if next(ticks) % 2 == 0:
+            self.move_to(self._counts[(self._counts.index(self.count) + 1) % len(self._counts)])
+
+    monkeypatch.setattr(Tuner, "note", note)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_with_a_seed_no_change_of_count_changes_a_batch(restless, persistent):
+    arguments = {"num_workers": int(persistent), "persistent_workers": persistent}
+    loader, paths = make(Noisy(61), 2, True, options=AUTO | {"seed": 0}, **arguments), set()
+    fixed = make(Noisy(61), 2, True, options={"seed": 0})
+    for _ in range(3):
+        for got, expected in zip(loader, fixed, strict=True):
+            assert_same(got, expected)
+            assert loader.state_dict() == fixed.state_dict()
+            paths.add(loader.stats.path.partition(",")[0])
+    assert paths == {"inline (auto)", "1 worker (auto)", "2 workers (auto)"}
+
+
+def test_each_row_is_loaded_once_and_no_draw_repeats(restless, tmp_path):
+    def row(index):
+        with (tmp_path / "calls").open("a") as file:
+            print(index, file=file)
+        return torch.rand((), dtype=torch.float64)
+
+    assert len(set(flat(make(Calls(80, row), 2, options=AUTO)))) == 80
+    assert sorted(map(int, (tmp_path / "calls").read_text().split())) == list(range(80))
+
+
+GLOBAL_RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("options", [{}, {"seed": 0}])
+@pytest.mark.filterwarnings("ignore:The seed does not reach")
+def test_workers_that_were_not_asked_for_repeat_no_generators_draws(restless, options):
+    enclosed = random.Random(0)
+    dataset = Calls(30, lambda i: [dataset.rng.random(), enclosed.random(), GLOBAL_RNG.random()])
+    dataset.rng = np.random.default_rng(1)
+    loader = make(dataset, None, options=AUTO | options)
+    assert len({draw for _ in range(3) for row in loader for draw in row}) == 270
+
+
+def test_a_dataset_that_uses_a_thread_pool_stays_inline(restless):
+    with ThreadPoolExecutor(1) as pool:
+        loader = make(Calls(20, lambda index: pool.submit(int, index).result()), options=AUTO)
+        assert flat(loader) == list(range(20))
+    assert "workers cannot share dataset.function.pool" in loader.stats.path
+
+
+def test_workers_that_were_not_asked_for_are_given_up_if_they_hang(restless, monkeypatch):
+    monkeypatch.setattr(source, "_PATIENCE_SECONDS", 0.2)
+    dataset = Calls(20, lambda index: time.sleep(999 * bool(get_worker_info())) or index)
+    loader = make(dataset, options=AUTO)
+    assert flat(loader) == list(range(20))
+    assert "LoaderTimeoutError in a worker" in loader.stats.path
+
+
+def test_slow_samples_get_workers():
+    loader = make(Calls(60, lambda index: time.sleep(0.01) or os.getpid()), 2, options=AUTO)
+    pids = [p for b in loader for p in (time.sleep(0.02) or b.tolist())]
+    assert pids[0] == os.getpid() != pids[-1]
+
+
+def only_in(worker, index):
+    assert (get_worker_info() is not None) == worker
+    return index
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_that_only_works_the_callers_way_stays_there(restless, workers, on_error):
+    dataset = Calls(40, functools.partial(only_in, bool(workers)))
+    loader = make(dataset, 2, num_workers=workers, options=AUTO | {"on_error": on_error})
+    assert flat(loader) == flat(loader) == list(range(40))
+    assert f"(auto: AssertionError {'inline' if workers else 'in a worker'})" in loader.stats.path
+
+
+def test_a_bad_sample_is_raised_once_and_workers_go_on(restless):
+    loader, seen = make(Calls(40, lambda i: 1 // (i != 4) * i), options=AUTO), []
+    batches = iter(loader)
+    for _ in range(40):
+        try:
+            seen += next(batches).tolist()
+        except ZeroDivisionError:
+            seen.append(None)
+    assert seen == [None if index == 4 else index for index in range(40)]
+    assert "(auto)" in loader.stats.path
+
+
+def test_a_samplers_error_is_not_lost_with_a_leg(restless):
+    def sampler():
+        yield from range(5)
+        raise KeyError("the sampler's")
+
+    seen = []
+    dataset = Calls(9, functools.partial(only_in, False))
+    with pytest.raises(KeyError, match="the sampler's"):
+        seen.extend(batch.item() for batch in make(dataset, sampler=sampler(), options=AUTO))
+    assert seen == list(range(5))
+
+
+def test_workers_do_not_share_an_open_files_offset(restless, tmp_path):
+    (tmp_path / "rows").write_bytes(bytes(range(200)))
+    with (tmp_path / "rows").open("rb", buffering=0) as file:
+
+        def row(index):
+            file.seek(index)
+            time.sleep(0.001)
+            return file.read(1)[0]
+
+        assert flat(make(Calls(200, row), 4, options=AUTO)) == list(range(200))
+
+
+def test_a_dataset_that_holds_a_connection_stays_inline(restless):
+    dataset = Calls(20, lambda index: os.getpid())
+    dataset.client, server = socket.socketpair()
+    with dataset.client, server:
+        loader = make(dataset, options=AUTO)
+        assert set(flat(loader)) == {os.getpid()}
+    assert "workers cannot share dataset.client" in loader.stats.path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [({"timeout": 60}, {}), ({"worker_init_fn": int}, {}), ({}, {"mode": "async"})],
+)
+def test_what_needs_a_worker_keeps_one(restless, arguments, options):
+    dataset = Calls(30, lambda index: os.getpid())
+    assert os.getpid() not in flat(
+        make(dataset, num_workers=1, options=AUTO | options, **arguments)
+    )
+
+
+def test_a_stream_keeps_the_callers_count():
+    loader = make(Stream(9), 2, num_workers=3, options=AUTO)
+    assert flat(loader) == flat(make(Stream(9), 2, num_workers=3))
+    assert loader.stats.path.startswith("3 workers, general")
