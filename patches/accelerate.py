@@ -35,13 +35,13 @@ class Building(NamedTuple):
 
     wrapper: Any = None  # The prepared loader that it is building.
     source: Any = None  # The loader that it is copying.
-    share: tuple[int, int] | None = None  # The data-parallel rank and size that it has worked out.
+    shard: tuple[int, int] | None = None  # The data-parallel rank and size that it has worked out.
 
 
 def building() -> Building:
     if _MODULE not in sys.modules:
         return Building()
-    wrapper = source = share = None
+    wrapper = source = shard = None
     for frame in call_stack.calls_to(
         ("__init__", "prepare_data_loader", "skip_first_batches"), _MODULE
     ):
@@ -50,10 +50,10 @@ def building() -> Building:
             names = frame.f_locals
             source = base_of(names.get("dataloader"))
             if "process_index" in names:
-                share = names["process_index"], names["num_processes"]
+                shard = names["process_index"], names["num_processes"]
             break
         wrapper = call_stack.first_argument(frame)
-    return Building(wrapper if is_prepared(wrapper) else None, source, share)
+    return Building(wrapper if is_prepared(wrapper) else None, source, shard)
 
 
 def without_skip(sampler: Any) -> tuple[Any, int]:
@@ -104,12 +104,12 @@ def forget(accelerator: Any, loader: object) -> None:
     accelerator._dataloaders[:] = [each for each in accelerator._dataloaders if each is not loader]
 
 
-class Host:
+class PreparedLoader:
     """A prepared loader, as its base sees it. To the epoch clock it is one more listener."""
 
-    def __init__(self, wrapper: Any, share: tuple[int, int] | None = None) -> None:
+    def __init__(self, wrapper: Any, shard: tuple[int, int] | None = None) -> None:
         self._wrapper = weakref.ref(wrapper)
-        self.share = share
+        self.shard = shard
 
     def __bool__(self) -> bool:
         return self._wrapper() is not None

@@ -26,7 +26,7 @@ def is_stream(dataset: object) -> bool:
     return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
 
 
-def node_share(dataset: object) -> tuple[int, int] | None:
+def node_shard(dataset: object) -> tuple[int, int] | None:
     """The rank and size that `split_dataset_by_node` has given this stream, if any."""
     split = getattr(dataset, "_distributed", None) if is_stream(dataset) else None
     return None if split is None else (split.rank, split.world_size)

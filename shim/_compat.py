@@ -5,14 +5,17 @@ import types
 
 from shim.loader import checkpoint, dataloader, epoch, runtime, subclass
 from shim.options import backend_names
+from shim.sampling import epochs
+from shim.sampling.series import ScopeEpochs
 
 _OLD_PATHS: dict[str, dict[str, object]] = {
     "backend_types": {"BackendType": backend_names.BackendType},
     "epoch": {"Memory": epoch.Memory},
     "loader": {"DeviceDataLoader": dataloader.DeviceDataLoader},
     "runtime": {"Runtime": runtime.Runtime},
+    "sampling.epochs": {"EpochClock": epochs.EpochCounter, "Ledger": ScopeEpochs},
     "state": {"Identity": checkpoint.Identity},
-    "variants": {"blank": subclass.blank, "variant": subclass.variant},
+    "variants": {"blank": subclass.new_empty_loader, "variant": subclass.subclass_for},
 }
 
 for path, names in _OLD_PATHS.items():

@@ -74,7 +74,7 @@ def arguments(loader: Any, options: Options) -> dict[str, Any]:
         "options": _vendor_options(poptorch, options),
         "mode": getattr(poptorch.DataLoaderMode, _MODES[options.mode]),
         "rebatched_worker_size": options.rebatched_worker_size,
-        "auto_distributed_partitioning": not sharding.samplers_share(loader.batch_sampler)
+        "auto_distributed_partitioning": not sharding.samplers_shard(loader.batch_sampler)
         and not isinstance(loader.dataset, IterableDataset),
     }
 

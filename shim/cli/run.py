@@ -14,7 +14,7 @@ from shim.backends import registry
 from shim.engines.auto import fork_safety
 from shim.errors import OptionsError, annotate
 from shim.options import DataLoaderMode, Options, Settings
-from shim.reporting.report import Record
+from shim.reporting.report import ScopeReport
 from shim.sampling import sharding
 from shim.scopes import stack
 
@@ -35,7 +35,7 @@ def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
         is_writable = os.access(report if report.exists() else report.parent, os.W_OK)
         if report.is_dir() or not report.parent.is_dir() or not is_writable:
             raise OptionsError(f"The report cannot be written to {report}. Name another file.")
-    record = Record()
+    record = ScopeReport()
     if not stack.is_disabled():
         registry.check(options)
         stack.cover_the_process(Settings(options), record)
@@ -57,7 +57,7 @@ def explain(error: BaseException, options: Options) -> None:
         )
 
 
-def _refuse_to_run_the_script_twice(request: stack.Request) -> None:
+def _refuse_to_run_the_script_twice(request: stack.TakeoverRequest) -> None:
     """A worker is outside the scope, so nothing would stop it from doing the whole training."""
     options = request.settings.options
     adds_workers = options.num_workers not in (None, 0, "auto")
@@ -69,7 +69,7 @@ def _refuse_to_run_the_script_twice(request: stack.Request) -> None:
         )
 
 
-def _warn_of_other_ranks(request: stack.Request) -> None:
+def _warn_of_other_ranks(request: stack.TakeoverRequest) -> None:
     if sharding.this_process().world > 1:
         warnings.warn(
             "This script has started other ranks itself. They are outside the scope, so their "
@@ -78,7 +78,7 @@ def _warn_of_other_ranks(request: stack.Request) -> None:
         )
 
 
-def _report(record: Record, path: Path | None, pid: int) -> None:
+def _report(record: ScopeReport, path: Path | None, pid: int) -> None:
     if pid != os.getpid():
         return
     rank, world = sharding.this_process()

@@ -8,14 +8,14 @@ import torch
 
 from shim import interrupts
 from shim.engines.streams import replay
-from shim.engines.streams.tasks import StreamBook
+from shim.engines.streams.tasks import StreamTasks
 from shim.errors import LoadingError
-from shim.fetch.iterable import StreamReader
-from shim.fetch.map import Producer
-from shim.fetch.result import Kind, Outcome
+from shim.fetch.iterable import IterableFetcher
+from shim.fetch.map import MapFetcher
+from shim.fetch.result import FetchResult, ResultKind
 from shim.memory.pool import Pool
 from shim.memory.serialization import tensor_over
-from shim.sampling.plan import PROBE, Job
+from shim.sampling.plan import PROBE, BatchTask
 
 # malloc reuses smaller allocations well enough. Larger ones come as fresh pages, a fault for each.
 _WORTH_A_BLOCK = 1 << 20
@@ -24,8 +24,8 @@ _WORTH_A_BLOCK = 1 << 20
 class _Inline:
     """It never reads ahead: unseeded, the dataset shares the global generators with the model."""
 
-    def __init__(self, producer: Producer, pool: Callable[[], Pool]) -> None:
-        self._producer = producer
+    def __init__(self, fetcher: MapFetcher, pool: Callable[[], Pool]) -> None:
+        self._fetcher = fetcher
         self._allocate = functools.partial(_allocate, pool)
         self._is_advancing = False  # An interrupt at this point ends a sampler or a stream.
 
@@ -34,14 +34,16 @@ class _Inline:
             raise LoadingError("This epoch was interrupted, and cannot go on. Start a new loop.")
         self._is_advancing = True
 
-    def _make(self, job: Job) -> Outcome:
+    def _make(self, task: BatchTask) -> FetchResult:
         try:
-            outcome = self._producer.make(job, self._allocate)
+            result = self._fetcher.make(task, self._allocate)
         except Exception as error:
             interrupts.pass_on()
-            return Outcome(Kind.ERROR, error, job=job, counts=self._producer.error_counts)
-        outcome.job = job
-        return outcome
+            return FetchResult(
+                ResultKind.ERROR, error, task=task, counts=self._fetcher.error_counts
+            )
+        result.task = task
+        return result
 
     def take_if_ready(self) -> None:
         return None
@@ -50,32 +52,36 @@ class _Inline:
         pass
 
     def close(self) -> None:
-        self._producer.release()
+        self._fetcher.release()
 
 
 class InlineSource(_Inline):
-    def __init__(self, producer: Producer, jobs: Iterator[Job], pool: Callable[[], Pool]) -> None:
-        super().__init__(producer, pool)
-        self._jobs = jobs
-        self._job: Job | None = None  # After an interrupt, it is still here to be done again.
+    def __init__(
+        self, fetcher: MapFetcher, tasks: Iterator[BatchTask], pool: Callable[[], Pool]
+    ) -> None:
+        super().__init__(fetcher, pool)
+        self._tasks = tasks
+        self._task: BatchTask | None = (
+            None  # After an interrupt, it is still here to be done again.
+        )
 
-    def take(self) -> Outcome:
-        if self._job is None:
+    def take(self) -> FetchResult:
+        if self._task is None:
             self._begin_to_advance()
             try:
-                self._job = next(self._jobs, None)
+                self._task = next(self._tasks, None)
             except Exception as error:
                 interrupts.pass_on()
                 self._is_advancing = False
-                return Outcome(Kind.ERROR, error, job=Job(-1), counts=False)
+                return FetchResult(ResultKind.ERROR, error, task=BatchTask(-1), counts=False)
             self._is_advancing = False
-        outcome = Outcome(Kind.END) if self._job is None else self._make(self._job)
-        self._job = None
-        return outcome
+        result = FetchResult(ResultKind.END) if self._task is None else self._make(self._task)
+        self._task = None
+        return result
 
     def close(self) -> None:
         super().close()
-        self._jobs = iter(())
+        self._tasks = iter(())
 
 
 class Snapshots(enum.Enum):
@@ -92,7 +98,7 @@ class Snapshots(enum.Enum):
 
 class InlineStream(_Inline):
     def __init__(
-        self, reader: StreamReader, book: StreamBook, pool: Callable[[], Pool], when: Snapshots
+        self, reader: IterableFetcher, book: StreamTasks, pool: Callable[[], Pool], when: Snapshots
     ) -> None:
         super().__init__(reader, pool)
         self._reader, self._book = reader, book
@@ -106,25 +112,25 @@ class InlineStream(_Inline):
             is_polled = when is Snapshots.WHEN_ASKED_IF_DUE
             book.take_snapshot = reader.snapshot_if_due if is_polled else reader.snapshot
 
-    def take(self) -> Outcome:
+    def take(self) -> FetchResult:
         book = self._book
         if self._is_closed or not book.places[0].active:
-            return Outcome(Kind.END)
+            return FetchResult(ResultKind.END)
         self._begin_to_advance()
         if self._to_resume is not None:
-            replay.resume(self._reader, self._to_resume._replace(checksum=0), book.share)
+            replay.resume(self._reader, self._to_resume._replace(checksum=0), book.shard)
             self._to_resume = None
-        job = book.job_for(0)
-        outcome = self._make(job)
-        is_first = self._when is Snapshots.FIRST and not job.position
-        if outcome.facts is not None and (is_first or self._when is Snapshots.IF_DUE):
-            outcome.facts.snapshot = self._reader.snapshot_if_due(job.position + 1)
-        book.note(outcome)
+        task = book.task_for(0)
+        result = self._make(task)
+        is_first = self._when is Snapshots.FIRST and not task.position
+        if result.info is not None and (is_first or self._when is Snapshots.IF_DUE):
+            result.info.snapshot = self._reader.snapshot_if_due(task.position + 1)
+        book.note(result)
         self._is_advancing = False
-        return outcome
+        return result
 
-    def probe(self) -> Outcome:
-        return self._make(Job(PROBE))
+    def probe(self) -> FetchResult:
+        return self._make(BatchTask(PROBE))
 
     def close(self) -> None:
         super().close()

@@ -1,4 +1,4 @@
-"""One epoch through a crew: which worker gets which job, and in what order outcomes come."""
+"""One epoch through a worker pool: which worker gets which task, and in what order results come."""
 
 import dataclasses
 import os
@@ -10,19 +10,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shim import interrupts
-from shim.engines.process.blocks import Ticket
-from shim.engines.process.persistent import Roster
-from shim.engines.process.worker_loop import Contract, EpochStart
-from shim.engines.process.workers import Crew, Shift
-from shim.engines.streams.tasks import StreamBook
+from shim.engines.process.blocks import PendingTask
+from shim.engines.process.persistent import PersistentWorkers
+from shim.engines.process.worker_loop import EpochConfig, WorkerConfig
+from shim.engines.process.workers import Shift, WorkerPool
+from shim.engines.streams.tasks import StreamTasks
 from shim.errors import LoaderTimeoutError, LoadingError
-from shim.fetch.result import Kind, Outcome
-from shim.fetch.stream_state import Place
-from shim.sampling.plan import PROBE, Job
+from shim.fetch.result import FetchResult, ResultKind
+from shim.fetch.stream_state import ReaderState
+from shim.sampling.plan import PROBE, BatchTask
 from shim.sampling.seeds import EpochSeed
 
-# Gives the next epoch's seed and up to so many of its first jobs, or None if it is not safe to.
-Foresee = Callable[[int], tuple[EpochSeed, list[Job]] | None]
+# Gives the next epoch's seed and up to so many of its first tasks, or None if it is not safe to.
+Foresee = Callable[[int], tuple[EpochSeed, list[BatchTask]] | None]
 
 # How long a wait lasts before the workers' health is checked.
 _CHECK_SECONDS = 0.5
@@ -41,36 +41,36 @@ class Pace:
 
 
 class WorkerSource:
-    """Jobs go round the workers in turn, and one is drawn for each delivery, as in torch.
+    """Tasks go round the workers in turn, and one is drawn for each delivery, as in torch.
 
     Both matter: unseeded, a batch's draws depend on its worker, and a sampler may share the
-    global generators with the model. A stream's jobs come from its book.
+    global generators with the model. A stream's tasks come from its book.
     """
 
     def __init__(
         self,
-        roster: Roster,
-        contract: Contract,
+        roster: PersistentWorkers,
+        contract: WorkerConfig,
         shift: Shift,
-        jobs: Iterator[Job] | StreamBook,
+        tasks: Iterator[BatchTask] | StreamTasks,
         pace: Pace,
         foresee: Foresee | None = None,
     ) -> None:
         self._foresee, self._all_are_drawn = foresee, False
         self._roster, self._contract, self._shift = roster, contract, shift
-        self._jobs, self._pace = jobs, pace
-        self._book = jobs if isinstance(jobs, StreamBook) else None
+        self._tasks, self._pace = tasks, pace
+        self._book = tasks if isinstance(tasks, StreamTasks) else None
         # Hired at the first `take`: accelerate makes iterators on ranks that never read them.
-        self._crew: Crew | None = None
+        self._crew: WorkerPool | None = None
         self._pid = os.getpid()
         self._reader: int | None = None  # The thread that last hired.
         count = contract.count
-        self._tickets: deque[Ticket] = deque()
+        self._tickets: deque[PendingTask] = deque()
         self._active = self._book.active if self._book else [True] * count
         self._turn = self._book.turn if self._book else 0
         self._closed = self._stalled = self._has_warned = self._is_waiting = False
         self._broken: str | None = None
-        # A stream's first jobs wait until its rank's share has been settled.
+        # A stream's first tasks wait until its rank's share has been settled.
         self._primed = False
         if self._book is None:
             self._prime()
@@ -84,19 +84,21 @@ class WorkerSource:
         worker = self._next_worker()
         if worker is None:
             return
-        jobs = self._jobs
+        tasks = self._tasks
         try:
-            job = jobs.job_for(worker) if isinstance(jobs, StreamBook) else next(jobs, None)
+            task = tasks.task_for(worker) if isinstance(tasks, StreamTasks) else next(tasks, None)
         except Exception as error:
             interrupts.pass_on()
-            self._tickets.append(Ticket(Job(-1), worker, error=error, counts=False, done=True))
+            self._tickets.append(
+                PendingTask(BatchTask(-1), worker, error=error, counts=False, done=True)
+            )
             return
-        if job is None:
+        if task is None:
             self._all_are_drawn = True
         else:
-            self._add(Ticket(job, worker))
+            self._add(PendingTask(task, worker))
 
-    def _add(self, ticket: Ticket) -> None:
+    def _add(self, ticket: PendingTask) -> None:
         self._tickets.append(ticket)
         if self._crew is not None:
             self._crew.submit(ticket)
@@ -114,17 +116,17 @@ class WorkerSource:
         self._turn = (worker + 1) % count
         return worker
 
-    def take(self) -> Outcome:
+    def take(self) -> FetchResult:
         if not self._primed:
             self._prime()
         return self._take_surely()
 
-    def probe(self) -> Outcome:
-        self._add(Ticket(Job(PROBE), 0))
+    def probe(self) -> FetchResult:
+        self._add(PendingTask(BatchTask(PROBE), 0))
         return self._take_surely()
 
-    def _take_surely(self) -> Outcome:
-        while (outcome := self._take(wait=True)) is None:
+    def _take_surely(self) -> FetchResult:
+        while (result := self._take(wait=True)) is None:
             assert self._crew is not None
             why = self._crew.explain_stall(self._tickets[0].worker)
             if self._pace.timeout:
@@ -137,27 +139,27 @@ class WorkerSource:
                 f"error. {why}",
                 stacklevel=2,
             )
-        return outcome
+        return result
 
-    def take_if_ready(self) -> Outcome | None:
-        # With no ticket, the epoch need not be over: the next job is drawn on delivery.
+    def take_if_ready(self) -> FetchResult | None:
+        # With no task, the epoch need not be over: the next task is drawn on delivery.
         return self._take(wait=False) if self._tickets else None
 
-    def _take(self, wait: bool) -> Outcome | None:
+    def _take(self, wait: bool) -> FetchResult | None:
         if self._pid != os.getpid():
             raise LoadingError("An iterator cannot be used across a fork. Start a new loop.")
         if self._broken is not None:
             raise LoadingError(f"{self._broken} This epoch cannot go on. Start a new loop.")
         try:
-            outcome = self._next_outcome(wait)
+            result = self._next_result(wait)
         except BaseException as error:
             if self._is_waiting and self._crew is not None and not self._crew.is_handling:
                 self._is_waiting, self._stalled = False, True
             else:
                 self._break(error)
             raise
-        self._stalled = outcome is None and wait
-        return outcome
+        self._stalled = result is None and wait
+        return result
 
     def _break(self, error: BaseException) -> None:
         """End the epoch. A message may be half handled, so the workers cannot be used again."""
@@ -165,7 +167,7 @@ class WorkerSource:
         if self._crew is not None:
             self._crew.stop()
 
-    def _next_outcome(self, wait: bool) -> Outcome | None:
+    def _next_result(self, wait: bool) -> FetchResult | None:
         while self._tickets:
             crew = self._crew or self._hire()
             self._is_waiting = True
@@ -174,26 +176,26 @@ class WorkerSource:
             if ready is None:
                 return None
             self._tickets.remove(ready)
-            outcome = crew.stores.open(ready)
+            result = crew.stores.open(ready)
             if ready.is_fatal:
-                self._break(outcome.value)
-                return outcome
+                self._break(result.value)
+                return result
             if self._book is None or not self._primed:
-                return outcome
-            self._book.note(outcome)
-            if outcome.kind is not Kind.END:
+                return result
+            self._book.note(result)
+            if result.kind is not ResultKind.END:
                 self._draw()
-                return outcome
+                return result
             self._retire(crew, ready.worker)
-            if outcome.skipped:
-                return Outcome(Kind.EMPTY, skipped=outcome.skipped)
+            if result.skipped:
+                return FetchResult(ResultKind.EMPTY, skipped=result.skipped)
         self.close()
-        return Outcome(Kind.END)
+        return FetchResult(ResultKind.END)
 
-    def _hire(self) -> Crew:
+    def _hire(self) -> WorkerPool:
         is_newest, self._reader = self._reader is None, threading.get_ident()
         crew = self._crew = self._roster.hire(self._contract, self._pace.context, self, is_newest)
-        if claimed := crew.claim(self._shift, [ticket.job for ticket in self._tickets]):
+        if claimed := crew.claim(self._shift, [ticket.task for ticket in self._tickets]):
             self._tickets = deque(claimed)
             return crew
         crew.begin(self._shift)
@@ -209,23 +211,25 @@ class WorkerSource:
         crew, self._crew = self._crew, None
         for index, ticket in enumerate(list(self._tickets)):
             if ticket.error is None or not ticket.done:
-                self._tickets[index] = Ticket(ticket.job, ticket.worker)
+                self._tickets[index] = PendingTask(ticket.task, ticket.worker)
                 crew.stores.abandon(ticket)
         if self._stalled:
             crew.stop()
         return True
 
-    def _poll(self, crew: Crew, seconds: float = 0, urgent: Ticket | None = None) -> Ticket | None:
+    def _poll(
+        self, crew: WorkerPool, seconds: float = 0, urgent: PendingTask | None = None
+    ) -> PendingTask | None:
         crew.pump(seconds, urgent)
         return self._ready()
 
-    def _ready(self) -> Ticket | None:
+    def _ready(self) -> PendingTask | None:
         if self._pace.in_order:
             return self._tickets[0] if self._tickets[0].done else None
         return next((ticket for ticket in self._tickets if ticket.done), None)
 
-    def _wait(self, crew: Crew) -> Ticket | None:
-        """Return the next finished ticket, or None once the wait has been too long."""
+    def _wait(self, crew: WorkerPool) -> PendingTask | None:
+        """Return the next finished task, or None once the wait has been too long."""
         # Even with a batch at hand, a worker may be asking for a block.
         ready = self._ready() and self._poll(crew)
         patience = self._pace.timeout or (float("inf") if self._has_warned else STALL_SECONDS)
@@ -234,7 +238,7 @@ class WorkerSource:
             ready = self._poll(crew, min(left, _CHECK_SECONDS), urgent=self._tickets[0])
         return ready
 
-    def _retire(self, crew: Crew, worker: int) -> None:
+    def _retire(self, crew: WorkerPool, worker: int) -> None:
         """Pass the turns of a worker whose stream has ended to the others."""
         self._active[worker] = False
         spare = [ticket for ticket in self._tickets if ticket.worker == worker]
@@ -261,9 +265,9 @@ class WorkerSource:
             return
         self._foresee = None
         if self._roster.keeps(crew) and (seen := foresee(self._pace.prefetch_factor * count)):
-            seed, jobs = seen
-            start = EpochStart(seed, seed.epoch, [Place()] * count)
-            tickets = [Ticket(job, turn % count) for turn, job in enumerate(jobs)]
+            seed, tasks = seen
+            start = EpochConfig(seed, seed.epoch, [ReaderState()] * count)
+            tickets = [PendingTask(task, turn % count) for turn, task in enumerate(tasks)]
             crew.start_ahead(self._shift._replace(start=start), tickets)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from shim.fastpaths.tensors import Indices, Unfit, check_range
+from shim.fastpaths.tensors import Indices, Unsupported, check_range
 
 # Which record batch each row is in, and where in it.
 Places = tuple[Indices, Indices]
@@ -33,7 +33,7 @@ class _Chunks(dict[int, Any]):
         chunk = self._batches[number].column(self._name)
         values = chunk.flatten() if self._is_list else chunk
         if chunk.null_count or values.null_count:
-            raise Unfit(f"the column {self._name!r} has nulls")
+            raise Unsupported(f"the column {self._name!r} has nulls")
         opened = values.to_numpy(zero_copy_only=False)
         if self._is_list:
             opened = opened, _bounds(chunk)

@@ -12,7 +12,7 @@ from torch.utils import data
 from shim import interrupts
 from shim.fastpaths import tensors
 from shim.fastpaths.hf_collators import ArrowGather
-from shim.fastpaths.tensors import Gather, Unfit
+from shim.fastpaths.tensors import Gather, Unsupported
 from shim.memory.allocate import Allocate
 from shim.patches import hf_collators, hf_datasets, originals, torch_data
 
@@ -31,14 +31,16 @@ class Columnar:
         self._watched: list[tuple[Callable[[], Any], tuple[Any, ...]]] = []
         try:
             if not torch.empty(0).is_cpu:
-                raise Unfit("torch's default device is not the CPU")
+                raise Unsupported("torch's default device is not the CPU")
             self._gather = self._build(dataset, is_outermost=True)
         except Exception as error:
             interrupts.pass_on()
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        self.why_not = str(error) if isinstance(error, Unfit) else f"a gather raised {error!r:.80}"
+        self.why_not = (
+            str(error) if isinstance(error, Unsupported) else f"a gather raised {error!r:.80}"
+        )
         self._watched.clear()
 
     def is_stale(self) -> bool:
@@ -53,7 +55,7 @@ class Columnar:
         """Return None if the general path must make it. That also raises any error properly."""
         try:
             if self.is_stale():
-                raise Unfit("the dataset changed during the epoch")
+                raise Unsupported("the dataset changed during the epoch")
             return self._gather(tensors.as_indices(indices), allocate)
         except Exception as error:
             interrupts.pass_on()
@@ -71,7 +73,7 @@ class Columnar:
             return tensors.SubsetGather(self._build(dataset.dataset, is_outermost), dataset.indices)
         if is_outermost and (arrow := hf_datasets.dataset_class()) and self._is(dataset, arrow):
             if not hf_datasets.reads_as_released(dataset):
-                raise Unfit(f"{type(dataset).__name__} has its own way to read rows")
+                raise Unsupported(f"{type(dataset).__name__} has its own way to read rows")
             if not hf_collators.is_known(self._collate_fn):
                 self._require_default_collate()
             return ArrowGather(dataset, self._collate_fn)
@@ -92,11 +94,11 @@ class Columnar:
         if self._is(dataset, data.ConcatDataset, "datasets", "cumulative_sizes"):
             parts = dataset.datasets
             if len(parts) > max(_ROWS_FOR_A_PART, self._batch_size // _ROWS_FOR_A_PART):
-                raise Unfit(f"{len(parts)} parts are too many for batches of this size")
+                raise Unsupported(f"{len(parts)} parts are too many for batches of this size")
             self._watch(parts)
             self._watch(dataset.cumulative_sizes)
             return tensors.ConcatGather(list(map(self._build, parts)), dataset.cumulative_sizes)
-        raise Unfit(f"{cls.__name__} has its own __getitem__")
+        raise Unsupported(f"{cls.__name__} has its own __getitem__")
 
     def _side_by_side(self, parts: Any) -> Gather:
         self._watch(parts)
@@ -122,4 +124,4 @@ class Columnar:
         if not self._collates_by_default:
             name = getattr(self._collate_fn, "__name__", type(self._collate_fn).__name__)
             changed = "a changed " * (self._collate_fn is data.default_collate)
-            raise Unfit(f"collate_fn is {changed}{name}")
+            raise Unsupported(f"collate_fn is {changed}{name}")

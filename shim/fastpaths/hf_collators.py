@@ -15,7 +15,7 @@ import torch
 
 from shim.batches.walk import leaves
 from shim.fastpaths.arrow import Lists, Places, Scalars, Table
-from shim.fastpaths.tensors import Indices, Unfit, empty
+from shim.fastpaths.tensors import Indices, Unsupported, empty
 from shim.memory.allocate import Allocate, no_memory
 from shim.patches import hf_collators, hf_datasets
 
@@ -38,7 +38,9 @@ class ArrowGather:
         self._pads = hf_collators.is_padding(collate_fn)
         if dataset.format["type"] not in (None, "torch") or dataset.format["format_kwargs"]:
             is_transform = dataset.format["type"] == "custom"
-            raise Unfit("the dataset has " + ("a transform" if is_transform else "its own format"))
+            raise Unsupported(
+                "the dataset has " + ("a transform" if is_transform else "its own format")
+            )
         self._table = Table(*hf_datasets.record_batches(dataset.data))
         self._mapping: tuple[Table, Scalars] | None = None
         if (mapping := hf_datasets.row_mapping(dataset)) is not None:
@@ -56,14 +58,14 @@ class ArrowGather:
         if content == "text" and not (self._is_torchs or self._pads) and "label" not in name:
             return  # default_data_collator leaves text out.
         if content not in ("number", "numbers"):
-            raise Unfit(f"the column {name!r} is not numeric")
+            raise Unsupported(f"the column {name!r} is not numeric")
         if self._dataset.data.column(name).null_count:
-            raise Unfit(f"the column {name!r} has nulls")
+            raise Unsupported(f"the column {name!r} has nulls")
         self._columns[name] = (Lists if content == "numbers" else Scalars)(self._table, name)
 
     def __call__(self, indices: Indices, allocate: Allocate) -> Any:
         if torch.get_default_dtype() is not torch.float32:
-            raise Unfit("torch's default dtype is not float32")
+            raise Unsupported("torch's default dtype is not float32")
         if self._outputs is None:
             self._learn(indices[:_PATTERN_ROWS])
         with np.errstate(over="ignore"):  # torch narrows a huge float to inf without a word.
@@ -82,13 +84,13 @@ class ArrowGather:
             ours = self._gather(indices, no_memory)
         pairs = zip(leaves(ours), leaves(pattern), strict=True)
         if not all(a.shape == b.shape and (a.eq(b) | a.ne(a) & b.ne(b)).all() for a, b in pairs):
-            raise Unfit("the collator gives another result than expected")
+            raise Unsupported("the collator gives another result than expected")
 
     def _source_of(self, key: str) -> str | None:
         aliases = [name for name in ("label", "label_ids") if name in self._columns]
         if key == "labels" and aliases and not self._is_torchs:
             if len(aliases) > 1 or key in self._columns:
-                raise Unfit("several columns hold labels")
+                raise Unsupported("several columns hold labels")
             return aliases[0]
         return None if self._pads and key == "attention_mask" and key not in self._columns else key
 
@@ -122,7 +124,7 @@ def _stacked(rows: Any, key: str, dtype: torch.dtype, allocate: Allocate) -> tor
         return out
     widths = set(map(len, rows))
     if len(widths) > 1 or 0 in widths:
-        raise Unfit(f"the rows of {key!r} differ in length, or are empty")
+        raise Unsupported(f"the rows of {key!r} differ in length, or are empty")
     out = empty(dtype, (len(rows), *widths), allocate)
     np.concatenate(rows, out=out.numpy().reshape(-1), casting="unsafe")
     return out
@@ -139,7 +141,7 @@ class _Padding:
         width = rule.width or longest
         self._width = width + -width % (rule.multiple or 1)
         if longest > self._width or not min(self._lengths):
-            raise Unfit(f"a row of {rule.main!r} is empty, or longer than max_length")
+            raise Unsupported(f"a row of {rule.main!r} is empty, or longer than max_length")
         places, lengths = np.arange(self._width), np.array(self._lengths)[:, None]
         self._is_real: npt.NDArray[np.bool_] = (places[::-1] if rule.is_left else places) < lengths
 
@@ -151,7 +153,7 @@ class _Padding:
         rows = self._read[source]
         # Padding bools with ints would make the dtype depend on whether any row is short.
         if list(map(len, rows)) != self._lengths or rows[0].dtype.kind not in "iu":
-            raise Unfit(f"the column {source!r} does not hold an int for each token")
+            raise Unsupported(f"the column {source!r} does not hold an int for each token")
         out.numpy().fill(self.fillers[source])
         out.numpy()[self._is_real] = np.concatenate(rows)
         return out

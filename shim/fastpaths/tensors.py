@@ -20,7 +20,7 @@ Indices = npt.NDArray[np.int64]
 _INTEGERS = frozenset({int, np.int64, np.int32})
 
 
-class Unfit(Exception):
+class Unsupported(Exception):
     """A gather might not give torch's result. The message says why, for the report."""
 
 
@@ -47,13 +47,13 @@ def as_indices(indices: Any) -> Indices:
             return indices.astype(np.int64)  # type: ignore[no-any-return]
     elif type(indices) in (list, tuple, range) and _INTEGERS.issuperset(map(type, indices)):
         return np.array(indices, np.int64)
-    raise Unfit("the indices are not plain ints")
+    raise Unsupported("the indices are not plain ints")
 
 
 def check_range(indices: Indices, length: int) -> None:
     # Read as unsigned, a negative index is a very large one.
     if indices.view(np.uint64).max() >= length:
-        raise Unfit("an index is negative or out of range")
+        raise Unsupported("an index is negative or out of range")
 
 
 def empty(dtype: torch.dtype, shape: tuple[int, ...], allocate: Allocate) -> torch.Tensor:
@@ -67,10 +67,10 @@ def empty(dtype: torch.dtype, shape: tuple[int, ...], allocate: Allocate) -> tor
 class TensorGather:
     def __init__(self, tensor: torch.Tensor) -> None:
         if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg() or not tensor.dim():
-            raise Unfit("a tensor is not a plain one on the CPU")
+            raise Unsupported("a tensor is not a plain one on the CPU")
         # torch.stack keeps a layout such as channels_last.
         if tensor.dim() > 3 and not tensor[:1].is_contiguous():
-            raise Unfit("a tensor's rows are not contiguous")
+            raise Unsupported("a tensor's rows are not contiguous")
         self._tensor = tensor
         self.kind = Rows(False, tensor.dtype, tuple(tensor.shape[1:]))
         self._row_bytes = tensor[:1].nbytes
@@ -78,7 +78,7 @@ class TensorGather:
     def __call__(self, indices: Indices, allocate: Allocate) -> torch.Tensor:
         tensor, count = self._tensor, len(indices)
         if tensor.requires_grad:
-            raise Unfit("a tensor requires grad")
+            raise Unsupported("a tensor requires grad")
         size = count * self._row_bytes
         out = allocate(tensor.dtype, (count, *tensor.shape[1:]), size) if size else None
         return torch.index_select(tensor, 0, torch.from_numpy(indices), out=out)
@@ -87,9 +87,9 @@ class TensorGather:
 class ArrayGather:
     def __init__(self, values: npt.NDArray[Any]) -> None:
         if values.dtype.kind not in "biufc" or not values.dtype.isnative or not values.ndim:
-            raise Unfit(f"an array holds {values.dtype}")
+            raise Unsupported(f"an array holds {values.dtype}")
         if values.ndim > 3 and not values[:1].flags.c_contiguous:
-            raise Unfit("an array's rows are not contiguous")
+            raise Unsupported("an array's rows are not contiguous")
         self._values = np.asarray(values)
         dtype = torch.from_numpy(np.empty(0, values.dtype)).dtype
         self.kind = Rows(True, dtype, values.shape[1:])
@@ -132,7 +132,7 @@ class SubsetGather:
 
     def __init__(self, inner: Gather, rows: Any) -> None:
         if type(rows) not in (list, tuple, range, np.ndarray, torch.Tensor):
-            raise Unfit(f"a Subset's indices are a {type(rows).__name__}")
+            raise Unsupported(f"a Subset's indices are a {type(rows).__name__}")
         self._inner, self.kind = inner, inner.kind
         self._rows = np.asarray(rows) if isinstance(rows, torch.Tensor) else rows
 
@@ -152,7 +152,7 @@ class ConcatGather:
     def __init__(self, parts: list[Gather], ends: Sequence[int]) -> None:
         self._parts, self.kind = parts, parts[0].kind
         if any(part.kind != self.kind for part in parts):
-            raise Unfit("the parts of a ConcatDataset differ in type or shape")
+            raise Unsupported("the parts of a ConcatDataset differ in type or shape")
         self._starts = np.array([0, *ends], np.int64)
 
     def __call__(self, indices: Indices, allocate: Allocate) -> Any:

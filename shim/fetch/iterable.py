@@ -13,17 +13,17 @@ from shim import interrupts
 from shim.batches.padding import filler
 from shim.batches.walk import map_leaves
 from shim.fetch import skipping
-from shim.fetch.map import Producer, Recipe
-from shim.fetch.result import Kind, Outcome, StreamFacts
+from shim.fetch.map import FetchConfig, MapFetcher
+from shim.fetch.result import FetchResult, ResultKind, StreamInfo
 from shim.fetch.stream_state import Snapshot
 from shim.introspection import find_reachable
 from shim.memory.serialization import dumps, loads
 from shim.options import LastBatch
 from shim.patches import hf_datasets
 from shim.sampling import epochs, generators, samplers
-from shim.sampling.plan import PROBE, Job
+from shim.sampling.plan import PROBE, BatchTask
 from shim.sampling.seeds import mix, seed_globals
-from shim.sampling.sharding import ALONE, Share
+from shim.sampling.sharding import SINGLE_PROCESS, Shard
 
 T = TypeVar("T")
 
@@ -35,16 +35,16 @@ _SNAPSHOT_PERIOD = 25
 _SAVINGS_SECONDS = 0.2
 
 # A dataset's state tells of the pass that was started last. The keys are the datasets' ids.
-_newest: "weakref.WeakValueDictionary[int, StreamReader]" = weakref.WeakValueDictionary()
+_newest: "weakref.WeakValueDictionary[int, IterableFetcher]" = weakref.WeakValueDictionary()
 
 
-class StreamReader(Producer):
-    """A job's `indices` is the `Share` of the rows to keep, or None to keep them all."""
+class IterableFetcher(MapFetcher):
+    """A task's `indices` is the `Shard` of the rows to keep, or None to keep them all."""
 
     _stream: Iterator[Any] = iter(())
     _has_state = _is_resuming = _may_be_spent = _is_exhausted = takes_snapshots = False
     _left: list[Callable[[], object]]
-    _settled_at: int | None = None  # The jobs done, unless rows have been read beyond them.
+    _settled_at: int | None = None  # The tasks done, unless rows have been read beyond them.
     _snapshot_due = float("-inf")
 
     def open(self, snapshot: Snapshot | None) -> None:
@@ -58,8 +58,8 @@ class StreamReader(Producer):
         seeded once and left to run: the stream may seed them itself. Only a stream that can resume
         from a state of its own needs them seeded for each batch.
         """
-        recipe, dataset = self._recipe, self._recipe.dataset
-        self._has_state = has_state_methods(recipe)
+        config, dataset = self._config, self._config.dataset
+        self._has_state = has_state_methods(config)
         self.takes_snapshots = self._has_state and has_complete_state(dataset)
         if self.takes_snapshots:
             _newest[id(dataset)] = self
@@ -67,21 +67,21 @@ class StreamReader(Producer):
         self._may_be_spent = snapshot is not None and snapshot.is_final
         if snapshot is not None and snapshot.is_final:
             self._load_end_of_last_pass(snapshot)
-        if self._seed is not None and not any(True for _ in epochs.dataset_listeners(dataset)):
-            for path, generator in generators.held_by(dataset, "dataset").items():
+        if self._seed is not None and not any(True for _ in epochs.dataset_targets(dataset)):
+            for path, generator in generators.reachable(dataset, "dataset").items():
                 generators.reseed(generator, mix(self._seed.shared("stream"), path))
         within = None if self._may_be_spent else snapshot
         self._stream = samplers.rest_of(self._reading("open", self._iterator, within))
         self._in_hand: list[Any] = []
         self._skipped: list[skipping.Skipped] = []
-        if recipe.max_skipped is not None:
-            self._stream = skipping.lenient(self._stream, self._skipped, recipe.max_skipped)
+        if config.max_skipped is not None:
+            self._stream = skipping.skip_errors(self._stream, self._skipped, config.max_skipped)
         info = get_worker_info() if self._worker is not None else None
         is_compared = within is None and info is not None and info.num_workers > 1
         self._first_rows: list[str | None] | None = [] if is_compared else None
 
     def _iterator(self, snapshot: Snapshot | None) -> Any:
-        dataset = self._recipe.dataset
+        dataset = self._config.dataset
         if snapshot is not None:
             dataset.load_state_dict(loads(snapshot.state))
         iterator: Any = iter(dataset)
@@ -93,13 +93,13 @@ class StreamReader(Producer):
 
     def _load_end_of_last_pass(self, snapshot: Snapshot) -> None:
         """The state is from before this epoch's `set_epoch`, and must not undo that."""
-        dataset = self._recipe.dataset
-        listeners = list(epochs.dataset_listeners(dataset))
-        before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in listeners]
+        dataset = self._config.dataset
+        epoch_targets = list(epochs.dataset_targets(dataset))
+        before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in epoch_targets]
         dataset.load_state_dict(loads(snapshot.state))
-        for listener, epoch in zip(listeners, before, strict=True):
+        for target, epoch in zip(epoch_targets, before, strict=True):
             if isinstance(epoch, int):
-                listener.set_epoch(epoch)
+                target.set_epoch(epoch)
         self._restore_draws(snapshot)
 
     def _restore_draws(self, snapshot: Snapshot) -> None:
@@ -107,8 +107,8 @@ class StreamReader(Producer):
             generators.set_states(generators.GLOBALS, snapshot.draws or {})
 
     def snapshot(self, taken: int, checksum: int = 0) -> Snapshot | None:
-        """Return None unless the dataset has given just the rows of its first `taken` jobs."""
-        dataset, started = self._recipe.dataset, time.perf_counter()
+        """Return None unless the dataset has given just the rows of its first `taken` tasks."""
+        dataset, started = self._config.dataset, time.perf_counter()
         if self._settled_at != taken or _newest.get(id(dataset)) is not self:
             return None
         is_unseeded_worker = self._seed is None and self._worker is not None
@@ -127,7 +127,7 @@ class StreamReader(Producer):
     def snapshot_if_due(self, taken: int, checksum: int = 0) -> Snapshot | None:
         """For when nobody has asked. The next pass of a reader that lasts starts from its end."""
         is_due = time.perf_counter() >= self._snapshot_due
-        is_needed = self._is_exhausted and self._recipe.readers_last
+        is_needed = self._is_exhausted and self._config.readers_last
         return self.snapshot(taken, checksum) if is_due or is_needed else None
 
     def _reading(self, step: int | str, function: Callable[..., T], *args: Any) -> T:
@@ -137,7 +137,7 @@ class StreamReader(Producer):
         is_inline = self._worker is None
         with generators.preserved(generators.GLOBALS if is_inline else {}):
             if step == "open" or self._has_state:
-                derive = self._seed.shared if self._recipe.read_by_all else self._seed.own
+                derive = self._seed.shared if self._config.read_by_all else self._seed.own
                 seed_globals(derive("stream", self._worker or 0, step))
             else:
                 for put_back in self._left:
@@ -149,93 +149,93 @@ class StreamReader(Producer):
                     list(map(generators.snapshot, generators.GLOBALS.values())) if is_inline else []
                 )
 
-    def _make(self, job: Job) -> Outcome:
-        outcome = self._next(job)
-        if self._skipped and job.position != PROBE:
-            outcome.skipped, self._skipped[:] = list(self._skipped), []
-        return outcome
+    def _make(self, task: BatchTask) -> FetchResult:
+        result = self._next(task)
+        if self._skipped and task.position != PROBE:
+            result.skipped, self._skipped[:] = list(self._skipped), []
+        return result
 
-    def _next(self, job: Job) -> Outcome:
-        if job.position == PROBE:
+    def _next(self, task: BatchTask) -> FetchResult:
+        if task.position == PROBE:
             return self._reading(PROBE, self._probe)
-        share = job.indices or ALONE
+        shard = task.indices or SINGLE_PROCESS
         self._settled_at = None
-        samples, facts = self._reading(job.position, self._read, share)
+        samples, info = self._reading(task.position, self._read, shard)
         if self._may_be_spent and not samples:
             # Some datasets take a state from their end to mean that nothing is left, just once.
             self.open(None)
-            samples, facts = self._reading(job.position, self._read, share)
-        is_past_the_end, self._is_exhausted = self._is_exhausted, facts.exhausted
+            samples, info = self._reading(task.position, self._read, shard)
+        is_past_the_end, self._is_exhausted = self._is_exhausted, info.exhausted
         self._may_be_spent = False
-        self._settled_at = None if is_past_the_end else job.position + 1
+        self._settled_at = None if is_past_the_end else task.position + 1
         return self._run(
-            ("collate", self._worker or 0, job.position), self._finish, samples, facts, share
+            ("collate", self._worker or 0, task.position), self._finish, samples, info, shard
         )
 
-    def _probe(self) -> Outcome:
+    def _probe(self) -> FetchResult:
         # A state would count rows that are read ahead, so such a stream shows one batch only.
-        wanted = max(self._recipe.batch_size, 0 if self._has_state else _TELLING_ROWS)
+        wanted = max(self._config.batch_size, 0 if self._has_state else _TELLING_ROWS)
         samples = list(itertools.islice(self._stream, wanted))
         self._stream = itertools.chain(samples, self._stream if len(samples) == wanted else ())
-        return Outcome(Kind.ROWS, [], facts=StreamFacts(_digest(samples)))
+        return FetchResult(ResultKind.ROWS, [], info=StreamInfo(_digest(samples)))
 
-    def _read(self, share: Share) -> tuple[list[Any], StreamFacts]:
-        recipe = self._recipe
-        wanted = (recipe.loose_rows or recipe.batch_size) * share.world
+    def _read(self, shard: Shard) -> tuple[list[Any], StreamInfo]:
+        config = self._config
+        wanted = (config.worker_chunk_size or config.batch_size) * shard.world
         samples = self._in_hand
         rows: Iterator[Any] = itertools.islice(self._stream, wanted - len(samples))
-        if share.world > 1 and not recipe.loose_rows:
+        if shard.world > 1 and not config.worker_chunk_size:
             # Other ranks' rows are let go at once. The first may be needed as filler.
             rows = (
-                row if i == 0 or i % share.world == share.rank else None
+                row if i == 0 or i % shard.world == shard.rank else None
                 for i, row in enumerate(rows, len(samples))
             )
-        samples.extend(rows)  # If the stream raises, the rows before that wait for the next job.
+        samples.extend(rows)  # If the stream raises, the rows before that wait for the next task.
         self._in_hand = []
         if self._is_resuming:
             self._is_resuming = False
-            hf_datasets.forget_loaded_state(recipe.dataset)
-        facts = StreamFacts(exhausted=len(samples) < wanted)
-        if facts.exhausted:
+            hf_datasets.forget_loaded_state(config.dataset)
+        info = StreamInfo(exhausted=len(samples) < wanted)
+        if info.exhausted:
             self._stream = iter(())  # Some iterators start again when asked after their end.
         if (first := self._first_rows) is not None:
             first += map(_digest, samples[: _TELLING_ROWS - len(first)])
-            if len(first) == _TELLING_ROWS or facts.exhausted:
+            if len(first) == _TELLING_ROWS or info.exhausted:
                 self._first_rows = None
-                facts.digest = _digest(first) if first and all(first) else None
-        return samples, facts
+                info.digest = _digest(first) if first and all(first) else None
+        return samples, info
 
-    def _finish(self, samples: list[Any], facts: StreamFacts, share: Share) -> Outcome:
-        recipe = self._recipe
-        if samples and recipe.loose_rows and len(samples) != recipe.batch_size * share.world:
-            return Outcome(Kind.ROWS, samples, facts=facts)
-        return self._collate(samples, facts, share)
+    def _finish(self, samples: list[Any], info: StreamInfo, shard: Shard) -> FetchResult:
+        config = self._config
+        if samples and config.worker_chunk_size and len(samples) != config.batch_size * shard.world:
+            return FetchResult(ResultKind.ROWS, samples, info=info)
+        return self._collate(samples, info, shard)
 
-    def join(self, samples: list[Any], job: Job) -> Outcome:
+    def join(self, samples: list[Any], task: BatchTask) -> FetchResult:
         """Make a batch of samples that workers have read."""
-        share = job.indices or ALONE
-        return self._run(("joined", job.position), self._collate, samples, StreamFacts(), share)
+        shard = task.indices or SINGLE_PROCESS
+        return self._run(("joined", task.position), self._collate, samples, StreamInfo(), shard)
 
-    def _collate(self, samples: list[Any], facts: StreamFacts, share: Share) -> Outcome:
-        size, policy = self._recipe.batch_size, self._recipe.last_batch
-        own = samples[share.rank :: share.world]
-        rows, is_short = len(own), len(samples) < size * share.world
-        facts.uneven = policy is LastBatch.KEEP and len(samples) % share.world > 0
+    def _collate(self, samples: list[Any], info: StreamInfo, shard: Shard) -> FetchResult:
+        size, policy = self._config.batch_size, self._config.last_batch
+        own = samples[shard.rank :: shard.world]
+        rows, is_short = len(own), len(samples) < size * shard.world
+        info.uneven = policy is LastBatch.KEEP and len(samples) % shard.world > 0
         if is_short and policy is LastBatch.DROP:
-            facts.dropped, facts.dropped_by_all = rows, len(samples)
-            outcome = Outcome(Kind.END)
+            info.dropped, info.dropped_by_all = rows, len(samples)
+            result = FetchResult(ResultKind.END)
         elif samples and is_short and policy is LastBatch.PAD:
             # Many collators edit their samples, so each repeat gets containers of its own.
             repeats = [
                 map_leaves(lambda x: x, row) for row in filler(own or samples[:1], size - rows)
             ]
-            outcome = self._batch(own + repeats, rows, size - rows)
+            result = self._batch(own + repeats, rows, size - rows)
         elif own:
-            outcome = self._batch(own if self._recipe.batched else own[0], rows, 0)
+            result = self._batch(own if self._config.batched else own[0], rows, 0)
         else:
-            outcome = Outcome(Kind.END)
-        outcome.facts = facts
-        return outcome
+            result = FetchResult(ResultKind.END)
+        result.info = info
+        return result
 
 
 def _digest(samples: object) -> str | None:
@@ -246,9 +246,11 @@ def _digest(samples: object) -> str | None:
         return None
 
 
-def has_state_methods(recipe: Recipe) -> bool:
+def has_state_methods(config: FetchConfig) -> bool:
     names = ("state_dict", "load_state_dict")
-    return all(hasattr(type(recipe.dataset), name) for name in names) and not recipe.loose_rows
+    return (
+        all(hasattr(type(config.dataset), name) for name in names) and not config.worker_chunk_size
+    )
 
 
 def has_complete_state(dataset: object) -> bool:

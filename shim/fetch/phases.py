@@ -2,10 +2,10 @@
 
 from typing import Any
 
-# A worker's step is one of these, or else the place in its job of the sample that it is loading.
-UNBORN, STARTING, IDLE, READING, COLLATING, SENDING = range(-6, 0)
+# A worker's step is one of these, or else the place in its task of the sample that it is loading.
+NOT_STARTED, STARTING, IDLE, READING, COLLATING, SENDING = range(-6, 0)
 _DOING = {
-    UNBORN: "starting",
+    NOT_STARTED: "starting",
     STARTING: "starting its epoch, in worker_init_fn or the dataset",
     READING: "loading {}",
     COLLATING: "collating {}",
@@ -26,7 +26,7 @@ def samples_name(indices: Any) -> str:
 
 
 def activity(step: int, indices: Any, what: str) -> str:
-    """Put a step into words, for a job that has these `indices` and is called `what`."""
+    """Put a step into words, for a task that has these `indices` and is called `what`."""
     if step >= 0 and indices is not None and step < len(indices):
         return f"loading {sample_name(list(indices)[step])}"
     return _DOING.get(step, "waiting for a job").format(what)

@@ -6,7 +6,7 @@ from typing import Any
 from shim.sampling import generators
 
 
-class Reach:
+class HeldGenerators:
     """The generators that are seeded for each batch. Looking for more is slow, so it is rare."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
@@ -25,7 +25,7 @@ class Reach:
 
     def _find(self, in_code: bool) -> dict[str, Any]:
         roots = self._roots.items()
-        found = [generators.held_by(root, name, in_code=in_code) for name, root in roots]
+        found = [generators.reachable(root, name, in_code=in_code) for name, root in roots]
         return {path: each for held in found for path, each in held.items()}
 
     def watches_next_batch(self) -> bool:

@@ -17,7 +17,7 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def culprits(
+def find_bad_samples(
     indices: list[Any], load: Callable[[Any], Any], collate: Callable[[Any], Any]
 ) -> dict[int, Skipped]:
     """Try each sample alone, and return those that fail, by their place in `indices`."""
@@ -36,7 +36,7 @@ def culprits(
     return unloadable or (uncollatable if len(uncollatable) < len(indices) else {})
 
 
-def lenient(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Iterator[Any]:
+def skip_errors(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Iterator[Any]:
     """Yield the rows of `stream`, and add those that raise to `skipped`."""
     failure, run = None, 0
     for number in itertools.count():

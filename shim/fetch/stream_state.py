@@ -17,7 +17,7 @@ from shim.sampling import generators
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
     state: bytes  # The dataset's own, pickled.
-    taken: int = 0  # The jobs that its reader had done in this epoch.
+    taken: int = 0  # The tasks that its reader had done in this epoch.
     checksum: int = 0  # See Note [Replaying a stream].
     draws: dict[str, Any] | None = None  # The global generators of a worker that has no seed.
     is_final: bool = False  # The pass had ended: this epoch's, or with none taken, the one before.
@@ -29,7 +29,7 @@ class Snapshot:
         return loads(self.state), rest | {"draws": generators.encoded(self.draws or {})}
 
 
-class Place(NamedTuple):
+class ReaderState(NamedTuple):
     """One reader's. A reader is a worker, or the training process itself."""
 
     taken: int = 0
@@ -46,13 +46,13 @@ class Place(NamedTuple):
         return dataclasses.replace(snapshot, taken=0, checksum=0)
 
 
-class Mark(NamedTuple):
-    places: tuple[Place, ...]
+class StreamState(NamedTuple):
+    places: tuple[ReaderState, ...]
     turn: int = 0
-    is_dealt: bool = False
+    is_sharded: bool = False
 
 
-def stored(mark: Mark) -> dict[str, Any] | None:
+def stored(mark: StreamState) -> dict[str, Any] | None:
     """Return None if there is no snapshot, so that only a count of batches could lead there."""
     places = mark.places
     if not any(place.snapshot for place in places):
@@ -62,7 +62,7 @@ def stored(mark: Mark) -> dict[str, Any] | None:
         "turn": mark.turn,
         "taken": [place.taken for place in places],
         "active": [place.active for place in places],
-        "dealt": mark.is_dealt,
+        "dealt": mark.is_sharded,
         "states": [state for state, _ in snapshots],
         "checksums": [place.checksum for place in places],
         "snapshots": [rest for _, rest in snapshots],
@@ -74,7 +74,7 @@ def keeps_draws(mark: dict[str, Any] | None) -> bool:
     return mark is None or "snapshots" in mark
 
 
-def opened(mark: dict[str, Any]) -> Mark:
+def opened(mark: dict[str, Any]) -> StreamState:
     places = []
     for reader, state in enumerate(mark["states"]):
         taken, active = mark["taken"][reader], mark["active"][reader]
@@ -83,5 +83,5 @@ def opened(mark: dict[str, Any]) -> Mark:
             rest = rest and rest | {"draws": generators.decoded(rest["draws"]) or None}
         else:  # Format 1 has a state from each reader's last batch.
             checksum, rest = 0, None if state is None else {"taken": taken, "is_final": not active}
-        places.append(Place(taken, checksum, active, rest and Snapshot(dumps(state), **rest)))
-    return Mark(tuple(places), mark["turn"], mark["dealt"])
+        places.append(ReaderState(taken, checksum, active, rest and Snapshot(dumps(state), **rest)))
+    return StreamState(tuple(places), mark["turn"], mark["dealt"])

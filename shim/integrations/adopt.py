@@ -40,14 +40,14 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
     try:
         _adopt_loader(loader, target if is_prepared else None, settings)
     except TakeoverError as error:
-        stack.refuse(loader, str(error), settings.options.strict, list(stack.open_frames()))
+        stack.refuse(loader, str(error), settings.options.strict, list(stack.open_entries()))
     return target
 
 
 def _adopt_loader(loader: Any, prepared: Any, settings: Settings) -> None:
     runtime = take_over(loader, settings)
-    if settings.options.seed is not None and runtime.clock.substream:
-        runtime.clock.leave_numbering()
+    if settings.options.seed is not None and runtime.counter.substream:
+        runtime.counter.leave_numbering()
         take_over(loader, settings)  # Its class has the number too.
     if prepared is not None:
         link(loader, prepared)

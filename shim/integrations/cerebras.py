@@ -31,15 +31,15 @@ class _Restartable:
     def __call__(self) -> "_Restartable":
         cluster, loader = csx.cstorch().distributed, self._loader
         if cluster.is_streamer() and cluster.num_streamers() > 1:
-            size = runtime_of(loader).layout(loader).batch_size
+            size = runtime_of(loader).spec(loader).batch_size
             if size and (own := cluster.get_streaming_batch_size(size)) != size:
                 raise OptionsError(
                     f"This system wants batches of {own}, and the loader makes {size}. On several "
                     "systems, build the loader in an input_fn of your own."
                 )
             self._streamer = cluster.get_streaming_rank()
-            share = {"process_id": self._streamer, "num_processes": cluster.num_streamers()}
-            take_over(loader, Settings(Options(partition=True, **share)))
+            shard = {"process_id": self._streamer, "num_processes": cluster.num_streamers()}
+            take_over(loader, Settings(Options(partition=True, **shard)))
         return self
 
     def __iter__(self) -> Iterator[Any]:

@@ -18,8 +18,8 @@ from shim.loader.runtime import Runtime
 from shim.options import LastBatch, Options, Settings, batch_factor
 from shim.patches import accelerate
 from shim.patches import transformers as hf
-from shim.reporting.report import Record
-from shim.sampling.series import Ledger
+from shim.reporting.report import ScopeReport
+from shim.sampling.series import ScopeEpochs
 from shim.scopes import stack
 from shim.scopes.scope import Scope
 from shim.stats import Stats
@@ -31,7 +31,7 @@ _LOADER_METHODS = hf.TRAINING_METHODS + hf.EVALUATION_METHODS
 class TrainerLoaders:
     """`trainer.shim`: what the trainer's loaders have done."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ScopeReport) -> None:
         self._record = record
 
     @property
@@ -46,7 +46,7 @@ class _Link:
     """What is kept for one trainer."""
 
     def __init__(self) -> None:
-        self.record = Record()
+        self.record = ScopeReport()
         self.patches = hf.InstancePatches()
         self.adopted = Settings(Options())
         self.is_temporary: bool | None = None  # None while the trainer has no method of ours.
@@ -66,7 +66,7 @@ def _link(trainer: Any) -> _Link:
 def adopt(trainer: Any, settings: Settings) -> None:
     hf.check_version()
     link = _link(trainer)
-    link.adopted = link.adopted.under(settings)
+    link.adopted = link.adopted.merged_with(settings)
     _attach(trainer, link)
     link.is_temporary = False
     for function in (get_train_dataloader, get_eval_dataloader, get_test_dataloader):
@@ -84,9 +84,9 @@ def _attach(trainer: Any, link: _Link) -> None:
         )
 
 
-def _detach(trainer: Any, frame: stack.Frame) -> None:
+def _detach(trainer: Any, entry: stack.ScopeEntry) -> None:
     link = _link(trainer)
-    if not link.is_temporary or frame.method in _LOADER_METHODS or hf.building():
+    if not link.is_temporary or entry.method in _LOADER_METHODS or hf.building():
         link.is_temporary = False
         return
     link.patches.undo(trainer)
@@ -95,7 +95,7 @@ def _detach(trainer: Any, frame: stack.Frame) -> None:
     link.undo_resuming, link.is_temporary = None, None
 
 
-def _on_loader(request: stack.Request) -> None:
+def _on_loader(request: stack.TakeoverRequest) -> None:
     """See Note [Meeting a Trainer]."""
     if (found := hf.building()) is None:
         return
@@ -105,7 +105,7 @@ def _on_loader(request: stack.Request) -> None:
     if link.is_temporary is None:
         link.is_temporary = True
         _attach(trainer, link)
-        request.frames[-1].cleanups.append(functools.partial(_detach, trainer))
+        request.entries[-1].cleanups.append(functools.partial(_detach, trainer))
 
     is_training = method in hf.TRAINING_METHODS
     settings, pads = _for_role(request, is_training)
@@ -113,7 +113,7 @@ def _on_loader(request: stack.Request) -> None:
     request.name = "training loader" if is_training else "evaluation loader"
     request.records.append(link.record)
     # The Trainer says which training epoch it is. Every evaluation should see the same rows.
-    request.ledger = Ledger()
+    request.scope_epochs = ScopeEpochs()
 
     def then(runtime: Runtime) -> None:
         if pads:
@@ -125,16 +125,16 @@ def _on_loader(request: stack.Request) -> None:
     request.then = then
 
 
-def _for_role(request: stack.Request, is_training: bool) -> tuple[Settings, bool]:
+def _for_role(request: stack.TakeoverRequest, is_training: bool) -> tuple[Settings, bool]:
     """Return the loader's settings, and whether evaluation batches are to be padded."""
     options, role = request.settings
     policy = options.last_batch
     # A policy that was written for this very loader is the user's own choice.
     methods = hf.TRAINING_METHODS if is_training else hf.EVALUATION_METHODS
     is_aimed = any(
-        frame.own.options.last_batch is not None
-        and (frame.method in methods or (not is_training and frame.own.for_training is False))
-        for frame in request.frames
+        entry.own.options.last_batch is not None
+        and (entry.method in methods or (not is_training and entry.own.for_training is False))
+        for entry in request.entries
     )
     if is_training:
         # The Trainer would pass the mask to the model, and train on the filler.

@@ -15,7 +15,7 @@ from shim.loader.spec import combined_size
 from shim.options import Options, Settings, from_arguments, integer
 from shim.options.backend_names import BackendType
 from shim.patches import accelerate, torch_data, torch_iterators
-from shim.reporting.report import Entry
+from shim.reporting.report import LoaderReport
 from shim.stats import Stats
 
 T = TypeVar("T")
@@ -83,7 +83,7 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
     def report(self) -> str:
         """Where this loader's time has gone, and what to do about it."""
         runtime = runtime_of(self)
-        return str(Entry(type(self).__name__, runtime.site, runtime.stats))
+        return str(LoaderReport(type(self).__name__, runtime.site, runtime.stats))
 
     def close(self) -> None:
         """End the workers and free the pool. The loader and its batches stay usable."""
@@ -109,10 +109,10 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         cls = type(self)
-        if not subclass.is_variant(cls):
+        if not subclass.is_generated(cls):
             return super().__reduce_ex__(protocol)
         # dill, which Cerebras uses, would try to pickle the class's own code.
-        return subclass.blank, subclass.arguments_of(cls), self.__getstate__()
+        return subclass.new_empty_loader, subclass.arguments_of(cls), self.__getstate__()
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()
@@ -141,13 +141,15 @@ def is_ours(loader: object) -> bool:
 
 def brings_its_seed(loader: Any) -> bool:
     """For a loader that is being built: whether its class or its own options have the seed."""
-    return _OWN_SEED in vars(loader) or subclass.is_variant(type(loader))
+    return _OWN_SEED in vars(loader) or subclass.is_generated(type(loader))
 
 
-def link(loader: Any, prepared: Any, share: tuple[int, int] | None = None) -> None:
+def link(loader: Any, prepared: Any, shard: tuple[int, int] | None = None) -> None:
     """Tie a loader to the accelerate wrapper that iterates over it."""
     runtime = runtime_of(loader)
-    runtime.host = accelerate.Host(prepared, share or (runtime.host and runtime.host.share) or None)
+    runtime.host = accelerate.PreparedLoader(
+        prepared, shard or (runtime.host and runtime.host.shard) or None
+    )
 
 
 def take_over(loader: Any, settings: Settings) -> Runtime:
@@ -158,9 +160,9 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
     if (reason := torch_data.obstacle(loader)) is not None:
         raise TakeoverError(reason)
     is_poptorch = ipu.is_poptorch(loader, "DataLoader")
-    if is_poptorch and not subclass.is_variant(type(loader)):
+    if is_poptorch and not subclass.is_generated(type(loader)):
         raise TakeoverError("a poptorch.DataLoader applies its own options")
-    settings = subclass.settings_of(type(loader)).under(settings)
+    settings = subclass.settings_of(type(loader)).merged_with(settings)
     registry.check(settings.options)
     backend_type = registry.type_of(settings.options)
     if backend_type is BackendType.IPU and not is_poptorch:
@@ -179,7 +181,7 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
     attributes = overrides.applied(asked, settings.resolved())
 
     try:
-        cls = subclass.variant(_bases(type(loader)), settings, runtime.clock.substream)
+        cls = subclass.subclass_for(_bases(type(loader)), settings, runtime.counter.substream)
         torch_data.become(loader, cls)
     except TypeError as error:
         raise TakeoverError(f"its class cannot be extended ({error})") from error
@@ -202,7 +204,9 @@ def _rebuild_for_ipu(loader: Any, settings: Settings) -> Runtime:
         below = ipu.LEFT_TO_POPTORCH.replace(last_batch=policy if policy == "pad" else None)
         own = [base for base in _bases(cls) if base is not DeviceDataLoader]
         bases = (*own, IpuDataLoader, DeviceDataLoader)
-        torch_data.become(loader, subclass.variant(bases, settings.under(Settings(below, False))))
+        torch_data.become(
+            loader, subclass.subclass_for(bases, settings.merged_with(Settings(below, False)))
+        )
         torch_data.reset(loader)
         vars(loader).pop(_RUNTIME, None)
         IpuDataLoader.__init__(loader, **arguments)
@@ -216,7 +220,7 @@ def _rebuild_for_ipu(loader: Any, settings: Settings) -> Runtime:
 
 
 def _bases(cls: type) -> tuple[type, ...]:
-    if subclass.is_variant(cls):
+    if subclass.is_generated(cls):
         return cls.__bases__
     if issubclass(cls, DeviceDataLoader):
         return (cls,)

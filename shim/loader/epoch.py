@@ -11,25 +11,25 @@ from shim.engines.auto.source import AutoSource
 from shim.engines.auto.tuner import Tuner
 from shim.engines.factory import Engines
 from shim.engines.inline import InlineStream, Snapshots
-from shim.engines.process.worker_loop import Contract, EpochStart
+from shim.engines.process.worker_loop import EpochConfig, WorkerConfig
 from shim.engines.process.workers import Shift
 from shim.engines.scheduler import Foresee, Pace, WorkerSource
 from shim.engines.streams import distributed
 from shim.engines.streams.rebatch import RegroupedSource, ReplayedSource
-from shim.engines.streams.tasks import StreamBook
+from shim.engines.streams.tasks import StreamTasks
 from shim.fetch import stream_state
-from shim.fetch.iterable import StreamReader
-from shim.fetch.map import Recipe
-from shim.fetch.result import Kind, Source
-from shim.fetch.stream_state import Place
+from shim.fetch.iterable import IterableFetcher
+from shim.fetch.map import FetchConfig
+from shim.fetch.result import ResultKind, Source
+from shim.fetch.stream_state import ReaderState
 from shim.loader import resume
 from shim.loader.resources import Resources
-from shim.loader.spec import Layout
+from shim.loader.spec import LoaderSpec
 from shim.options import DataLoaderMode, LastBatch, OnError
 from shim.patches import accelerate, torch_data
-from shim.reporting.recorder import Tally
+from shim.reporting.recorder import EpochRecorder
 from shim.sampling import generators, plan, samplers, sharding
-from shim.sampling.plan import Job
+from shim.sampling.plan import BatchTask
 from shim.sampling.position import OrderDraws, Position
 from shim.sampling.seeds import EpochSeed, WorkerInit, mix
 
@@ -40,9 +40,9 @@ class Memory:
 
     site: str
     base_seed: int | None = None
-    stream_is_dealt: bool | None = None
+    stream_is_sharded: bool | None = None
     tuner: Tuner | None = None
-    book: StreamBook | None = None  # A stream's latest.
+    book: StreamTasks | None = None  # A stream's latest.
 
 
 class Epoch:
@@ -51,30 +51,30 @@ class Epoch:
     def __init__(
         self,
         loader: Any,
-        layout: Layout,
+        spec: LoaderSpec,
         start: Position,
         memory: Memory,
-        tally: Tally,
-        is_rehearsal: bool = False,
+        recorder: EpochRecorder,
+        is_dry_run: bool = False,
     ) -> None:
-        self._is_rehearsal = is_rehearsal
-        self._loader, self._layout, self._start = loader, layout, start
-        self._memory, self._tally = memory, tally
-        seed = layout.options.seed
-        if seed is None and layout.stream_is_partitioned:
+        self._is_dry_run = is_dry_run
+        self._loader, self._spec, self._start = loader, spec, start
+        self._memory, self._recorder = memory, recorder
+        seed = spec.options.seed
+        if seed is None and spec.stream_is_partitioned:
             seed = 0  # Ranks can only deal a stream out if they all draw the same one.
         self.seed: EpochSeed | None = None
         if seed is not None:
-            rank, handovers = layout.data_parallel_rank, len(start.earlier)
+            rank, handovers = spec.data_parallel_rank, len(start.earlier)
             self.seed = EpochSeed(seed, start.epoch, rank, handovers, start.substream)
-            if layout.stream_is_read_by_all or layout.shuffler:
+            if spec.stream_is_read_by_all or spec.shuffler:
                 self._order_check()([hex(seed), start.substream])
         self.order: OrderDraws | None = None
-        self.jobs: Iterator[Job] = iter(())
-        if layout.is_stream:
+        self.tasks: Iterator[BatchTask] = iter(())
+        if spec.is_stream:
             self._draw_base_seed()
         else:
-            self.jobs = self._unfinished(self._plan())
+            self.tasks = self._unfinished(self._plan())
 
     def _draw_base_seed(self) -> bool:
         """Make torch's draw, if torch would make it now."""
@@ -86,7 +86,7 @@ class Epoch:
             return False
         if self._start.has_begun and self._start.base_seed is not None:
             # The unbroken run drew long ago. A replay needs its draws, and anything else new ones.
-            is_replayed = self._layout.is_stream and stream_state.keeps_draws(self._start.stream)
+            is_replayed = self._spec.is_stream and stream_state.keeps_draws(self._start.stream)
             replays = is_replayed or not self._start.is_mid_epoch
             fresh = mix(self._start.base_seed, self._start.batches) >> 2
             memory.base_seed = self._start.base_seed if replays else fresh
@@ -96,50 +96,51 @@ class Epoch:
         memory.base_seed = torch_data.draw_base_seed(loader.generator)
         return True
 
-    def _plan(self) -> Iterator[Job]:
-        layout, start, seed = self._layout, self._start, self.seed
-        begin: Callable[[], Iterator[Job]]
-        if layout.own_share is not None or start.earlier:
+    def _plan(self) -> Iterator[BatchTask]:
+        spec, start, seed = self._spec, self._start, self.seed
+        begin: Callable[[], Iterator[BatchTask]]
+        if spec.own_shard is not None or start.earlier:
             check = self._order_check()
-            deal = layout.deal().jobs
-            begin = functools.partial(deal, start.earlier, self._tally, check, seed is not None)
+            deal = spec.deal().tasks
+            begin = functools.partial(deal, start.earlier, self._recorder, check, seed is not None)
         else:
-            policy = layout.options.last_batch
+            policy = spec.options.last_batch
             begin = functools.partial(
-                plan.jobs, layout.sampler, layout.batched, policy, self._tally
+                plan.tasks, spec.sampler, spec.batched, policy, self._recorder
             )
-        if seed is not None and layout.shuffler:
-            generators.reseed(layout.shuffler, seed.shared("order") | 1 << 62)
+        if seed is not None and spec.shuffler:
+            generators.reseed(spec.shuffler, seed.shared("order") | 1 << 62)
         if seed is not None:
-            begin = functools.partial(plan.seeded, begin, layout.sampler, seed)
-        elif layout.skipped:
+            begin = functools.partial(plan.seeded, begin, spec.sampler, seed)
+        elif spec.skipped:
             begin = functools.partial(plan.lazily, begin)
 
-        order = self.order = OrderDraws(layout.sampler_generators(), seed is not None, start.draws)
+        order = self.order = OrderDraws(spec.sampler_generators(), seed is not None, start.draws)
         # A sampler may draw when it is started, so this is torch's sequence, step for step.
-        jobs = order.run("start", begin)
+        tasks = order.run("start", begin)
         if self._draw_base_seed() and self._loader.num_workers:
-            jobs = order.run("start", begin)
-        if (tail := accelerate.shard_tail(layout.sampler)) is not None:
-            jobs = _with_shard_tail(jobs, tail, layout, self._tally)
-        is_masked = layout.last_batch is LastBatch.PAD and layout.own_share is None
-        if (
-            is_masked
-            and (position := samplers.batch_ending_in_a_repeat(layout.sampler)) is not None
-        ):
-            jobs = (j._replace(padded=j.padded + 1) if j.position == position else j for j in jobs)
-        return order.watch(jobs)
+            tasks = order.run("start", begin)
+        if (tail := accelerate.shard_tail(spec.sampler)) is not None:
+            tasks = _with_shard_tail(tasks, tail, spec, self._recorder)
+        is_masked = spec.last_batch is LastBatch.PAD and spec.own_shard is None
+        if is_masked and (position := samplers.batch_ending_in_a_repeat(spec.sampler)) is not None:
+            tasks = (
+                j._replace(padded=j.padded + 1) if j.position == position else j for j in tasks
+            )
+        return order.watch(tasks)
 
-    def _unfinished(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        first = resume.first_cursor(self._start, self._layout)
+    def _unfinished(self, tasks: Iterator[BatchTask]) -> Iterator[BatchTask]:
+        first = resume.first_cursor(self._start, self._spec)
         if not (first.batches or first.ahead):
-            return jobs
-        return plan.resumed(jobs, first.batches, first.ahead, self._start.last_indices, self._tally)
+            return tasks
+        return plan.resumed(
+            tasks, first.batches, first.ahead, self._start.last_indices, self._recorder
+        )
 
     def _order_check(self) -> Callable[[Any], None]:
-        if self._is_rehearsal or not _can_talk(self._layout):
+        if self._is_dry_run or not _can_talk(self._spec):
             return lambda units: None
-        length = self._layout.identity.dataset_length
+        length = self._spec.identity.dataset_length
         return functools.partial(distributed.check_same_order, f"{self._key}/{length}")
 
     @property
@@ -150,65 +151,65 @@ class Epoch:
     def source(
         self,
         resources: Resources,
-        announce: int | None,
+        worker_epoch: int | None,
         foresee: Foresee | None,
-        book: StreamBook | None,
+        book: StreamTasks | None,
         snapshots: Snapshots,
     ) -> Source:
-        loader, layout, recipe = self._loader, self._layout, self._recipe(resources)
+        loader, spec, config = self._loader, self._spec, self._config(resources)
         # torch would not call it, and it may change what the dataset gives.
         init_fn = loader.worker_init_fn if loader.num_workers else None
         base_seed, persistent = self._memory.base_seed or 0, loader.persistent_workers
-        contract = Contract(recipe, 0, base_seed, init_fn, persistent, layout.is_tuned)
+        contract = WorkerConfig(config, 0, base_seed, init_fn, persistent, spec.is_tuned)
         mark = self._start.stream if self._start.is_mid_epoch else None
         if book is not None and mark is not None and mark["dealt"]:
-            book.share = layout.own_share
-        places = [Place()] if book is None else book.places_to_go_to()
-        start = EpochStart(self.seed, announce, places, book.share if book else None)
-        shift = Shift(start, layout.options.max_restarts, self._tally.restart)
+            book.shard = spec.own_shard
+        places = [ReaderState()] if book is None else book.places_to_go_to()
+        start = EpochConfig(self.seed, worker_epoch, places, book.shard if book else None)
+        shift = Shift(start, spec.options.max_restarts, self._recorder.restart)
         pool, pace = resources.pool, self._pace()
         engines = Engines(resources.roster, pool, contract, shift, pace, snapshots)
 
         source: Source
         if book is not None:
             source = self._stream_source(engines, book, mark)
-        elif layout.is_tuned:
+        elif spec.is_tuned:
             tuner = self._memory.tuner = self._memory.tuner or self._tuner(init_fn)
-            tuner.batches_to_a_start = None if persistent else _length(layout.sampler)
-            source = AutoSource(engines, tuner, self.jobs, foresee, self._tally.on_engine)
+            tuner.batches_to_a_start = None if persistent else _length(spec.sampler)
+            source = AutoSource(engines, tuner, self.tasks, foresee, self._recorder.on_engine)
         else:
-            self._tally.on_engine(loader.num_workers)
-            source = engines.open(loader.num_workers, self.jobs, foresee)
-        return self._replayed(source) if resume.is_replayed(self._start, layout) else source
+            self._recorder.on_engine(loader.num_workers)
+            source = engines.open(loader.num_workers, self.tasks, foresee)
+        return self._replayed(source) if resume.is_replayed(self._start, spec) else source
 
     def _stream_source(
-        self, engines: Engines, book: StreamBook, mark: dict[str, Any] | None
+        self, engines: Engines, book: StreamTasks, mark: dict[str, Any] | None
     ) -> Source:
-        layout, recipe = self._layout, engines.contract.recipe
-        self._tally.on_engine(self._loader.num_workers)
+        spec, config = self._spec, engines.contract.config
+        self._recorder.on_engine(self._loader.num_workers)
         reading = engines.open_stream(self._loader.num_workers, book)
         source: Source = reading
-        if recipe.loose_rows is not None:
+        if config.worker_chunk_size is not None:
             source = RegroupedSource(
-                source, StreamReader(recipe, self.seed), book, recipe.batch_size
+                source, IterableFetcher(config, self.seed), book, config.batch_size
             )
-        if layout.stream_is_partitioned:
+        if spec.stream_is_partitioned:
             decide = functools.partial(
-                _decide, layout, reading, book, mark, self._memory, self._tally, self._key
+                _decide, spec, reading, book, mark, self._memory, self._recorder, self._key
             )
             source = distributed.PartitionedStream(
-                source, decide, recipe.last_batch, recipe.mask_key, self._tally
+                source, decide, config.last_batch, config.mask_key, self._recorder
             )
         return source
 
     def _replayed(self, source: Source) -> Source:
-        start, in_steps = self._start, self._start.rank != self._layout.rank
-        count = (start.steps_taken if in_steps else start.batches) - self._layout.skipped
-        return ReplayedSource(source, count, in_steps, start.last_indices, self._tally)
+        start, in_steps = self._start, self._start.rank != self._spec.rank
+        count = (start.steps_taken if in_steps else start.batches) - self._spec.skipped
+        return ReplayedSource(source, count, in_steps, start.last_indices, self._recorder)
 
     def _tuner(self, init_fn: Any) -> Tuner:
         loader = self._loader
-        needs_workers = loader.timeout or self._layout.options.mode is not DataLoaderMode.SYNC
+        needs_workers = loader.timeout or self._spec.options.mode is not DataLoaderMode.SYNC
         return Tuner(loader.num_workers, int(bool(needs_workers) or not _only_seeds(init_fn)))
 
     def _pace(self) -> Pace:
@@ -217,24 +218,24 @@ class Epoch:
         context = loader.multiprocessing_context or torch.multiprocessing
         return Pace(context, loader.prefetch_factor or 2, loader.timeout, in_order)
 
-    def _recipe(self, resources: Resources) -> Recipe:
-        layout, options, size = self._layout, self._layout.options, self._layout.batch_size
+    def _config(self, resources: Resources) -> FetchConfig:
+        spec, options, size = self._spec, self._spec.options, self._spec.batch_size
         regroups = options.mode is DataLoaderMode.ASYNC_REBATCHED and self._loader.num_workers > 0
-        regroups = regroups and layout.is_stream and size is not None
-        return Recipe(
-            layout.dataset,
+        regroups = regroups and spec.is_stream and size is not None
+        return FetchConfig(
+            spec.dataset,
             self._loader.collate_fn,
-            layout.is_stream,
-            layout.batched,
-            options.mask_key if layout.last_batch is LastBatch.PAD else None,
-            layout.last_batch,
+            spec.is_stream,
+            spec.batched,
+            options.mask_key if spec.last_batch is LastBatch.PAD else None,
+            spec.last_batch,
             options.max_skipped if options.on_error is OnError.SKIP else None,
-            layout.share.world > 1,
+            spec.shard.world > 1,
             size or 1,
             (options.rebatched_worker_size or size) if regroups else None,
-            layout.stream_is_read_by_all,
-            like_inline=self.seed is not None or layout.is_tuned,
-            why_general=_why_general(layout),
+            spec.stream_is_read_by_all,
+            promote_dtypes=self.seed is not None or spec.is_tuned,
+            fallback_reason=_fallback_reason(spec),
             is_page_locked=resources.placer.page_lock is not None,
             readers_last=self._loader.persistent_workers or not self._loader.num_workers,
         )
@@ -255,54 +256,57 @@ def _length(sampler: Any) -> int | None:
         return None
 
 
-def _why_general(layout: Layout) -> str | None:
-    if layout.is_stream:
+def _fallback_reason(spec: LoaderSpec) -> str | None:
+    if spec.is_stream:
         return "the dataset is iterable"
-    return None if layout.batched else "batch_size is None"
+    return None if spec.batched else "batch_size is None"
 
 
-def _can_talk(layout: Layout) -> bool:
-    return layout.share.world > 1 and layout.share == sharding.process_group()
+def _can_talk(spec: LoaderSpec) -> bool:
+    return spec.shard.world > 1 and spec.shard == sharding.process_group()
 
 
 def _with_shard_tail(
-    jobs: Iterator[Job], tail: accelerate.ShardTail, layout: Layout, tally: Tally
-) -> Iterator[Job]:
+    tasks: Iterator[BatchTask],
+    tail: accelerate.ShardTail,
+    spec: LoaderSpec,
+    recorder: EpochRecorder,
+) -> Iterator[BatchTask]:
     """Count the rows that accelerate drops to even out the ranks, and mask those it repeats."""
     if tail.is_dropped:
-        tally.drop(len(layout.share.of(tail.rows)), of_any_rank=tail.rows)
-    masks = layout.last_batch is LastBatch.PAD and not tail.is_dropped
-    for job in jobs:
-        is_tail = masks and job.position == tail.position
-        yield job._replace(padded=len(job.indices) - tail.own_rows) if is_tail else job
+        recorder.drop(len(spec.shard.of(tail.rows)), of_any_rank=tail.rows)
+    masks = spec.last_batch is LastBatch.PAD and not tail.is_dropped
+    for task in tasks:
+        is_tail = masks and task.position == tail.position
+        yield task._replace(padded=len(task.indices) - tail.own_rows) if is_tail else task
 
 
 def _decide(
-    layout: Layout,
+    spec: LoaderSpec,
     reading: InlineStream | WorkerSource,
-    book: StreamBook,
+    book: StreamTasks,
     mark: dict[str, Any] | None,
     memory: Memory,
-    tally: Tally,
+    recorder: EpochRecorder,
     key: str,
 ) -> distributed.Peers | None:
     """Settle whether a stream's rows are dealt out. Return those who must agree on its end."""
-    peers = distributed.peers_of(layout.share, f"{key}/{layout.options.seed}")
-    is_dealt = not layout.stream_shards_itself
+    peers = distributed.peers_of(spec.shard, f"{key}/{spec.options.seed}")
+    is_sharded = not spec.stream_shards_itself
     if mark is not None:
-        is_dealt = mark["dealt"]
-    elif is_dealt and peers is not None:
+        is_sharded = mark["dealt"]
+    elif is_sharded and peers is not None:
         probe = reading.probe()
-        if probe.kind is Kind.ERROR:
+        if probe.kind is ResultKind.ERROR:
             raise probe.value
-        is_dealt = len(set(peers.gather(probe.facts and probe.facts.digest))) == 1
-        if not is_dealt:
-            tally.notify(
+        is_sharded = len(set(peers.gather(probe.info and probe.info.digest))) == 1
+        if not is_sharded:
+            recorder.notify(
                 "This stream begins differently on each rank, so it is taken to be sharded "
                 "already, and is not split again. If that is so, give the dataset `rank` and "
                 "`world_size` attributes: len(loader) is then right from the start. If not, make "
                 "its first rows the same on all ranks."
             )
-    memory.stream_is_dealt = is_dealt
-    book.share = layout.own_share if is_dealt else None
-    return None if is_dealt else peers
+    memory.stream_is_sharded = is_sharded
+    book.shard = spec.own_shard if is_sharded else None
+    return None if is_sharded else peers

@@ -1,4 +1,4 @@
-"""What `iter(loader)` returns: outcomes from the engine, placed on the device and counted."""
+"""What `iter(loader)` returns: results from the engine, placed on the device and counted."""
 
 import functools
 import sys
@@ -13,12 +13,12 @@ import torch
 from shim import interrupts
 from shim.backends.placer import Placer, Transform
 from shim.errors import LoadingError
-from shim.fetch.result import Kind, Outcome, Source
+from shim.fetch.result import FetchResult, ResultKind, Source
 from shim.loader.progress import Progress, Tracker
-from shim.loader.spec import Layout
+from shim.loader.spec import LoaderSpec
 from shim.patches.torch_iterators import LoaderIterator
 from shim.patches.torch_profiler import is_recording
-from shim.reporting.recorder import Tally
+from shim.reporting.recorder import EpochRecorder
 from shim.sampling import generators, orders
 from shim.sampling.seeds import EpochSeed, RandomState
 
@@ -30,17 +30,17 @@ class BatchIterator(LoaderIterator):
         self,
         source: Source,
         placer: Placer,
-        layout: Layout,
+        spec: LoaderSpec,
         seed: EpochSeed | None,
-        tally: Tally,
+        recorder: EpochRecorder,
         tracker: Tracker,
         progress: Progress,
         length: Callable[[], int],
         on_close: Callable[[], None],
     ) -> None:
-        self._source, self._placer, self._seed, self._tally = source, placer, seed, tally
-        self._progress, self._length, self._is_stream = progress, length, layout.is_stream
-        options = layout.options
+        self._source, self._placer, self._seed, self._recorder = source, placer, seed, recorder
+        self._progress, self._length, self._is_stream = progress, length, spec.is_stream
+        options = spec.options
         self._transform = options.device_transform
         # How early a batch is ready is a matter of timing, which must not order unseeded draws.
         may_run_early = seed is not None or self._transform is None
@@ -48,24 +48,24 @@ class BatchIterator(LoaderIterator):
         self._tracker, self._on_close = tracker, on_close
         self._lock = threading.RLock()  # Threads may share an iterator.
         # It waits here until it is given: a warning that was made an error may come first.
-        self._ready: Outcome | None = None
-        self._staged: deque[Outcome] = deque()
+        self._ready: FetchResult | None = None
+        self._staged: deque[FetchResult] = deque()
         self._sent = progress.reached.batches
         self._closed = self._is_handing_over = False
         self._random: RandomState | None = None
         if seed is not None and self._transform is not None:
-            held = generators.held_by(self._transform, "device_transform")
+            held = generators.reachable(self._transform, "device_transform")
             self._random = RandomState(held | placer.generators())
         self._last_returned: float | None = None
-        self._is_order_known = layout.is_stream or orders.is_known(layout.sampler) if seed else True
+        self._is_order_known = spec.is_stream or orders.is_known(spec.sampler) if seed else True
         self._is_placed = type(placer) is not Placer or self._transform is not None
-        tally.on_device(placer.describe())
+        recorder.on_device(placer.describe())
 
     def __len__(self) -> int:
         return self._length()
 
     def __next__(self) -> Any:
-        progress, outcome = self._progress, None
+        progress, result = self._progress, None
         try:
             with self._lock:
                 if self._ready is None and is_recording():
@@ -73,26 +73,26 @@ class BatchIterator(LoaderIterator):
                         self._prepare()
                 elif self._ready is None:
                     self._prepare()
-                self._tally.speak()
-                outcome, self._ready, given = self._ready, None, progress.reached
+                self._recorder.flush_warnings()
+                result, self._ready, given = self._ready, None, progress.reached
         except BaseException:
-            self._ready = self._ready or outcome
+            self._ready = self._ready or result
             raise
         # See Note [The position is always whole]. From here on, nothing may be called.
-        if outcome is None:
+        if result is None:
             raise StopIteration
-        if outcome.counts:
+        if result.counts:
             progress.given, self._tracker.latest = (given, progress.given[0]), progress
-        if outcome.kind is Kind.BATCH:
-            return outcome.value
+        if result.kind is ResultKind.BATCH:
+            return result.value
         try:
-            raise outcome.value
+            raise result.value
         finally:
-            outcome.value = None  # Or the traceback's cycle would keep the workers alive.
+            result.value = None  # Or the traceback's cycle would keep the workers alive.
 
     def _prepare(self) -> None:
         """Have the next batch or error ready, or else finish the epoch."""
-        tally, progress = self._tally, self._progress
+        recorder, progress = self._recorder, self._progress
         if progress.is_finished:
             return
         if self._closed or self._is_handing_over:
@@ -100,93 +100,97 @@ class BatchIterator(LoaderIterator):
             raise LoadingError(f"{what} in the middle of this epoch. Start a new loop.")
         progress.was_read, started = True, time.perf_counter()
         try:
-            while (outcome := self._next_outcome()).kind is Kind.EMPTY:
+            while (result := self._next_result()).kind is ResultKind.EMPTY:
                 self._is_handing_over = False
         finally:
-            now, stats = time.perf_counter(), tally.stats
+            now, stats = time.perf_counter(), recorder.stats
             stats.wait_seconds += now - started
             if self._last_returned is None:
                 stats.profile.epochs += 1
                 stats.profile.startup_seconds += now - started
             stats.profile.loop_seconds += now - (self._last_returned or started)
             self._last_returned = now
-        if outcome.kind is Kind.END:
+        if result.kind is ResultKind.END:
             progress.is_finished = True
             self._placer.finish()
             self.close()
-            tally.finish()
+            recorder.finish()
             return
-        self._ready, self._is_handing_over = outcome, False
-        if outcome.kind is Kind.BATCH:
-            tally.deliver(outcome)
+        self._ready, self._is_handing_over = result, False
+        if result.kind is ResultKind.BATCH:
+            recorder.deliver(result)
             if self._seed is not None and threading.current_thread() is not threading.main_thread():
                 self._warn_of_shared_generators()
-        elif isinstance(outcome.value, StopIteration):
-            outcome.value = _stopped_early(outcome.value)
+        elif isinstance(result.value, StopIteration):
+            result.value = _stopped_early(result.value)
 
     def _warn_of_shared_generators(self) -> None:
-        profile = self._tally.stats.profile
+        profile = self._recorder.stats.profile
         is_inline = not (profile.workers or profile.is_columnar)
         if is_inline or self._transform is not None or not self._is_order_known:
-            self._tally.notify(
+            self._recorder.notify(
                 "This seeded loader is read from a background thread, where it seeds the global "
                 "generators and puts them back. If another thread draws from them meanwhile, "
                 "neither is reproducible. Use workers, or read it in the thread that trains."
             )
 
-    def _next_outcome(self) -> Outcome:
+    def _next_result(self) -> FetchResult:
         is_staged = bool(self._staged)
-        outcome = self._staged.popleft() if is_staged else self._source.take()
+        result = self._staged.popleft() if is_staged else self._source.take()
         self._is_handing_over = True
-        if outcome.kind is not Kind.END:
-            outcome = outcome if is_staged else self._send(outcome)
-            is_step = outcome.kind is not Kind.EMPTY or outcome.was_step
-            job = None if self._is_stream else outcome.job
-            if outcome.counts or job is None:
-                self._progress.advance(job, is_step, outcome.mark, outcome.fingerprint)
+        if result.kind is not ResultKind.END:
+            result = result if is_staged else self._send(result)
+            is_step = result.kind is not ResultKind.EMPTY or result.was_step
+            task = None if self._is_stream else result.task
+            if result.counts or task is None:
+                self._progress.advance(task, is_step, result.mark, result.fingerprint)
             self._source.delivered()
         try:
-            if outcome.kind is Kind.BATCH:  # A placer must get back all that it was sent, in order.
-                outcome.value = self._placer.receive(outcome.value)
+            if (
+                result.kind is ResultKind.BATCH
+            ):  # A placer must get back all that it was sent, in order.
+                result.value = self._placer.receive(result.value)
         except Exception as error:
             interrupts.pass_on()
-            outcome.kind, outcome.value = Kind.ERROR, error
-        if outcome.skipped and (too_many := self._tally.skip(outcome.skipped)):
-            return Outcome(Kind.ERROR, too_many, counts=False)
-        if self._ahead and outcome.kind is Kind.BATCH:
+            result.kind, result.value = ResultKind.ERROR, error
+        if result.skipped and (too_many := self._recorder.skip(result.skipped)):
+            return FetchResult(ResultKind.ERROR, too_many, counts=False)
+        if self._ahead and result.kind is ResultKind.BATCH:
             self._stage()
-        return outcome
+        return result
 
     def _stage(self) -> None:
         """Start the copies of the batches that the workers have ready."""
         staged = self._staged
-        while len(staged) < self._ahead and not (staged and staged[-1].kind is not Kind.BATCH):
+        while len(staged) < self._ahead and not (
+            staged and staged[-1].kind is not ResultKind.BATCH
+        ):
             try:
-                outcome = self._source.take_if_ready()
+                result = self._source.take_if_ready()
             except Exception:
                 interrupts.pass_on()
                 return  # The source raises again at the right place in the order.
-            if outcome is None:
+            if result is None:
                 return
-            staged.append(self._send(outcome))
+            staged.append(self._send(result))
 
-    def _send(self, outcome: Outcome) -> Outcome:
+    def _send(self, result: FetchResult) -> FetchResult:
         self._sent += 1
-        if outcome.kind is not Kind.BATCH or not self._is_placed:
-            return outcome
+        if result.kind is not ResultKind.BATCH or not self._is_placed:
+            return result
         started = time.perf_counter()
         transform: Transform | None = self._transform
         if self._random is not None and self._seed is not None and transform is not None:
-            position = self._sent if self._is_stream or not outcome.job else outcome.job.position
+            position = self._sent if self._is_stream or not result.task else result.task.position
             seed = self._seed.own("device_transform", position)
             transform = functools.partial(self._random.call, seed, transform)
         try:
-            outcome.value = self._placer.send(outcome.value, transform)
+            result.value = self._placer.send(result.value, transform)
         except Exception as error:
             interrupts.pass_on()
-            outcome.kind, outcome.value = Kind.ERROR, error
-        outcome.transfer_seconds += time.perf_counter() - started
-        return outcome
+            result.kind, result.value = ResultKind.ERROR, error
+        result.transfer_seconds += time.perf_counter() - started
+        return result
 
     def close(self) -> None:
         if not self._closed:
@@ -196,7 +200,7 @@ class BatchIterator(LoaderIterator):
             self._source.close()
             self._placer.close()
             # The placer may have had to fall back since the start.
-            self._tally.on_device(self._placer.describe())
+            self._recorder.on_device(self._placer.describe())
             self._on_close()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:

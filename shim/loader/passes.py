@@ -3,15 +3,15 @@
 import warnings
 from typing import Any
 
-from shim.engines.streams.tasks import StreamBook
+from shim.engines.streams.tasks import StreamTasks
 from shim.fetch import stream_state
-from shim.fetch.stream_state import Mark, Place
+from shim.fetch.stream_state import ReaderState, StreamState
 from shim.patches import hf_datasets
-from shim.sampling.plan import Counter, Listener
+from shim.sampling.plan import Counter, DropReporter
 from shim.sampling.position import Position
 
 
-def carries_on(last: StreamBook | None, loader: Any) -> bool:
+def carries_on(last: StreamTasks | None, loader: Any) -> bool:
     """Whether the next pass may depend on the `last`."""
     if last is None or len(last.places) != (loader.num_workers or 1):
         return False
@@ -20,22 +20,26 @@ def carries_on(last: StreamBook | None, loader: Any) -> bool:
     return bool(is_same_copy) and not hf_datasets.is_stream(loader.dataset)
 
 
-def next_start(last: StreamBook | None, loader: Any, may_ask: bool) -> tuple[Mark, set[int]]:
+def next_start(
+    last: StreamTasks | None, loader: Any, may_ask: bool
+) -> tuple[StreamState, set[int]]:
     """Where each reader starts the next pass, and which of them have yet to be put there."""
     if last is not None and carries_on(last, loader):
         return last.next_start(may_ask)
-    return Mark((Place(),) * (loader.num_workers or 1)), set()
+    return StreamState((ReaderState(),) * (loader.num_workers or 1)), set()
 
 
-def book_at(position: Position, listener: Listener | None = None) -> StreamBook | None:
+def book_at(position: Position, reporter: DropReporter | None = None) -> StreamTasks | None:
     """The books of a saved `position`, if it has a mark."""
     if position.stream is None:
         return None
     mark = stream_state.opened(position.stream)
-    return StreamBook(mark, range(len(mark.places)), listener or Counter())
+    return StreamTasks(mark, range(len(mark.places)), reporter or Counter())
 
 
-def stored(book: StreamBook, is_later_pass: bool, mark: Mark | None) -> dict[str, Any] | None:
+def stored(
+    book: StreamTasks, is_later_pass: bool, mark: StreamState | None
+) -> dict[str, Any] | None:
     """`mark` for a loader's state, with the freshest snapshot that can be had."""
     found = mark and stream_state.stored(book.refreshed(mark))
     if found is None and is_later_pass and book.take_snapshot is not None:

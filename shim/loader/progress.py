@@ -11,17 +11,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from shim.sampling.plan import Job, digest
+from shim.sampling.plan import BatchTask, digest
 from shim.sampling.position import OrderDraws, Position
 
 
 class Cursor(NamedTuple):
-    """The place just after one outcome."""
+    """The place just after one result."""
 
     batches: int
     steps: int
     ahead: frozenset[int] = frozenset()
-    job: Job | None = None
+    task: BatchTask | None = None
     mark: Any = None  # Resumes a stream.
     fingerprint: str | None = None
 
@@ -31,7 +31,7 @@ class Progress:
     """One epoch's."""
 
     start: Position
-    reached: Cursor  # It includes outcomes that the caller has not been given.
+    reached: Cursor  # It includes results that the caller has not been given.
     rank: int
     order: OrderDraws | None
     store_mark: Callable[[Any], dict[str, Any] | None] | None
@@ -45,17 +45,19 @@ class Progress:
         self._first = self.reached
         self._last_step: Position | None = None
 
-    def advance(self, job: Job | None, is_step: bool, mark: Any, fingerprint: str | None) -> None:
-        """A stream's outcome has no `job` here."""
+    def advance(
+        self, task: BatchTask | None, is_step: bool, mark: Any, fingerprint: str | None
+    ) -> None:
+        """A stream's result has no `task` here."""
         count, steps, ahead = self.reached[:3]
-        if job is None or job.position == count:
+        if task is None or task.position == count:
             count += 1
             while count in ahead:
                 ahead -= {count}
                 count += 1
-        elif job.position > count:
-            ahead |= {job.position}
-        self.reached = Cursor(count, steps + is_step, ahead, job, mark, fingerprint)
+        elif task.position > count:
+            ahead |= {task.position}
+        self.reached = Cursor(count, steps + is_step, ahead, task, mark, fingerprint)
 
     @property
     def steps_given(self) -> int:
@@ -81,14 +83,14 @@ class Progress:
             return dataclasses.replace(start, batches=self._first.batches) if is_skipping else start
         if spare := cursor.batches % batches_per_step:
             cursor = Cursor(cursor.batches - spare, max(cursor.steps - spare, 0), cursor.ahead)
-        count, steps, ahead, job, mark, last = cursor
+        count, steps, ahead, task, mark, last = cursor
         return dataclasses.replace(
             start,
             rank=self.rank,
             batches=count,
             steps=None if steps == count else steps,
             ahead=sorted(ahead),
-            last_indices=digest(job.indices) if job and job.position == count - 1 else last,
+            last_indices=digest(task.indices) if task and task.position == count - 1 else last,
             stream=self.store_mark(mark) if self.store_mark else None,
         )
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from shim.backends import registry
-from shim.engines.process.persistent import Roster
+from shim.engines.process.persistent import PersistentWorkers
 from shim.memory.pool import Pool
 from shim.options import Options
 
@@ -31,7 +31,7 @@ class Resources:
             functools.partial(Pool, options.max_buffer_bytes, shared, page_lock)
         )
         # A small tensor is worth copying out of its block only if it is going to stay on the host.
-        self.roster = Roster(self.pool, lend_small=device.type != "cpu")
+        self.roster = PersistentWorkers(self.pool, lend_small=device.type != "cpu")
         self._epochs = 0  # Under way.
 
     def suit(self, device: torch.device, workers: int, pin_memory: bool) -> bool:

@@ -11,11 +11,11 @@ from shim.loader.checkpoint import Identity
 from shim.options import LastBatch, Options
 from shim.patches import accelerate, hf_datasets, torch_data
 from shim.sampling import epochs, generators, plan, samplers, shard_plan, sharding
-from shim.sampling.sharding import ALONE, Share
+from shim.sampling.sharding import SINGLE_PROCESS, Shard
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class LoaderSpec:
     options: Options
     dataset: Any
     is_stream: bool
@@ -24,27 +24,31 @@ class Layout:
     batched: bool
     batch_size: int | None
     last_batch: LastBatch
-    process: Share
-    own_share: Share | None  # Set if it is for us to partition.
-    given_share: Share | None  # Set if the sampler or a framework has done so.
-    host: accelerate.Host | None
+    process: Shard
+    own_shard: Shard | None  # Set if it is for us to partition.
+    given_shard: Shard | None  # Set if the sampler or a framework has done so.
+    host: accelerate.PreparedLoader | None
     shuffler: torch.Generator | None  # accelerate's, which a seed decides.
 
     @classmethod
     def of(
-        cls, loader: Any, options: Options, host: accelerate.Host | None, had_generator: bool
-    ) -> "Layout":
+        cls,
+        loader: Any,
+        options: Options,
+        host: accelerate.PreparedLoader | None,
+        had_generator: bool,
+    ) -> "LoaderSpec":
         dataset = loader.dataset
         is_stream = isinstance(dataset, IterableDataset)
         sampler, skipped = accelerate.without_skip(torch_data.index_sampler(loader))
         process = sharding.this_process(options)
-        given = sharding.samplers_share(sampler)
+        given = sharding.samplers_shard(sampler)
         if accelerate.is_stream_shard(dataset):
-            given = sharding.declared_share(dataset)
+            given = sharding.declared_shard(dataset)
         elif host and is_stream:
             given = process
         # Such attributes are often just left at their defaults.
-        if given == ALONE and not _is_one_replica(sampler, options, process):
+        if given == SINGLE_PROCESS and not _is_one_replica(sampler, options, process):
             given = None
         return cls(
             options,
@@ -63,8 +67,8 @@ class Layout:
         )
 
     @property
-    def share(self) -> Share:
-        return self.own_share or self.given_share or ALONE
+    def shard(self) -> Shard:
+        return self.own_shard or self.given_shard or SINGLE_PROCESS
 
     @property
     def is_tuned(self) -> bool:
@@ -75,7 +79,7 @@ class Layout:
     def identity(self) -> Identity:
         length = None
         # A stream's length may be costly, and may differ between ranks.
-        if isinstance(self.dataset, Sized) and (not self.is_stream or self.share.world == 1):
+        if isinstance(self.dataset, Sized) and (not self.is_stream or self.shard.world == 1):
             try:
                 length = len(self.dataset)
             except (TypeError, NotImplementedError):
@@ -85,12 +89,12 @@ class Layout:
     @property
     def stream_shards_itself(self) -> bool:
         """Whether the dataset says so. One that does not may still show it by its first rows."""
-        declared = sharding.declared_share(self.dataset)
-        return declared == self.process or hf_datasets.node_share(self.dataset) is not None
+        declared = sharding.declared_shard(self.dataset)
+        return declared == self.process or hf_datasets.node_shard(self.dataset) is not None
 
     @property
     def stream_is_partitioned(self) -> bool:
-        return self.is_stream and self.own_share is not None and self.own_share.world > 1
+        return self.is_stream and self.own_shard is not None and self.own_shard.world > 1
 
     @property
     def stream_is_read_by_all(self) -> bool:
@@ -101,49 +105,51 @@ class Layout:
     @property
     def rank(self) -> int:
         """Whose position this is. A stream may shard itself without our knowing."""
-        return self.process.rank if self.is_stream else self.share.rank
+        return self.process.rank if self.is_stream else self.shard.rank
 
     @property
     def data_parallel_rank(self) -> int:
         """Ranks that hold parts of one model are given the same rows, and need the same draws."""
-        known: tuple[int, int] | None = self.given_share
+        known: tuple[int, int] | None = self.given_shard
         if self.is_stream:
-            known = sharding.declared_share(self.dataset) or hf_datasets.node_share(self.dataset)
-            known = None if known == ALONE else known
+            known = sharding.declared_shard(self.dataset) or hf_datasets.node_shard(self.dataset)
+            known = None if known == SINGLE_PROCESS else known
         if known is None and self.host:
-            known = self.host.share
+            known = self.host.shard
         return known[0] if known and known[1] < self.process.world else self.process.rank
 
-    def deal(self) -> shard_plan.Deal:
-        return shard_plan.Deal(
-            self.sampler, self.batched, self.options.last_batch, self.own_share or ALONE
+    def deal(self) -> shard_plan.ShardPlan:
+        return shard_plan.ShardPlan(
+            self.sampler, self.batched, self.options.last_batch, self.own_shard or SINGLE_PROCESS
         )
 
-    def audience(self) -> list[Any]:
+    def targets(self) -> list[Any]:
         """All that has `set_epoch`, the most trusted first."""
-        return [*filter(None, [self.host]), *epochs.listeners(self.sampler, self.dataset)]
+        return [*filter(None, [self.host]), *epochs.epoch_targets(self.sampler, self.dataset)]
 
     def sampler_generators(self) -> dict[str, Any]:
         """The generators that the order may come from, other than the global ones."""
         *_, innermost = samplers.layers(self.sampler)
-        return generators.held_by(innermost, "sampler", avoid=self.dataset)
+        return generators.reachable(innermost, "sampler", avoid=self.dataset)
 
-    def length(self, stream_is_dealt: bool | None, rows: int | None = None) -> int:
-        """Batches in an epoch. `stream_is_dealt` is None until a partitioned stream is read.
+    def length(self, stream_is_sharded: bool | None, rows: int | None = None) -> int:
+        """Batches in an epoch. `stream_is_sharded` is None until a partitioned stream is read.
 
         `rows` is a stream's length, if that is known already.
         """
         if not self.is_stream:
-            if self.own_share is not None:
+            if self.own_shard is not None:
                 return self.deal().length() - self.skipped
             return plan.length(self.sampler, self.batched, self.options.last_batch) - self.skipped
-        is_dealt = not self.stream_shards_itself if stream_is_dealt is None else stream_is_dealt
-        share = self.own_share if self.own_share and is_dealt else ALONE
+        is_sharded = (
+            not self.stream_shards_itself if stream_is_sharded is None else stream_is_sharded
+        )
+        shard = self.own_shard if self.own_shard and is_sharded else SINGLE_PROCESS
         rows = len(self.dataset) if rows is None else rows
-        return sharding.batch_count(rows, self.batch_size or 1, share, self.last_batch)
+        return sharding.batch_count(rows, self.batch_size or 1, shard, self.last_batch)
 
 
-def _is_one_replica(sampler: Any, options: Options, process: Share) -> bool:
+def _is_one_replica(sampler: Any, options: Options, process: Shard) -> bool:
     """Whether a sampler has been told that several ranks are all one data-parallel replica."""
     is_told = any(isinstance(layer, DistributedSampler) for layer in samplers.layers(sampler))
     return is_told and process.world > 1 and options.process_id is options.num_processes is None

@@ -21,7 +21,7 @@ _BY_VALUE = (int, str, type(None), torch.device)
 _classes: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDictionary()
 
 
-def variant(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> type:
+def subclass_for(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> type:
     """Return the subclass of `bases` that has `settings`, for the scope's loader `substream`."""
     fields = vars(settings.options).items()
     key = (
@@ -45,17 +45,17 @@ def substream_of(cls: type) -> int:
 
 
 def arguments_of(cls: type) -> tuple[tuple[type, ...], Settings, int]:
-    """Those that `variant` made this class from."""
+    """Those that `subclass_for` made this class from."""
     return cls.__bases__, settings_of(cls), substream_of(cls)
 
 
-def is_variant(cls: type) -> bool:
+def is_generated(cls: type) -> bool:
     return "_shim_settings" in vars(cls)
 
 
-def blank(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> Any:
+def new_empty_loader(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> Any:
     """An instance that unpickling can fill in."""
-    return object.__new__(variant(bases, settings, substream))
+    return object.__new__(subclass_for(bases, settings, substream))
 
 
 def _create(bases: tuple[type, ...], settings: Settings, substream: int) -> type:
@@ -94,4 +94,4 @@ def _picklable(metaclass: type) -> type:
 
 
 def _reduce(cls: Any) -> Any:
-    return (variant, arguments_of(cls)) if is_variant(cls) else cls.__qualname__
+    return (subclass_for, arguments_of(cls)) if is_generated(cls) else cls.__qualname__

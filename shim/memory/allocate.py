@@ -20,15 +20,15 @@ class Stacker:
     worker, it casts every row to the first one's dtype, in a contiguous tensor.
     """
 
-    def __init__(self, like_inline: bool) -> None:
-        self._like_inline = like_inline
+    def __init__(self, promote_dtypes: bool) -> None:
+        self._promote_dtypes = promote_dtypes
         self.allocate: Allocate = no_memory
 
     def __call__(self, rows: Any) -> torch.Tensor:
         first = rows[0]
         dtype, shape = first.dtype, (len(rows), *first.shape)
         size = first.nbytes * len(rows)
-        if not self._like_inline:
+        if not self._promote_dtypes:
             out = self.allocate(dtype, shape, size) if size else None
             return torch.stack(rows, out=first.new_empty(shape) if out is None else out)
         out = self.allocate(dtype, shape, size) if size and first.is_contiguous() else None

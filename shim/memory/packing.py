@@ -13,7 +13,7 @@ from shim.patches.torch_data import is_plain
 
 # A part is a (start, size) within the block, or else the bytes themselves. The pickle comes first.
 # A PickleBuffer goes through the socket as it is, and arrives as an aligned array.
-Part = tuple[int, int] | bytes | pickle.PickleBuffer | Bytes
+BufferRef = tuple[int, int] | bytes | pickle.PickleBuffer | Bytes
 
 # Below this, the socket is as quick as a block.
 SMALL_BATCH = 4 << 10
@@ -32,8 +32,8 @@ def _padded(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-class Slab:
-    """A worker's view of the block that one job may fill."""
+class BlockWriter:
+    """A worker's view of the block that one task may fill."""
 
     def __init__(self, memory: Bytes | None) -> None:
         self._memory = memory
@@ -54,14 +54,14 @@ class Slab:
             return None
         return tensor_over(self._memory[start : start + size], dtype, shape)
 
-    def place(self, parcel: "Parcel") -> list[Part] | None:
+    def place(self, serialized: "SerializedBatch") -> list[BufferRef] | None:
         """Copy in the parts that are not here yet. Return None if they do not fit."""
         if self._memory is None:
             return None
         base, block = address_of(self._memory), self._memory.data
-        parts: list[Part] = []
+        parts: list[BufferRef] = []
         copies = []
-        for view in parcel.views:
+        for view in serialized.views:
             size = len(view)
             if size == 0 or (not parts and size <= SMALL_BATCH):
                 parts.append(bytes(view))
@@ -79,7 +79,7 @@ class Slab:
         return parts
 
 
-class Parcel:
+class SerializedBatch:
     """A pickled batch that has yet to be given a place."""
 
     def __init__(self, batch: object) -> None:
@@ -87,8 +87,8 @@ class Parcel:
         self.views = [memoryview(dumps(batch, buffers)), *(each.raw() for each in buffers)]
         self.size = sum([_padded(len(view)) for view in self.views])
 
-    def for_a_locked_block(self, parts: list[Part], batch: object) -> list[Part]:
-        """Mark the `parts` of this parcel that are not sure to be moved to the device.
+    def for_a_locked_block(self, parts: list[BufferRef], batch: object) -> list[BufferRef]:
+        """Mark the `parts` of this batch that are not sure to be moved to the device.
 
         Note [Nothing stays in a locked block]
         The caller's own non-blocking copy from page-locked memory reads it later, and torch keeps
@@ -104,7 +104,7 @@ class Parcel:
             for part, view in zip(parts[1:], self.views[1:], strict=True)
         ]
 
-    def as_bytes(self) -> list[Part]:
+    def as_bytes(self) -> list[BufferRef]:
         return [
             pickle.PickleBuffer(view) if len(view) > SMALL_BATCH else bytes(view)
             for view in self.views
@@ -117,7 +117,7 @@ def size_of(parts: list[Any]) -> int:
     )
 
 
-def unpack(parts: list[Part], memory: Bytes | None, lend: bool, lend_small: bool) -> Any:
+def unpack(parts: list[BufferRef], memory: Bytes | None, lend: bool, lend_small: bool) -> Any:
     """Rebuild a batch. Its tensors use `memory` itself if `lend`, and are copies otherwise."""
     buffers: list[Any] = []
     for part in parts:

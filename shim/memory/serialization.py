@@ -11,6 +11,7 @@ import torch
 
 from shim.memory.arena import Bytes, address_of
 from shim.patches.torch_data import is_plain
+from shim.pickling import stored_as
 
 # torch aligns its own tensors like this, and BLAS results can depend on alignment.
 ALIGNMENT = 64
@@ -45,6 +46,7 @@ def aligned_copy(buffer: Any) -> Bytes:
     return copy
 
 
+@stored_as("_tensor")
 def _tensor(
     buffer: Any, dtype_name: str, shape: tuple[int, ...], axes: list[int] | None, grad: bool
 ) -> torch.Tensor:
@@ -58,6 +60,7 @@ def _tensor(
     return tensor.requires_grad_() if grad else tensor
 
 
+@stored_as("_strided")
 def _strided(
     data: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...], grad: bool
 ) -> torch.Tensor:
@@ -99,6 +102,7 @@ def _reduce_strided(tensor: torch.Tensor, grad: bool) -> tuple[Any, ...]:
     return _strided, (data, shape, strides, grad)
 
 
+@stored_as("_subclass")
 def _subclass(data: torch.Tensor, cls: type[torch.Tensor], attributes: dict[str, Any]) -> Any:
     tensor = torch.Tensor.as_subclass(data.detach(), cls)
     vars(tensor).update(attributes)

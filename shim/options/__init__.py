@@ -165,7 +165,7 @@ class Settings(NamedTuple):
     options: Options
     for_training: bool | None = None
 
-    def under(self, inner: "Settings") -> "Settings":
+    def merged_with(self, inner: "Settings") -> "Settings":
         """Return what applies once `inner` has overridden the parts that it sets."""
         role = self.for_training if inner.for_training is None else inner.for_training
         return Settings(layered(self.options, inner.options), role)

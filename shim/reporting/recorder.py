@@ -4,13 +4,13 @@ import dataclasses
 import warnings
 
 from shim.errors import BatchError, LoadingError
-from shim.fetch.result import News, Outcome
+from shim.fetch.result import Diagnostics, FetchResult
 from shim.fetch.skipping import Skipped
 from shim.stats import OUTLIER_SECONDS, Stats
 
 
 @dataclasses.dataclass
-class Tally:
+class EpochRecorder:
     """Warnings wait for a delivery, so that one turned into an error never breaks the engine."""
 
     stats: Stats
@@ -44,19 +44,21 @@ class Tally:
         if self._device and (self._batches or not self.stats.batches):
             self.stats.path = f"{self._engine}{self._method} -> {self._device}"
 
-    def _hear(self, news: News) -> None:
+    def _hear(self, diagnostics: Diagnostics) -> None:
         profile = self.stats.profile
-        if (why := news.why_general) is not None:
+        if (why := diagnostics.fallback_reason) is not None:
             profile.is_columnar = not why
             self._method = f", general ({why})" if why else ", columnar"
             self._note_path()
-        if news.slow_samples:
-            profile.note_slow(news.slow_samples)
-            times = (seconds for seconds, _ in news.slow_samples)
+        if diagnostics.slow_samples:
+            profile.note_slow(diagnostics.slow_samples)
+            times = (seconds for seconds, _ in diagnostics.slow_samples)
             profile.outlier_seconds += sum(each for each in times if each > OUTLIER_SECONDS)
-        for text in news.notices:
+        for text in diagnostics.notices:
             self.notify(text)
-        profile.worker_growth_bytes = max(profile.worker_growth_bytes, news.worker_growth_bytes)
+        profile.worker_growth_bytes = max(
+            profile.worker_growth_bytes, diagnostics.worker_growth_bytes
+        )
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
         self.stats.dropped_rows += rows
@@ -70,9 +72,9 @@ class Tally:
             self.warned.add(text)
             self._pending.append(text)
 
-    def restart(self, story: str) -> None:
+    def restart(self, message: str) -> None:
         self.stats.restarts += 1
-        self._pending.append(story)
+        self._pending.append(message)
 
     def skip(self, skipped: list[Skipped]) -> LoadingError | None:
         """Return the error to raise, if these are too many."""
@@ -92,18 +94,18 @@ class Tally:
             self.stats.skipped.append(index)
         return None
 
-    def deliver(self, outcome: Outcome) -> None:
+    def deliver(self, result: FetchResult) -> None:
         self._batches += 1
         stats = self.stats
         stats.batches += 1
-        stats.rows += outcome.rows
-        stats.padded_rows += outcome.padded
+        stats.rows += result.rows
+        stats.padded_rows += result.padded
         profile = stats.profile
-        profile.load_seconds += outcome.load_seconds
-        profile.collate_seconds += outcome.collate_seconds
-        profile.transfer_seconds += outcome.transfer_seconds
-        if outcome.news is not None:
-            self._hear(outcome.news)
+        profile.load_seconds += result.load_seconds
+        profile.collate_seconds += result.collate_seconds
+        profile.transfer_seconds += result.transfer_seconds
+        if result.diagnostics is not None:
+            self._hear(result.diagnostics)
         if self.promised_length is not None and self._batches > self.promised_length:
             self.notify(
                 f"Length of IterableDataset was reported to be {self.promised_length} (when "
@@ -119,6 +121,6 @@ class Tally:
                 "last_batch='keep' or 'pad'."
             )
 
-    def speak(self) -> None:
+    def flush_warnings(self) -> None:
         while self._pending:
             warnings.warn(self._pending.pop(0), stacklevel=3)

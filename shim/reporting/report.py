@@ -14,7 +14,7 @@ FORMAT = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class LoaderReport:
     """One loader: its stats if it was taken over, or else the reason why not."""
 
     name: str
@@ -39,7 +39,7 @@ class Entry:
 class DroppedLoader:
     """Stands in for a loader that the program has let go of, with its dataset and workers."""
 
-    def __init__(self, entry: Entry, attributes: dict[str, object]) -> None:
+    def __init__(self, entry: LoaderReport, attributes: dict[str, object]) -> None:
         vars(self).update(attributes, stats=entry.stats)
         self._entry = entry
 
@@ -66,11 +66,11 @@ class DroppedLoader:
 
 @dataclasses.dataclass(eq=False)
 class _Row:
-    entry: Entry
+    entry: LoaderReport
     loader: weakref.ref[Any] | None
 
 
-class Record:
+class ScopeReport:
     """The entries of one scope. It keeps no loader alive."""
 
     def __init__(self) -> None:
@@ -79,9 +79,11 @@ class Record:
         self._stand_ins: dict[Hashable, DroppedLoader] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Record, ()
+        return ScopeReport, ()
 
-    def add(self, entry: Entry, loader: Any, place: Hashable, options: object = None) -> None:
+    def add(
+        self, entry: LoaderReport, loader: Any, place: Hashable, options: object = None
+    ) -> None:
         if entry.stats is None:
             self._rows.append(_Row(entry, None))
             return

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset
 
 from shim.sampling import samplers
-from shim.sampling.series import Group, Ledger, Series
+from shim.sampling.series import Group, ScopeEpochs, Series
 
 
 class _Ours(int):
@@ -37,7 +37,7 @@ def _is_marked(value: object) -> bool:
     return type(value) is _Ours or (type(value) is int and _marks.get(value) is value)
 
 
-def dataset_listeners(dataset: Any) -> Iterator[Any]:
+def dataset_targets(dataset: Any) -> Iterator[Any]:
     """Yield the outermost datasets that have `set_epoch`, looking through wrappers like Subset."""
     if callable(getattr(type(dataset), "set_epoch", None)):
         yield dataset
@@ -50,55 +50,55 @@ def dataset_listeners(dataset: Any) -> Iterator[Any]:
         parts = [attributes.get("dataset")]
     for part in parts:
         if part is not None and part is not dataset:
-            yield from dataset_listeners(part)
+            yield from dataset_targets(part)
 
 
-def listeners(sampler: Any, dataset: Any) -> list[Any]:
+def epoch_targets(sampler: Any, dataset: Any) -> list[Any]:
     """The samplers and datasets that have `set_epoch`."""
     layers = [s for s in samplers.layers(sampler) if callable(getattr(s, "set_epoch", None))]
-    return [*layers, *dataset_listeners(dataset)]
+    return [*layers, *dataset_targets(dataset)]
 
 
-def insist(datasets: list[Any], epoch: int) -> None:
+def restore_epoch(datasets: list[Any], epoch: int) -> None:
     """Put back `epoch` in a dataset that another of our loaders has since given its own."""
     for dataset in datasets:
         if _is_marked(value := getattr(dataset, "epoch", None)) and value != epoch:
             dataset.set_epoch(_marked(epoch))
 
 
-def told(audience: list[Any]) -> list[int | None]:
-    """The epoch that each listener is at, where it shows."""
-    values = [getattr(listener, "epoch", None) for listener in audience]
+def told(targets: list[Any]) -> list[int | None]:
+    """The epoch that each target is at, where it shows."""
+    values = [getattr(target, "epoch", None) for target in targets]
     return [int(value) if isinstance(value, numbers.Integral) else None for value in values]
 
 
-class Begun(NamedTuple):
+class EpochChoice(NamedTuple):
     epoch: int
-    announce: int | None  # What the workers' copies of the dataset should be told, if anything.
+    worker_epoch: int | None  # What the workers' copies of the dataset should be told, if anything.
     is_callers: bool  # The caller has named this epoch.
 
 
-class EpochClock:
+class EpochCounter:
     """Counts one loader's epochs."""
 
     def __init__(self) -> None:
         self._next = 0
         self._chosen = False
-        self._unannounced: int | None = None
+        self._for_workers: int | None = None
         self._left: dict[int, int] = {}
-        self.series = Series(Ledger())  # Earlier pickles look for Ledger in this module.
+        self.series = Series(ScopeEpochs())  # Earlier pickles look for Ledger in this module.
         self.substream = 0
         self._group: Group | None = None  # Set if the substream is the series' own.
-        self._marked: list[Any] = []  # In a copy: the listeners whose epoch we had set.
+        self._marked: list[Any] = []  # In a copy: the targets whose epoch we had set.
 
-    def detached(self, audience: list[Any]) -> "EpochClock":
+    def detached(self, targets: list[Any]) -> "EpochCounter":
         """Return a clock at the same epoch, with no tie to a scope, for a copy of the loader."""
-        clock = EpochClock()
-        vars(clock).update(_next=self.upcoming, _chosen=self._chosen, substream=self.substream)
-        clock._marked = [
-            each for each in audience if _is_marked(getattr(each, "__dict__", {}).get("epoch"))
+        counter = EpochCounter()
+        vars(counter).update(_next=self.upcoming, _chosen=self._chosen, substream=self.substream)
+        counter._marked = [
+            each for each in targets if _is_marked(getattr(each, "__dict__", {}).get("epoch"))
         ]
-        return clock
+        return counter
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -106,7 +106,7 @@ class EpochClock:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(EpochClock()))
+        vars(self).update(vars(EpochCounter()))
         vars(self).update((name, state[name]) for name in state.keys() & vars(self).keys())
         while self._marked:  # Pickling has turned each mark into an ordinary int.
             attributes = vars(self._marked.pop())
@@ -137,19 +137,19 @@ class EpochClock:
     def upcoming(self) -> int:
         return self._next
 
-    def choose(self, epoch: int, audience: list[Any]) -> None:
+    def choose(self, epoch: int, targets: list[Any]) -> None:
         """The caller's `set_epoch`."""
-        self._next, self._chosen, self._unannounced = epoch, True, epoch
-        self._tell(audience, [epoch] * len(audience))
+        self._next, self._chosen, self._for_workers = epoch, True, epoch
+        self._set_epochs(targets, [epoch] * len(targets))
 
-    def resume(self, epoch: int, audience: list[Any], values: list[int | None] | None) -> None:
-        """Go to a saved `epoch`. Without a seed, the listeners have saved `values` of their own."""
+    def resume(self, epoch: int, targets: list[Any], values: list[int | None] | None) -> None:
+        """Go to a saved `epoch`. Without a seed, the targets have saved `values` of their own."""
         self._next, self._chosen = epoch, False
-        self._tell(audience, values or [epoch] * len(audience))
+        self._set_epochs(targets, values or [epoch] * len(targets))
 
     def listen(self, samplers: list[Any]) -> None:
         """Make even the caller's `set_epoch(0)` show on these."""
-        self._tell(
+        self._set_epochs(
             samplers,
             [
                 0 if type(getattr(s, "epoch", None)) is int and not s.epoch else None
@@ -160,35 +160,39 @@ class EpochClock:
     def rewind(self, epoch: int) -> None:
         self._next = epoch
 
-    def look_ahead(self, audience: list[Any], seeded: bool, insistent: Any = None) -> Begun:
-        """The epoch that a loop would be. An `insistent` listener's counts even if unchanged."""
+    def look_ahead(
+        self, targets: list[Any], seeded: bool, authoritative: Any = None
+    ) -> EpochChoice:
+        """The epoch that a loop would be. An `authoritative` target's counts even if unchanged."""
         # Most scripts and frameworks call set_epoch on the sampler, not on the loader.
         theirs = [
             value
-            for each, value in zip(audience, told(audience), strict=True)
-            if value is not None and (each is insistent or self._set_by_caller(each))
+            for each, value in zip(targets, told(targets), strict=True)
+            if value is not None and (each is authoritative or self._set_by_caller(each))
         ]
         epoch = theirs[0] if theirs else self.upcoming
-        return Begun(epoch, epoch if seeded else self._unannounced, self._chosen or bool(theirs))
+        return EpochChoice(
+            epoch, epoch if seeded else self._for_workers, self._chosen or bool(theirs)
+        )
 
-    def begin(self, begun: Begun, audience: list[Any], seeded: bool) -> None:
+    def begin(self, choice: EpochChoice, targets: list[Any], seeded: bool) -> None:
         """Until `count`, the epoch stays the next one: it may fail to start."""
-        self._next, self._chosen = begun.epoch, begun.is_callers
+        self._next, self._chosen = choice.epoch, choice.is_callers
         # Without a seed, torch's behaviour stands: only the caller moves the sampler.
-        self._tell(audience, [begun.epoch if seeded else None] * len(audience))
+        self._set_epochs(targets, [choice.epoch if seeded else None] * len(targets))
 
     def count(self, following: int) -> None:
-        self._next, self._chosen, self._unannounced = following, False, None
+        self._next, self._chosen, self._for_workers = following, False, None
         self.series.count(following)
 
-    def _set_by_caller(self, listener: Any) -> bool:
-        value, left = listener.epoch, self._left.get(id(listener), 0)
+    def _set_by_caller(self, target: Any) -> bool:
+        value, left = target.epoch, self._left.get(id(target), 0)
         if _is_marked(value) or value < 0:
             return False
         return _is_marked(left) or bool(value != left)
 
-    def _tell(self, audience: list[Any], values: Sequence[int | None]) -> None:
-        for listener, value in zip(audience, values, strict=True):
+    def _set_epochs(self, targets: list[Any], values: Sequence[int | None]) -> None:
+        for target, value in zip(targets, values, strict=True):
             if value is not None:
-                listener.set_epoch(_marked(value) if value >= 0 else value)
-        self._left = {id(listener): getattr(listener, "epoch", 0) for listener in audience}
+                target.set_epoch(_marked(value) if value >= 0 else value)
+        self._left = {id(target): getattr(target, "epoch", 0) for target in targets}

@@ -20,7 +20,9 @@ _BEHIND_GLOBALS = (random.random.__self__, np.random.rand.__self__, torch.defaul
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
-def held_by(root: object, name: str, avoid: object = None, in_code: bool = False) -> dict[str, Any]:
+def reachable(
+    root: object, name: str, avoid: object = None, in_code: bool = False
+) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
     held: dict[str, Any] = {}
     for path, each in find_reachable(

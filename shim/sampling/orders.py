@@ -124,7 +124,7 @@ def _packed(run: Run) -> "array[int]":
     return array("q", run.astype(np.int64).tobytes())
 
 
-class Whole:
+class EpochIndices:
     """All of one epoch's indices. Only the slices that are asked for are widened to 64 bits."""
 
     def __init__(self, runs: list[Run]) -> None:
@@ -137,10 +137,10 @@ class Whole:
         return _packed(self._run[part])
 
 
-def whole(sampler: Any) -> Whole | None:
+def whole(sampler: Any) -> EpochIndices | None:
     """Return None if only the sampler's own code can give the indices."""
     order = _order_of(sampler)
-    return None if order is None else Whole([run for run in order(sampler) if len(run)])
+    return None if order is None else EpochIndices([run for run in order(sampler) if len(run)])
 
 
 def chunks(sampler: Any, size: int) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""One epoch of a map-style dataset as a series of jobs, with the last-batch policy applied."""
+"""One epoch of a map-style dataset as a series of tasks, with the last-batch policy applied."""
 
 import copy
 import hashlib
@@ -12,10 +12,10 @@ from shim.options import LastBatch
 from shim.sampling import generators, orders, samplers
 from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed
 
-PROBE = -1  # The position of a job that only looks at a stream's first rows.
+PROBE = -1  # The position of a task that only looks at a stream's first rows.
 
 
-class Job(NamedTuple):
+class BatchTask(NamedTuple):
     """One batch to make. The last `padded` of its indices are filler."""
 
     position: int
@@ -23,7 +23,7 @@ class Job(NamedTuple):
     padded: int = 0
 
 
-class Listener(Protocol):
+class DropReporter(Protocol):
     """Hears of what the caller cannot see in the batches."""
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
@@ -54,22 +54,22 @@ def digest(indices: Any) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-def jobs(
-    sampler: Iterable[Any], batched: bool, policy: LastBatch | None, listener: Listener
-) -> Iterator[Job]:
+def tasks(
+    sampler: Iterable[Any], batched: bool, policy: LastBatch | None, reporter: DropReporter
+) -> Iterator[BatchTask]:
     """Start an epoch. With no `policy`, the sampler is read at the very moments torch reads it."""
     if not batched:
-        return map(Job, itertools.count(), sampler)
+        return map(BatchTask, itertools.count(), sampler)
     if samplers.is_regular(sampler):
-        return _regular_jobs(sampler, policy, listener)
+        return _regular_tasks(sampler, policy, reporter)
     batches = map(_kept, sampler)
     if not _may_change_tail(sampler, policy):
-        return map(Job, itertools.count(), batches)
-    return _with_tail(batches, sampler, policy, listener)
+        return map(BatchTask, itertools.count(), batches)
+    return _with_tail(batches, sampler, policy, reporter)
 
 
 def _kept(batch: Any) -> Any:
-    # A sampler may refill one list, and a job can wait a while before it is sent.
+    # A sampler may refill one list, and a task can wait a while before it is sent.
     if isinstance(batch, list):
         return copy.copy(batch)
     return batch if isinstance(batch, Sized) else list(batch)
@@ -79,9 +79,9 @@ def _may_change_tail(sampler: Any, policy: LastBatch | None) -> bool:
     return policy in (LastBatch.DROP, LastBatch.PAD) and not getattr(sampler, "drop_last", False)
 
 
-def _regular_jobs(
-    batch_sampler: Any, policy: LastBatch | None, listener: Listener
-) -> Iterator[Job]:
+def _regular_tasks(
+    batch_sampler: Any, policy: LastBatch | None, reporter: DropReporter
+) -> Iterator[BatchTask]:
     size = batch_sampler.batch_size
     batches = orders.chunks(batch_sampler.sampler, size)
     # Reading one batch ahead counts a dropped tail even if the loop stops at len(loader).
@@ -90,22 +90,22 @@ def _regular_jobs(
         policy = LastBatch.DROP
     for position, (batch, following) in enumerate(_pairs(batches, ahead)):
         if following is not None and len(following) < size:
-            listener.drop(len(following))
-            yield Job(position, batch)
+            reporter.drop(len(following))
+            yield BatchTask(position, batch)
             return
-        yield from _fitted(position, batch, size, policy, listener)
+        yield from _fitted(position, batch, size, policy, reporter)
 
 
 def _with_tail(
-    batches: Iterator[Any], sampler: Any, policy: LastBatch | None, listener: Listener
-) -> Iterator[Job]:
+    batches: Iterator[Any], sampler: Any, policy: LastBatch | None, reporter: DropReporter
+) -> Iterator[BatchTask]:
     """Apply `policy` to the one batch that is shorter than all the others, if those are equal.
 
     Bucketing samplers shuffle it in among the rest, so at the first odd size, read on to the end.
     """
     rest, position = list(itertools.islice(batches, 2)), 0
     while len(rest) == 2 and len(rest[0]) == len(rest[1]):
-        yield Job(position, rest.pop(0))
+        yield BatchTask(position, rest.pop(0))
         position += 1
         rest += itertools.islice(batches, 1)
     most = len(sampler) if isinstance(sampler, Sized) else 0
@@ -118,7 +118,7 @@ def _with_tail(
         full = sizes[-1] if len(rest) <= most + 2 else 0
     for batch in itertools.chain(rest, batches):
         own_full = batch.full_size if isinstance(batch, samplers.ShortBatch) else 0
-        fitted = _fitted(position, batch, full or own_full, policy, listener)
+        fitted = _fitted(position, batch, full or own_full, policy, reporter)
         position += len(fitted)
         yield from fitted
 
@@ -131,33 +131,35 @@ def _pairs(batches: Iterator[Any], ahead: bool) -> Iterator[tuple[Any, Any]]:
 
 
 def _fitted(
-    position: int, batch: Any, full: int, policy: LastBatch | None, listener: Listener
-) -> list[Job]:
+    position: int, batch: Any, full: int, policy: LastBatch | None, reporter: DropReporter
+) -> list[BatchTask]:
     missing = full - len(batch)
     if missing > 0 and policy is LastBatch.DROP:
-        listener.drop(len(batch))
+        reporter.drop(len(batch))
         return []
     if missing > 0 and policy is LastBatch.PAD:
-        return [Job(position, [*batch, *filler(batch, missing)], missing)]
-    return [Job(position, batch)]
+        return [BatchTask(position, [*batch, *filler(batch, missing)], missing)]
+    return [BatchTask(position, batch)]
 
 
 def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
-    """The number of jobs in an epoch."""
+    """The number of tasks in an epoch."""
     count = len(sampler)
     if not batched or policy is not LastBatch.DROP or not _may_change_tail(sampler, policy):
         return count
 
     # Only reading a caller's batch sampler shows whether its last batch is short. Read copies,
     # so that counters inside it stay as they are, and put back every generator that it drew from.
-    def rehearse() -> int:
-        epoch = jobs(samplers.clone(sampler), True, policy, Counter())
+    def dry_run() -> int:
+        epoch = tasks(samplers.clone(sampler), True, policy, Counter())
         return sum(1 for _ in itertools.islice(epoch, count))
 
-    return RandomState(generators.held_by(sampler, "sampler")).call(0, rehearse)
+    return RandomState(generators.reachable(sampler, "sampler")).call(0, dry_run)
 
 
-def seeded(start: Callable[[], Iterator[Job]], sampler: Any, seed: EpochSeed) -> Iterator[Job]:
+def seeded(
+    start: Callable[[], Iterator[BatchTask]], sampler: Any, seed: EpochSeed
+) -> Iterator[BatchTask]:
     """Run a plan so that its sampler's draws from the global generators come from `seed`."""
     call, is_known = RandomState({}).call, orders.is_known(sampler)
     if is_known:
@@ -170,28 +172,28 @@ def seeded(start: Callable[[], Iterator[Job]], sampler: Any, seed: EpochSeed) ->
     draws = (call(seed.shared("order", step), next, plan, None) for step in steps)
     pulls = itertools.chain(draws, plan)
     # Reading one ahead runs the sampler to its end with the last batch, as prefetching would.
-    for job, _ in _pairs(itertools.takewhile(lambda job: job is not None, pulls), ahead=True):
-        yield job
+    for task, _ in _pairs(itertools.takewhile(lambda task: task is not None, pulls), ahead=True):
+        yield task
 
 
-def lazily(start: Callable[[], Iterator[Job]]) -> Iterator[Job]:
+def lazily(start: Callable[[], Iterator[BatchTask]]) -> Iterator[BatchTask]:
     yield from start()
 
 
 def resumed(
-    plan: Iterator[Job],
+    plan: Iterator[BatchTask],
     first: int,
     done: frozenset[int],
     last_digest: str | None,
-    listener: Listener,
-) -> Iterator[Job]:
-    """Leave out the jobs before `first`, and those in `done`."""
-    for job in plan:
-        if last_digest and job.position == first - 1 and digest(job.indices) != last_digest:
-            listener.notify(
+    reporter: DropReporter,
+) -> Iterator[BatchTask]:
+    """Leave out the tasks before `first`, and those in `done`."""
+    for task in plan:
+        if last_digest and task.position == first - 1 and digest(task.indices) != last_digest:
+            reporter.notify(
                 "The sampler has not repeated the order that the state was saved in, so this "
                 "epoch may repeat some rows and miss others. Pass a seed, and use a sampler whose "
                 "order depends only on its generators and on set_epoch."
             )
-        if job.position >= first and job.position not in done:
-            yield job
+        if task.position >= first and task.position not in done:
+            yield task

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from shim.sampling import generators
-from shim.sampling.plan import Job
+from shim.sampling.plan import BatchTask
 
 T = TypeVar("T")
 States = dict[str, str]  # Encoded generator states, by path.
@@ -82,7 +82,7 @@ class OrderDraws:
             generators.restore(self._all, self._draws.get(phase, {}))
             return function(*args)
 
-    def watch(self, jobs: Iterator[Job]) -> Iterator[Job]:
-        if (first := self.run("first", next, jobs, None)) is not None:
+    def watch(self, tasks: Iterator[BatchTask]) -> Iterator[BatchTask]:
+        if (first := self.run("first", next, tasks, None)) is not None:
             yield first
-            yield from jobs
+            yield from tasks

@@ -141,7 +141,7 @@ def draws_from_torch_alone(sampler: Any) -> bool:
     return all(is_regular(s) or type(s) in _DRAW_FROM_TORCH_ALONE for s in layers(sampler))
 
 
-def can_be_rehearsed(sampler: Any) -> bool:
+def can_dry_run(sampler: Any) -> bool:
     """Whether reading a `clone` is known to move nothing but generators."""
     return all(
         is_regular(layer)

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from shim.sampling.sharding import Share
+from shim.sampling.sharding import Shard
 
 
 class Order(enum.IntEnum):
@@ -25,14 +25,14 @@ class Group(NamedTuple):
     """
 
     order: Order
-    share: Share
+    shard: Shard
 
 
 class Series:
     """Loaders that replace one another, and so count as one."""
 
-    def __init__(self, ledger: "Ledger") -> None:
-        self.ledger = ledger
+    def __init__(self, scope_epochs: "ScopeEpochs") -> None:
+        self.scope_epochs = scope_epochs
         self.next_epoch = 0
         self.origin: Series | None = None  # That of the loader which a framework copied.
         self.groups: set[Group] = set()
@@ -47,17 +47,17 @@ class Series:
     def substream(self, group: Group) -> int:
         root = self.root
         if group not in root.substreams:
-            root.substreams[group] = root.ledger.new_substream(group)
+            root.substreams[group] = root.scope_epochs.new_substream(group)
         return root.substreams[group]
 
     def count(self, following: int) -> None:
         """One of these loaders has begun a loop."""
         for series in (self.root, self):
             series.next_epoch = following
-            series.ledger.looped[series] = None
+            series.scope_epochs.looped[series] = None
 
 
-class Ledger:
+class ScopeEpochs:
     """One scope's series."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ class Ledger:
 
     def join(self, place: Hashable, dataset: object, group: Group, origin: Series | None) -> Series:
         """Return the series of a new loader. With no `dataset`, only its `place` counts."""
-        if origin is not None and origin.ledger is self and group in origin.groups:
+        if origin is not None and origin.scope_epochs is self and group in origin.groups:
             return origin
         series = self._replaced(place, dataset) or Series(self)
         root = origin and origin.root

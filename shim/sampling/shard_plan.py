@@ -1,4 +1,4 @@
-"""One process's jobs, when a map-style epoch is partitioned, or was begun by other ranks."""
+"""One process's tasks, when a map-style epoch is partitioned, or was begun by other ranks."""
 
 import dataclasses
 import itertools
@@ -8,11 +8,11 @@ from typing import Any
 from shim.errors import OptionsError
 from shim.options import LastBatch
 from shim.sampling import generators, orders, plan, samplers, sharding
-from shim.sampling.plan import Job
+from shim.sampling.plan import BatchTask
 
 
 @dataclasses.dataclass(frozen=True)
-class Deal:
+class ShardPlan:
     """Every rank draws the whole order, and takes its own run of it.
 
     What is dealt is rows, or else whole batches if a caller's batch sampler has formed them.
@@ -21,7 +21,7 @@ class Deal:
     sampler: Any
     batched: bool
     policy: LastBatch | None
-    share: sharding.Share
+    shard: sharding.Shard
 
     @property
     def _by_row(self) -> bool:
@@ -46,33 +46,35 @@ class Deal:
         return len(source) if self._by_row else plan.length(source, self.batched, self.policy)
 
     def length(self) -> int:
-        return sharding.batch_count(self._count(), self._size, self.share, self._rule)
+        return sharding.batch_count(self._count(), self._size, self.shard, self._rule)
 
-    def jobs(
+    def tasks(
         self,
         earlier: Sequence[Sequence[int]],
-        listener: plan.Listener,
+        reporter: plan.DropReporter,
         check_order: Callable[[Any], None],
         seeded: bool,
-    ) -> Iterator[Job]:
+    ) -> Iterator[BatchTask]:
         """`earlier` lists each world size that has had a part of this epoch, with its batches."""
-        share, size, rule = self.share, self._size, self._rule
+        shard, size, rule = self.shard, self._size, self._rule
         units, tail = self._order(seeded)
         check_order(units[:256])
         for world, done in earlier:
             units = sharding.remaining(units, size, world, done, rule)
         if rule is LastBatch.DROP:
-            left_over = units[len(units) - len(units) % (size * share.world) :]
+            left_over = units[len(units) - len(units) % (size * shard.world) :]
             tail += sum(self._rows_in(unit) for unit in left_over)
-            listener.drop(len(share.of(tail)), of_any_rank=tail)
-        if rule is LastBatch.KEEP and len(units) % share.world:
-            listener.notify(sharding.uneven_notice(share.world))
-        for position, (batch, padded) in enumerate(sharding.batches(units, size, share, rule)):
+            reporter.drop(len(shard.of(tail)), of_any_rank=tail)
+        if rule is LastBatch.KEEP and len(units) % shard.world:
+            reporter.notify(sharding.uneven_notice(shard.world))
+        for position, (batch, padded) in enumerate(sharding.batches(units, size, shard, rule)):
             if self._by_row:
-                yield Job(position, batch, padded)
+                yield BatchTask(position, batch, padded)
             else:
-                job = batch[0]
-                yield Job(position, job.indices, len(job.indices) if padded else job.padded)
+                task = batch[0]
+                yield BatchTask(
+                    position, task.indices, len(task.indices) if padded else task.padded
+                )
 
     def _rows_in(self, unit: Any) -> int:
         return len(unit.indices) if self.batched and not self._by_row else 1
@@ -81,13 +83,13 @@ class Deal:
         """Return all the units, and how many rows the batch sampler's own tail lost."""
         count, tail = self._count(), plan.Counter()
         most = 2 * count + 1024  # A length may be an estimate, but the epoch has to end.
-        before = None if seeded or self.share.world == 1 else generators.states(generators.GLOBALS)
-        units: orders.Whole | list[Any] | None
+        before = None if seeded or self.shard.world == 1 else generators.states(generators.GLOBALS)
+        units: orders.EpochIndices | list[Any] | None
         if self._by_row:
             if (units := orders.whole(self.sampler.sampler)) is None:
                 units = list(itertools.islice(self.sampler.sampler, most))
         else:
-            epoch = plan.jobs(self.sampler, self.batched, self.policy, tail)
+            epoch = plan.tasks(self.sampler, self.batched, self.policy, tail)
             units = list(itertools.islice(epoch, most))
         if before is not None and before != generators.states(generators.GLOBALS):
             raise OptionsError(

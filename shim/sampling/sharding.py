@@ -20,7 +20,7 @@ _RANK_AND_SIZE = (
 )
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     rank: int
     world: int
 
@@ -31,19 +31,19 @@ class Share(NamedTuple):
         return range(start, start + base + (self.rank < extra))
 
 
-ALONE = Share(0, 1)
+SINGLE_PROCESS = Shard(0, 1)
 
 
-def process_group() -> Share | None:
+def process_group() -> Shard | None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return Share(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        return Shard(torch.distributed.get_rank(), torch.distributed.get_world_size())
     return None
 
 
-def this_process(options: Options | None = None) -> Share:
+def this_process(options: Options | None = None) -> Shard:
     """From the options, else torch.distributed, else the variables that torchrun sets."""
     rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    found = process_group() or Share(
+    found = process_group() or Shard(
         int(rank) if rank.isdecimal() else 0, int(world) if world.isdecimal() else 1
     )
     if options is None or options.process_id is options.num_processes is None:
@@ -54,45 +54,45 @@ def this_process(options: Options | None = None) -> Share:
             f"torch.distributed has {found.world}. Pass process_id too."
         )
     if options.process_id is None:
-        return found if options.num_processes == found.world else ALONE
-    share = Share(options.process_id, options.num_processes or found.world)
-    if options.partition and share.rank >= share.world:
+        return found if options.num_processes == found.world else SINGLE_PROCESS
+    shard = Shard(options.process_id, options.num_processes or found.world)
+    if options.partition and shard.rank >= shard.world:
         raise OptionsError(
-            f"process_id={share.rank} is not one of {share.world} processes. Pass num_processes "
+            f"process_id={shard.rank} is not one of {shard.world} processes. Pass num_processes "
             "too, or start torch.distributed first."
         )
-    return share
+    return shard
 
 
-def declared_share(obj: Any) -> Share | None:
+def declared_shard(obj: Any) -> Shard | None:
     """The share that a sampler or dataset says it has already taken."""
     for names in _RANK_AND_SIZE:
         rank, world = (getattr(obj, name, None) for name in names)
         if isinstance(rank, int) and isinstance(world, int) and 0 <= rank < world:
-            return Share(rank, world)
+            return Shard(rank, world)
     return None
 
 
-def samplers_share(sampler: Any) -> Share | None:
-    shares = filter(None, map(declared_share, samplers.layers(sampler)))
-    return max(shares, key=lambda share: share.world, default=None)
+def samplers_shard(sampler: Any) -> Shard | None:
+    shards = filter(None, map(declared_shard, samplers.layers(sampler)))
+    return max(shards, key=lambda shard: shard.world, default=None)
 
 
-def run_of(count: int, size: int, share: Share, policy: LastBatch) -> range:
+def run_of(count: int, size: int, shard: Shard, policy: LastBatch) -> range:
     """Which of `count` rows, in batches of `size`, this rank gets."""
     if policy is LastBatch.DROP:
-        count -= count % (size * share.world)
-    return share.of(count)
+        count -= count % (size * shard.world)
+    return shard.of(count)
 
 
-def batch_count(count: int, size: int, share: Share, policy: LastBatch) -> int:
-    longest = share._replace(rank=0) if policy is LastBatch.PAD else share
+def batch_count(count: int, size: int, shard: Shard, policy: LastBatch) -> int:
+    longest = shard._replace(rank=0) if policy is LastBatch.PAD else shard
     return -(-len(run_of(count, size, longest, policy)) // size)
 
 
 def remaining(rows: Any, size: int, world: int, done: int, policy: LastBatch) -> Any:
     """What is left of `rows` once each of `world` ranks has had `done` batches."""
-    runs = [run_of(len(rows), size, Share(rank, world), policy) for rank in range(world)]
+    runs = [run_of(len(rows), size, Shard(rank, world), policy) for rank in range(world)]
     left = rows[:0]
     for run in runs:
         left += rows[run.start + done * size : run.stop]
@@ -100,11 +100,11 @@ def remaining(rows: Any, size: int, world: int, done: int, policy: LastBatch) ->
 
 
 def batches(
-    rows: Sequence[Any], size: int, share: Share, policy: LastBatch
+    rows: Sequence[Any], size: int, shard: Shard, policy: LastBatch
 ) -> Iterator[tuple[Sequence[Any], int]]:
     """Yield this rank's batches, each with the number of filler rows at its end."""
-    run = run_of(len(rows), size, share, policy)
-    for index in range(batch_count(len(rows), size, share, policy)):
+    run = run_of(len(rows), size, shard, policy)
+    for index in range(batch_count(len(rows), size, shard, policy)):
         part = run[index * size : (index + 1) * size]
         real = rows[part.start : part.stop]
         missing = size - len(real) if policy is LastBatch.PAD else 0

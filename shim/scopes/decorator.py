@@ -1,4 +1,4 @@
-"""Running a decorated function, of any kind, inside a frame."""
+"""Running a decorated function, of any kind, inside a entry."""
 
 import contextlib
 import functools
@@ -11,16 +11,16 @@ from shim.errors import TargetError
 from shim.scopes import stack
 
 # Takes the instance, or None for a plain function.
-NewFrame = Callable[[Any], stack.Frame]
+NewEntry = Callable[[Any], stack.ScopeEntry]
 
 
-class _Visit:
+class _Call:
     """One call. Its scope is active only while its own code runs."""
 
-    def __init__(self, frame: stack.Frame | None) -> None:
-        self._frame = frame
+    def __init__(self, entry: stack.ScopeEntry | None) -> None:
+        self._entry = entry
         # The function may be suspended inside a `with` block of its own.
-        self._innermost = frame
+        self._innermost = entry
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self.patched():
@@ -33,7 +33,7 @@ class _Visit:
 
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
-        if self._frame is None:
+        if self._entry is None:
             yield
             return
         stack.watch.hold()
@@ -43,8 +43,8 @@ class _Visit:
             stack.watch.release()
 
     def close(self) -> None:
-        if self._frame is not None:
-            self._frame.close()
+        if self._entry is not None:
+            self._entry.close()
 
     def drive(self, generator: Any) -> Generator[Any, Any, Any]:
         """`yield from generator`, with each resumption in the scope."""
@@ -69,10 +69,10 @@ class _Visit:
             return (yield from self.drive(awaitable))
 
 
-def decorate(function: Any, new_frame: NewFrame) -> Any:
+def decorate(function: Any, new_entry: NewEntry) -> Any:
     """Wrap with a real function of the same kind: those pickle, and pass `inspect`'s checks."""
     if isinstance(function, classmethod | staticmethod):
-        return type(function)(decorate(function.__func__, new_frame))
+        return type(function)(decorate(function.__func__, new_entry))
     if isinstance(function, type) or not callable(function):
         raise TargetError(
             f"to_device_dataloader decorates functions and methods, not {function!r}. Put it "
@@ -80,13 +80,13 @@ def decorate(function: Any, new_frame: NewFrame) -> Any:
         )
     takes_self = _first_parameter(function) in ("self", "cls")
 
-    def visit(args: tuple[Any, ...]) -> contextlib.closing[_Visit]:
+    def visit(args: tuple[Any, ...]) -> contextlib.closing[_Call]:
         if stack.is_disabled():
-            return contextlib.closing(_Visit(None))
+            return contextlib.closing(_Call(None))
         instance = function.__self__ if inspect.ismethod(function) else None
         if instance is None and args and (takes_self or _is_method_of(args[0], wrapper)):
             instance = args[0]
-        return contextlib.closing(_Visit(new_frame(instance)))
+        return contextlib.closing(_Call(new_entry(instance)))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with visit(args) as this:

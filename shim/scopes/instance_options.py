@@ -6,7 +6,7 @@ from typing import Any
 
 from shim.backends import ipu
 from shim.options import Options, layered
-from shim.sampling.series import Ledger
+from shim.sampling.series import ScopeEpochs
 
 
 def options_of(instance: Any, for_training: bool | None) -> Options:
@@ -34,22 +34,22 @@ def _field(args: object, name: str) -> object:
         return None
 
 
-class Ledgers:
-    """One ledger for each instance, so that two trainers with one seed get the same batches."""
+class InstanceEpochs:
+    """Epochs count for each instance, so two trainers with one seed get the same batches."""
 
     def __init__(self) -> None:
-        self._shared = Ledger()
-        self._by_id: dict[int, Ledger] = {}
+        self._shared = ScopeEpochs()
+        self._by_id: dict[int, ScopeEpochs] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ledgers, ()
+        return InstanceEpochs, ()
 
-    def of(self, instance: object) -> Ledger:
+    def of(self, instance: object) -> ScopeEpochs:
         key = id(instance)
         if key not in self._by_id:
             try:
                 weakref.finalize(instance, self._by_id.pop, key, None).atexit = False
             except TypeError:  # None, for a plain function, or an object that cannot be watched.
                 return self._shared
-            self._by_id[key] = Ledger()
+            self._by_id[key] = ScopeEpochs()
         return self._by_id[key]

@@ -26,7 +26,7 @@ def has_callers_generator(loader: Any) -> bool:
 
 def warn_of_losses(building: accelerate.Building) -> None:
     source = building.source
-    if not isinstance(source, DataLoader) or building.share is None:
+    if not isinstance(source, DataLoader) or building.shard is None:
         return
     if (cls := _class_with_its_own_loop(type(source))) is not None:
         warnings.warn(
@@ -35,10 +35,10 @@ def warn_of_losses(building: accelerate.Building) -> None:
             "prepare().",
             stacklevel=2,
         )
-    if building.share[1] > 1 and (shards := _shards_of(source)) > 1:
+    if building.shard[1] > 1 and (shards := _shards_of(source)) > 1:
         warnings.warn(
             f"This loader already has one of {shards} shards, and accelerate is splitting it "
-            f"between {building.share[1]} processes again, so most rows are never seen. Remove "
+            f"between {building.shard[1]} processes again, so most rows are never seen. Remove "
             "your own sharding, or leave this loader out of prepare().",
             stacklevel=2,
         )
@@ -50,8 +50,8 @@ def _class_with_its_own_loop(cls: type) -> type | None:
 
 
 def _shards_of(loader: Any) -> int:
-    share = sharding.samplers_share(torch_data.index_sampler(loader))
+    shard = sharding.samplers_shard(torch_data.index_sampler(loader))
     if isinstance(loader.dataset, IterableDataset):
         stream = loader.dataset
-        return (sharding.declared_share(stream) or hf_datasets.node_share(stream) or (0, 1))[1]
-    return share.world if share else 1
+        return (sharding.declared_shard(stream) or hf_datasets.node_shard(stream) or (0, 1))[1]
+    return shard.world if shard else 1

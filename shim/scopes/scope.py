@@ -8,8 +8,8 @@ from shim.backends import registry
 from shim.errors import TargetError
 from shim.loader.dataloader import DeviceDataLoader
 from shim.options import Options, Settings, flag, from_arguments, layered
-from shim.reporting.report import Record
-from shim.sampling.series import Ledger
+from shim.reporting.report import ScopeReport
+from shim.sampling.series import ScopeEpochs
 from shim.scopes import instance_options, stack
 from shim.scopes.decorator import decorate
 
@@ -21,9 +21,9 @@ class Scope:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._record = Record()
-        self._ledger = Ledger()
-        self._frames: list[stack.Frame] = []
+        self._record = ScopeReport()
+        self._scope_epochs = ScopeEpochs()
+        self._entries: list[stack.ScopeEntry] = []
 
     @property
     def loaders(self) -> list[DeviceDataLoader[Any]]:
@@ -40,41 +40,43 @@ class Scope:
     def __enter__(self) -> Self:
         if not stack.is_disabled():
             # A scope that only refines the one around it goes on with that one's epochs.
-            refines = self._settings.options.seed is None and any(stack.open_frames())
-            frame = stack.Frame(self._settings, self._record, None if refines else self._ledger)
+            refines = self._settings.options.seed is None and any(stack.open_entries())
+            entry = stack.ScopeEntry(
+                self._settings, self._record, None if refines else self._scope_epochs
+            )
             stack.watch.hold()
-            self._frames.append(frame)
-            stack.innermost.set(frame)
+            self._entries.append(entry)
+            stack.innermost.set(entry)
         return self
 
     def __exit__(self, *exception: object) -> None:
         # Threads may share this object, and a generator may be closed from another context.
-        here = [frame for frame in stack.open_frames() if frame in self._frames]
-        if frames := here or self._frames[-1:]:
-            frame = frames[0]
-            self._frames.remove(frame)
-            frame.close()
-            stack.innermost.set(next(stack.open_frames(), None))
+        here = [entry for entry in stack.open_entries() if entry in self._entries]
+        if entries := here or self._entries[-1:]:
+            entry = entries[0]
+            self._entries.remove(entry)
+            entry.close()
+            stack.innermost.set(next(stack.open_entries(), None))
             stack.watch.release()
 
     def __call__(self, function: F) -> F:
         name = getattr(function, "__name__", "")
-        new_frame = functools.partial(
-            _frame_for_call, self._settings, instance_options.Ledgers(), name
+        new_entry = functools.partial(
+            _entry_for_call, self._settings, instance_options.InstanceEpochs(), name
         )
-        decorated: F = decorate(function, new_frame)
+        decorated: F = decorate(function, new_entry)
         return decorated
 
 
-def _frame_for_call(
-    settings: Settings, ledgers: instance_options.Ledgers, name: str, instance: Any
-) -> stack.Frame:
+def _entry_for_call(
+    settings: Settings, by_instance: instance_options.InstanceEpochs, name: str, instance: Any
+) -> stack.ScopeEntry:
     options, role = settings
     if instance is not None:
         options = layered(instance_options.options_of(instance, role), options)
-    inherits_seed = options.seed is None and instance is None and any(stack.open_frames())
-    ledger = None if inherits_seed else ledgers.of(instance)
-    return stack.Frame(Settings(options, role), Record(), ledger, name)
+    inherits_seed = options.seed is None and instance is None and any(stack.open_entries())
+    scope_epochs = None if inherits_seed else by_instance.of(instance)
+    return stack.ScopeEntry(Settings(options, role), ScopeReport(), scope_epochs, name)
 
 
 @overload

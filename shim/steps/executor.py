@@ -188,9 +188,9 @@ class _Loop:
 def _advance_epoch(loader: Any) -> None:
     """The executor owns the loop over epochs, so it is for it to call `set_epoch`."""
     if is_ours(loader):
-        runtime_of(loader).set_epoch(loader, runtime_of(loader).clock.upcoming)
+        runtime_of(loader).set_epoch(loader, runtime_of(loader).counter.upcoming)
         return
-    audience = epochs.listeners(loader, None)  # It holds a batch_sampler, or else a sampler.
+    audience = epochs.epoch_targets(loader, None)  # It holds a batch_sampler, or else a sampler.
     for sampler, epoch in zip(audience, epochs.told(audience), strict=True):
         if epoch is not None and not hasattr(loader, "set_epoch"):
             sampler.set_epoch(epoch + 1)

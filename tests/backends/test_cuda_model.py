@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from shim.cli.check import checks
 from shim.cli.check.workloads import WORKLOADS
-from shim.memory.packing import Parcel
+from shim.memory.packing import SerializedBatch
 from tests.backends.cuda_model import GPU, Model
 from tests.loader.test_drop_in import LazySampler
 from tests.support import Calls, Filled, Noisy, assert_same, draws, holds, make, seed_all
@@ -155,7 +155,7 @@ def test_the_check_commands_batches_are_torchs(model, idle, name, workers):
 def test_the_check_command_notices_a_batch_that_is_left_in_a_locked_block(
     model, idle, name, monkeypatch
 ):
-    monkeypatch.setattr(Parcel, "for_a_locked_block", lambda self, parts, batch: parts)
+    monkeypatch.setattr(SerializedBatch, "for_a_locked_block", lambda self, parts, batch: parts)
     with pytest.raises(checks.Difference, match="differs from torch's"):
         checks.same_batches(name, 2, GPU)
 

@@ -6,11 +6,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from shim.engines.process.blocks import Stores, Ticket
-from shim.fetch.result import Kind
+from shim.engines.process.blocks import BlockAllocator, PendingTask
+from shim.fetch.result import ResultKind
 from shim.memory import packing
 from shim.memory.pool import Pool
-from shim.sampling.plan import Job
+from shim.sampling.plan import BatchTask
 from tests.support import Filled
 
 LIMIT = 600_000
@@ -27,7 +27,7 @@ class PoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.pool = Pool(LIMIT, True)
-        self.stores = Stores(self.pool, lend_small=False)
+        self.stores = BlockAllocator(self.pool, lend_small=False)
         self.serial = itertools.count(1)
         self.working, self.finished, self.kept = [], [], []
 
@@ -36,21 +36,21 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(worker=st.integers(0, 2))
     def acquire(self, worker):
-        ticket = Ticket(Job(next(self.serial)), worker)
-        self.stores.equip(ticket)
+        ticket = PendingTask(BatchTask(next(self.serial)), worker)
+        self.stores.assign(ticket)
         self.working.append(ticket)
 
     @precondition(lambda self: self.working)
     @rule(which=choice, width=st.sampled_from([10, 5000, 9000, 20_000, 60_000]))
     def fill_or_grow(self, which, width):
         ticket = pick(self.working, which)
-        packed = packing.Parcel(Filled(0, width)[ticket.job.position])
-        parts = packing.Slab(self.memory(ticket)).place(packed)
+        packed = packing.SerializedBatch(Filled(0, width)[ticket.task.position])
+        parts = packing.BlockWriter(self.memory(ticket)).place(packed)
         if parts is None:
             self.stores.needs[ticket] = packed.size
             assert list(self.stores.answered(urgent=ticket)) == [ticket]
-            parts = packing.Slab(self.memory(ticket)).place(packed)
-        ticket.reply = (parts or packed.as_bytes(), Kind.BATCH)
+            parts = packing.BlockWriter(self.memory(ticket)).place(packed)
+        ticket.reply = (parts or packed.as_bytes(), ResultKind.BATCH)
         self.stores.finish(ticket)
         self.finished += [ticket] * (not ticket.abandoned)
 
@@ -59,10 +59,10 @@ class PoolMachine(RuleBasedStateMachine):
     def deliver(self, which, keep):
         ticket = pick(self.finished, which)
         batch = self.stores.open(ticket).value
-        assert (batch == ticket.job.position).all()
+        assert (batch == ticket.task.position).all()
         if keep != "nothing":
             part = {"all": batch, "view": batch[-3:], "array": batch.numpy()[:3]}[keep]
-            self.kept.append((part, ticket.job.position))
+            self.kept.append((part, ticket.task.position))
 
     @precondition(lambda self: self.kept)
     @rule(which=choice)
@@ -78,11 +78,11 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(worker=st.integers(0, 2))
     def restart(self, worker):
         for ticket in [each for each in self.working if each.worker == worker]:
-            self.stores.take_back(ticket)
+            self.stores.free(ticket)
             if ticket.abandoned:
                 self.working.remove(ticket)
             else:
-                self.stores.equip(ticket)
+                self.stores.assign(ticket)
 
     @invariant()
     def whatever_the_workers_write_no_live_batch_changes(self):
@@ -95,7 +95,7 @@ class PoolMachine(RuleBasedStateMachine):
     def teardown(self):
         self.kept.clear()
         for ticket in self.working + self.finished:
-            self.stores.take_back(ticket)
+            self.stores.free(ticket)
         assert self.pool.acquire(self.pool.capacity) is not None, "a block was never given back"
 
 

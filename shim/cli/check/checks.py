@@ -166,7 +166,7 @@ def no_waiting(device: torch.device) -> None:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def _default_device_under(**variables: str) -> str:
+def _default_device_merged_with(**variables: str) -> str:
     source = "import shim; print(next(iter(shim.DeviceDataLoader([1]))).device)"
     command, environment = [sys.executable, "-c", source], os.environ | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -175,9 +175,9 @@ def _default_device_under(**variables: str) -> str:
 
 def default_gpu(device: torch.device) -> None:
     last = torch.cuda.device_count() - 1
-    found = _default_device_under(LOCAL_RANK=str(last))
+    found = _default_device_merged_with(LOCAL_RANK=str(last))
     _require(found == f"cuda:{last}", f"local rank {last} gets {found}")
-    found = _default_device_under(CUDA_VISIBLE_DEVICES="")
+    found = _default_device_merged_with(CUDA_VISIBLE_DEVICES="")
     _require(found == "cpu", f"a process that can use no GPU gets {found}")
 
 

@@ -11,8 +11,8 @@ from shim.engines.auto.tuner import Tuner
 from shim.engines.factory import Engines
 from shim.engines.scheduler import Foresee
 from shim.errors import LoadingError
-from shim.fetch.result import Kind, Outcome, Source
-from shim.sampling.plan import Job
+from shim.fetch.result import FetchResult, ResultKind, Source
+from shim.sampling.plan import BatchTask
 from shim.sampling.seeds import EpochSeed
 
 # Workers that the caller did not ask for are given up if a batch is this much overdue.
@@ -21,35 +21,35 @@ _INTERRUPTED = "This epoch's sampler was interrupted, and cannot go on. Start a 
 
 
 class _Gate:
-    """The epoch's jobs. Shutting it ends a leg, which first finishes the jobs that it has."""
+    """The epoch's tasks. Shutting it ends a leg, which first finishes the tasks that it has."""
 
-    def __init__(self, jobs: Iterator[Job], foresee: Foresee | None) -> None:
+    def __init__(self, tasks: Iterator[BatchTask], foresee: Foresee | None) -> None:
         self.is_open, self._is_exhausted = True, False
-        self.out: dict[int, Job] = {}  # With the leg, by position.
+        self.out: dict[int, BatchTask] = {}  # With the leg, by position.
         # The sampler's. A leg that is given up might lose it.
         self.error: Exception | str | None = None
-        self._jobs, self._foresee = jobs, foresee
-        self._recalled: deque[Job] = deque()
+        self._tasks, self._foresee = tasks, foresee
+        self._recalled: deque[BatchTask] = deque()
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Job:
+    def __next__(self) -> BatchTask:
         if not self.is_open:
             raise StopIteration
         # If that is interrupted the sampler has ended, which must not pass for the epoch's end.
         earlier, self.error = self.error, _INTERRUPTED
         try:
-            job = self._recalled.popleft() if self._recalled else next(self._jobs, None)
+            task = self._recalled.popleft() if self._recalled else next(self._tasks, None)
             self.error = earlier
         except Exception as error:
             interrupts.pass_on()
-            job, self.error = None, error
-        if job is None:
+            task, self.error = None, error
+        if task is None:
             self._is_exhausted = True
             raise StopIteration
-        self.out[job.position] = job
-        return job
+        self.out[task.position] = task
+        return task
 
     def reopen(self) -> None:
         self._recalled.extendleft(reversed(self.out.values()))
@@ -59,7 +59,7 @@ class _Gate:
     def is_spent(self) -> bool:
         return self._is_exhausted and not (self._recalled or self.out)
 
-    def foresee(self, count: int) -> tuple[EpochSeed, list[Job]] | None:
+    def foresee(self, count: int) -> tuple[EpochSeed, list[BatchTask]] | None:
         return self._foresee(count) if self._foresee and self.is_open else None
 
 
@@ -73,24 +73,24 @@ class AutoSource:
         self,
         engines: Engines,
         tuner: Tuner,
-        jobs: Iterator[Job],
+        tasks: Iterator[BatchTask],
         foresee: Foresee | None,
         on_leg: Callable[[int, bool, str | None], None],
     ) -> None:
         self._engines, self._tuner, self._on_leg = engines, tuner, on_leg
-        self._gate = _Gate(jobs, foresee)
-        self._held: Outcome | None = None
+        self._gate = _Gate(tasks, foresee)
+        self._held: FetchResult | None = None
         self._retry: str | None = None  # How the batch that is being made again had failed.
         self._open()
 
     def _open(self) -> None:
-        tuner, recipe = self._tuner, self._engines.contract.recipe
+        tuner, config = self._tuner, self._engines.contract.config
         is_forking_anew = tuner.count and tuner.has_run_inline
         if is_forking_anew and (
-            path := fork_safety.connection_in(recipe.dataset, recipe.collate_fn)
+            path := fork_safety.connection_in(config.dataset, config.collate_fn)
         ):
             tuner.stay_at(0, f"workers cannot share {path}")
-        is_adding = tuner.count and not tuner.home
+        is_adding = tuner.count and not tuner.requested
         if is_adding and fork_safety.workers_would_run_the_script(self._engines.pace.context):
             tuner.stay_at(0, "the script has no __main__ guard")
         if not tuner.count:
@@ -100,60 +100,64 @@ class AutoSource:
         timeout = _PATIENCE_SECONDS + 20 * tuner.longest_work if is_adding else 0
         self._leg: Source = self._engines.open(tuner.count, self._gate, self._gate.foresee, timeout)
         self._count = tuner.count
-        self._is_abroad = bool(tuner.count) != bool(tuner.home)
+        self._is_abroad = bool(tuner.count) != bool(tuner.requested)
         self._returned_at: float | None = None
         self._on_leg(tuner.count, True, tuner.why)
 
-    def take(self) -> Outcome:
+    def take(self) -> FetchResult:
         asked = perf_counter()
         while True:
-            outcome, self._held = self._held or self._from_leg(), None
-            if outcome.kind is Kind.END:
+            result, self._held = self._held or self._from_leg(), None
+            if result.kind is ResultKind.END:
                 if self._gate.is_spent:
-                    return self._at_the_end(outcome)
+                    return self._at_the_end(result)
                 self._open()
-            elif self._is_abroad and (failure := _failure(outcome)):
+            elif self._is_abroad and (failure := _failure(result)):
                 self._retry = failure
                 self._leg.close()
-                self._tuner.move_to(self._tuner.home)
+                self._tuner.move_to(self._tuner.requested)
                 self._open()
             else:
-                return self._noted(outcome, asked)
+                return self._noted(result, asked)
 
-    def _at_the_end(self, end: Outcome) -> Outcome:
+    def _at_the_end(self, end: FetchResult) -> FetchResult:
         if isinstance(self._gate.error, str):
             raise LoadingError(self._gate.error)
         error, self._gate.error = self._gate.error, None
-        return end if error is None else Outcome(Kind.ERROR, error, job=Job(-1), counts=False)
+        return (
+            end
+            if error is None
+            else FetchResult(ResultKind.ERROR, error, task=BatchTask(-1), counts=False)
+        )
 
-    def _from_leg(self) -> Outcome:
+    def _from_leg(self) -> FetchResult:
         try:
             return self._leg.take()
         except Exception as error:
             interrupts.pass_on()
             if not self._is_abroad:
                 raise
-            return Outcome(Kind.ERROR, error)
+            return FetchResult(ResultKind.ERROR, error)
 
-    def take_if_ready(self) -> Outcome | None:
+    def take_if_ready(self) -> FetchResult | None:
         asked = perf_counter()
-        outcome = None if self._held or self._retry else self._leg.take_if_ready()
-        if outcome is None or (outcome.kind is Kind.BATCH and not outcome.skipped):
-            return outcome and self._noted(outcome, asked)
-        self._held = outcome
+        result = None if self._held or self._retry else self._leg.take_if_ready()
+        if result is None or (result.kind is ResultKind.BATCH and not result.skipped):
+            return result and self._noted(result, asked)
+        self._held = result
         return None
 
-    def _noted(self, outcome: Outcome, asked: float) -> Outcome:
+    def _noted(self, result: FetchResult, asked: float) -> FetchResult:
         tuner, now = self._tuner, perf_counter()
-        if outcome.job is not None:
-            self._gate.out.pop(outcome.job.position, None)
+        if result.task is not None:
+            self._gate.out.pop(result.task.position, None)
         if self._retry is not None:
-            if not _failure(outcome):
-                where = "inline" if tuner.home else "in a worker"
-                tuner.stay_at(tuner.home, f"{self._retry} {where}")
+            if not _failure(result):
+                where = "inline" if tuner.requested else "in a worker"
+                tuner.stay_at(tuner.requested, f"{self._retry} {where}")
                 self._on_leg(tuner.count, True, tuner.why)
             self._retry = None
-        work = outcome.load_seconds + outcome.collate_seconds + outcome.transfer_seconds
+        work = result.load_seconds + result.collate_seconds + result.transfer_seconds
         tuner.longest_work = max(tuner.longest_work, work)
         if tuner.count == self._count and self._gate.is_open:
             if self._returned_at is not None:
@@ -162,7 +166,7 @@ class AutoSource:
                 tuner.note_start(now - asked - work)
         self._gate.is_open &= tuner.count == self._count
         self._returned_at = now
-        return outcome
+        return result
 
     def delivered(self) -> None:
         self._leg.delivered()
@@ -172,7 +176,7 @@ class AutoSource:
         self._leg.close()
 
 
-def _failure(outcome: Outcome) -> str | None:
-    if outcome.kind is Kind.ERROR:
-        return type(outcome.value).__name__
-    return outcome.skipped[0].cause.partition(":")[0] if outcome.skipped else None
+def _failure(result: FetchResult) -> str | None:
+    if result.kind is ResultKind.ERROR:
+        return type(result.value).__name__
+    return result.skipped[0].cause.partition(":")[0] if result.skipped else None

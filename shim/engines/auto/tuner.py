@@ -28,7 +28,7 @@ class Tuner:
         self._counts = range(least, self._cpus + 1)
         if multiprocessing.current_process().daemon and not least:
             self._counts = range(1)  # It may have no children.
-        self.home = self.count = min(max(callers, least), self._counts[-1])
+        self.requested = self.count = min(max(callers, least), self._counts[-1])
         self.has_run_inline = False
         self.longest_work = 0.0
         self.why: str | None = None  # Why the count is not free to change.
@@ -43,33 +43,33 @@ class Tuner:
 
     def move_to(self, count: int) -> None:
         self.count = count
-        self._batches, self._away, self._waited, self._work = 0, 0.0, 0.0, 0.0
+        self._batches, self._consumer, self._waited, self._work = 0, 0.0, 0.0, 0.0
 
     def stay_at(self, count: int, why: str) -> None:
-        self._counts, self.home, self.why = range(count, count + 1), count, why
+        self._counts, self.requested, self.why = range(count, count + 1), count, why
         self.move_to(count)
 
     def note_start(self, seconds: float) -> None:
         """The first batch from the workers came so much later than its own work explains."""
         self._start_seconds = max(seconds / self.count, _START_SECONDS)
 
-    def note(self, away: float, waited: float, work: float) -> None:
-        """The loop was `away` for so long, then `waited` for a batch that took `work` to make."""
+    def note(self, consumer: float, waited: float, work: float) -> None:
+        """The `consumer` took so long, then `waited` for a batch that took `work` to make."""
         self._batches += 1
-        self._away += away
+        self._consumer += consumer
         self._waited += waited
         self._work += work
-        if self._away + self._waited > self._window and self._batches > 2 * self.count + 1:
-            self._now += self._away + self._waited
+        if self._consumer + self._waited > self._window and self._batches > 2 * self.count + 1:
+            self._now += self._consumer + self._waited
             self._window = min(2 * self._window, _LONGEST_WINDOW)
             best = self._best()
             self._memory *= 1 + (best != self.count)
             self.move_to(best)
 
     def _best(self) -> int:
-        away, work = self._away / self._batches, self._work / self._batches
+        consumer, work = self._consumer / self._batches, self._work / self._batches
         # A queue that was full when the window began makes workers look quicker than they are.
-        pace = max(away + self._waited / self._batches, work / max(self.count, 1))
+        pace = max(consumer + self._waited / self._batches, work / max(self.count, 1))
         before = self._measured.get(self.count)
         if before is not None and not before[0] / 2 < pace < before[0] * 2:
             self._measured.clear()  # The loop or the data has changed.
@@ -77,10 +77,12 @@ class Tuner:
 
         def modelled(count: int) -> float:
             if not count:
-                return away + work
+                return consumer + work
             # The loop, the workers or the CPUs that they share may be what sets the pace.
             each = _HEADROOM * (work + _HANDOVER_SECONDS) / count
-            return max(away + _HANDOVER_SECONDS, each, (work + 4 * _HANDOVER_SECONDS) / self._cpus)
+            return max(
+                consumer + _HANDOVER_SECONDS, each, (work + 4 * _HANDOVER_SECONDS) / self._cpus
+            )
 
         if self.count:
             self._shortfall = max(pace / modelled(self.count), 1.0), self._now + self._memory

@@ -1,4 +1,4 @@
-"""A job's blocks, from when it is sent to a worker until its batch is delivered."""
+"""A task's blocks, from when it is sent to a worker until its batch is delivered."""
 
 import dataclasses
 import time
@@ -8,23 +8,23 @@ from typing import Any
 
 from shim import interrupts
 from shim.errors import BufferLimitError, annotate
-from shim.fetch.result import Kind, Outcome
+from shim.fetch.result import FetchResult, ResultKind
 from shim.memory import packing
 from shim.memory.pool import Block, Pool
-from shim.sampling.plan import Job
+from shim.sampling.plan import BatchTask
 
-# A job's block is sized for this many of the latest batches.
+# A task's block is sized for this many of the latest batches.
 _RECENT = 64
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Ticket:
-    """A job, from when it is drawn until its outcome is taken."""
+class PendingTask:
+    """A task, from when it is drawn until its result is taken."""
 
-    job: Job
+    task: BatchTask
     worker: int
     block: Block | None = None
-    outgrown: Block | None = None  # Holds part of the batch until the worker has moved it.
+    previous_block: Block | None = None  # Holds part of the batch until the worker has moved it.
     reply: Any = None  # The value's parts, then the other fields of its Outcome, in order.
     size: int = 0  # What those parts need of a block.
     error: BaseException | None = None
@@ -38,12 +38,12 @@ class Ticket:
         return None if self.block is None else (self.block.offset, self.block.size)
 
 
-class Stores:
-    """Gives tickets their blocks. One is taken back only when its worker cannot write to it."""
+class BlockAllocator:
+    """Gives tasks their blocks. One is taken back only when its worker cannot write to it."""
 
     def __init__(self, pool: Pool, lend_small: bool) -> None:
         self.pool, self._lend_small = pool, lend_small
-        self.needs: dict[Ticket, int] = {}  # The sizes that workers are waiting for.
+        self.needs: dict[PendingTask, int] = {}  # The sizes that workers are waiting for.
         self._sizes: deque[int] = deque(maxlen=_RECENT)
         self._usual_size = self._unweighed = 0
 
@@ -56,12 +56,12 @@ class Stores:
             size = others[0] if others and largest > 2 * others[0] else largest
             self._usual_size, self._unweighed = size if size > packing.SMALL_BATCH else 0, 0
 
-    def equip(self, ticket: Ticket) -> None:
+    def assign(self, ticket: PendingTask) -> None:
         if self._usual_size and not self.needs:
             ticket.block = self.pool.acquire(self._usual_size, ticket.worker)
 
-    def answered(self, urgent: Ticket | None) -> Iterator[Ticket]:
-        """Yield the waiting tickets that now have a block, or must do without."""
+    def answered(self, urgent: PendingTask | None) -> Iterator[PendingTask]:
+        """Yield the waiting tasks that now have a block, or must do without."""
         pool = self.pool
         for ticket, size in list(self.needs.items()):
             block = pool.acquire(size, ticket.worker)
@@ -77,43 +77,47 @@ class Stores:
             ):
                 continue  # The worker waits for a block, which is how prefetching slows down.
             del self.needs[ticket]
-            ticket.outgrown, ticket.block = ticket.block, block
+            ticket.previous_block, ticket.block = ticket.block, block
             yield ticket
 
-    def finish(self, ticket: Ticket) -> None:
+    def finish(self, ticket: PendingTask) -> None:
         ticket.done = True
         if ticket.reply is not None:
             ticket.size = packing.size_of(ticket.reply[0])
             self._note_size(ticket.size)
         if ticket.abandoned or ticket.error is not None:
-            self.take_back(ticket)
-        elif ticket.outgrown is not None:
-            self.pool.release(ticket.outgrown)
-            ticket.outgrown = None
+            self.free(ticket)
+        elif ticket.previous_block is not None:
+            self.pool.release(ticket.previous_block)
+            ticket.previous_block = None
 
-    def abandon(self, ticket: Ticket) -> None:
+    def abandon(self, ticket: PendingTask) -> None:
         ticket.abandoned = True
         if ticket.done:
-            self.take_back(ticket)
+            self.free(ticket)
 
-    def take_back(self, ticket: Ticket) -> None:
-        blocks, ticket.block, ticket.outgrown = (ticket.block, ticket.outgrown), None, None
+    def free(self, ticket: PendingTask) -> None:
+        blocks, ticket.block, ticket.previous_block = (
+            (ticket.block, ticket.previous_block),
+            None,
+            None,
+        )
         self.needs.pop(ticket, None)
         for block in blocks:
             if block is not None:
                 self.pool.release(block)
 
-    def open(self, ticket: Ticket) -> Outcome:
-        """Turn a finished ticket into its outcome."""
-        outcome = self._unpack(ticket)
-        outcome.job, outcome.worker = ticket.job, ticket.worker
-        outcome.counts = ticket.counts and not ticket.is_fatal
-        return outcome
+    def open(self, ticket: PendingTask) -> FetchResult:
+        """Turn a finished task into its result."""
+        result = self._unpack(ticket)
+        result.task, result.worker = ticket.task, ticket.worker
+        result.counts = ticket.counts and not ticket.is_fatal
+        return result
 
-    def _unpack(self, ticket: Ticket) -> Outcome:
+    def _unpack(self, ticket: PendingTask) -> FetchResult:
         if ticket.error is not None:
             error, ticket.error = ticket.error, None
-            return Outcome(Kind.ERROR, error)
+            return FetchResult(ResultKind.ERROR, error)
         started = time.perf_counter()
         parts, kind, *rest = ticket.reply
         block, ticket.block = ticket.block, None
@@ -128,7 +132,7 @@ class Stores:
         except Exception as error:
             interrupts.pass_on()
             annotate(error, "Raised while unpickling a batch from a DataLoader worker.")
-            return Outcome(Kind.ERROR, error)
-        outcome = Outcome(Kind(kind), value, *rest)
-        outcome.transfer_seconds += time.perf_counter() - started
-        return outcome
+            return FetchResult(ResultKind.ERROR, error)
+        result = FetchResult(ResultKind(kind), value, *rest)
+        result.transfer_seconds += time.perf_counter() - started
+        return result

@@ -9,7 +9,7 @@ from shim.errors import LoadingError, annotate
 from shim.memory.serialization import dumps, loads
 
 
-class Failure(NamedTuple):
+class ExceptionWrapper(NamedTuple):
     """An exception as plain data. Each piece is pickled alone, so a bad one costs little."""
 
     whole: bytes | None
@@ -21,13 +21,13 @@ class Failure(NamedTuple):
     note: str
 
 
-def capture(error: BaseException, where: str) -> Failure:
+def wrap(error: BaseException, where: str) -> ExceptionWrapper:
     try:
         message = str(error)
     except Exception:
         message = "(its message could not be made)"
     trace = "".join(traceback.format_exception(error))
-    return Failure(
+    return ExceptionWrapper(
         _pickled(error),
         _pickled(type(error)),
         [_pickled(arg) or _pickled(repr(arg)) for arg in error.args],
@@ -38,7 +38,7 @@ def capture(error: BaseException, where: str) -> Failure:
     )
 
 
-def revive(failure: Failure) -> BaseException:
+def unwrap(failure: ExceptionWrapper) -> BaseException:
     """Return the exception, with its own type and attributes where that can be done."""
     for attempt in (_unpickled, _reassembled):
         with contextlib.suppress(Exception):
@@ -69,7 +69,7 @@ def _load(data: bytes | None) -> Any:
     return loads(data)
 
 
-def _unpickled(failure: Failure) -> BaseException:
+def _unpickled(failure: ExceptionWrapper) -> BaseException:
     error = _load(failure.whole)
     # Unpickling calls the class with its args, which garbles one that builds its own message.
     if not isinstance(error, BaseException) or str(error) != failure.message:
@@ -77,7 +77,7 @@ def _unpickled(failure: Failure) -> BaseException:
     return error
 
 
-def _reassembled(failure: Failure) -> BaseException:
+def _reassembled(failure: ExceptionWrapper) -> BaseException:
     cls = _load(failure.cls)
     args = tuple(map(_load, failure.args))
     error: BaseException = cls.__new__(cls, *args)

@@ -17,7 +17,7 @@ from typing import Any
 
 from shim.engines.process import exceptions, open_files, parent_death, signals, worker_loop
 from shim.engines.process.channel import Channel
-from shim.engines.process.status import Board
+from shim.engines.process.status import WorkerStatus
 from shim.errors import LoadingError
 from shim.fetch import phases
 from shim.memory.arena import Arena, unnamed_file
@@ -37,7 +37,7 @@ class _InFile:
     the worker dies while reading it.
     """
 
-    def __init__(self, contract: worker_loop.Contract, files: contextlib.ExitStack) -> None:
+    def __init__(self, contract: worker_loop.WorkerConfig, files: contextlib.ExitStack) -> None:
         self.contract, self._files = contract, files
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,7 +66,7 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _run(packed: _InFile, index: int, links: worker_loop.Links, collects: bool) -> None:
+def _run(packed: _InFile, index: int, links: worker_loop.WorkerHandles, collects: bool) -> None:
     gc.freeze()
     if collects:
         gc.enable()
@@ -79,21 +79,23 @@ class WorkerProcess:
     def __init__(
         self,
         context: Any,
-        contract: worker_loop.Contract,
+        contract: worker_loop.WorkerConfig,
         index: int,
         arena: Arena | None,
-        board: Board,
+        board: WorkerStatus,
     ) -> None:
-        board.cell(index)[0] = phases.UNBORN
+        board.cell(index)[0] = phases.NOT_STARTED
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
-        read_end, self._lifeline = multiprocessing.Pipe(duplex=False)
+        read_end, self._death_pipe = multiprocessing.Pipe(duplex=False)
         method, holders = (
             context.get_start_method(),
-            (contract.recipe.dataset, contract.recipe.collate_fn),
+            (contract.config.dataset, contract.config.collate_fn),
         )
         to_reopen = open_files.being_read(*holders) if method == "fork" else []
-        links = worker_loop.Links(theirs, read_end, arena, board, to_reopen, signals.to_survive())
+        links = worker_loop.WorkerHandles(
+            theirs, read_end, arena, board, to_reopen, signals.to_survive()
+        )
         files = contextlib.ExitStack()
         arguments = (_InFile(contract, files), index, links, gc.isenabled())
         self._process = context.Process(target=_run, args=arguments, daemon=True)
@@ -121,7 +123,7 @@ class WorkerProcess:
             except (EOFError, ConnectionError):
                 if not self._has_a_server:
                     raise
-                process.start()  # The job's signal has ended the server, and this starts another.
+                process.start()  # The task's signal has ended the server, and this starts another.
         process.name = str(process.name)
         stdlib_multiprocessing.terminate_by_killing(process)
 
@@ -133,7 +135,7 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         if self._process.is_alive():
             return True
-        return self._has_lost_its_server and parent_death.is_held(self._lifeline)
+        return self._has_lost_its_server and parent_death.is_held(self._death_pipe)
 
     def cause_of_death(self) -> str:
         """Describe how the process ended. Call this after `end`."""
@@ -154,7 +156,7 @@ class WorkerProcess:
                 wait(min(left, 0.05))
         finally:
             self._kill()
-            self._lifeline.close()
+            self._death_pipe.close()
         self._process.join()
 
     def _kill(self) -> None:
@@ -170,13 +172,13 @@ class WorkerProcess:
     def disown(self) -> None:
         _live.discard(self)
         self.channel.socket.close()
-        self._lifeline.close()
+        self._death_pipe.close()
         stdlib_multiprocessing.disown(self._process)
 
 
-def _unpicklable(contract: worker_loop.Contract, error: Exception) -> LoadingError:
-    recipe = contract.recipe
-    parts = {"collate_fn": recipe.collate_fn, "worker_init_fn": contract.init_fn}
+def _unpicklable(contract: worker_loop.WorkerConfig, error: Exception) -> LoadingError:
+    config = contract.config
+    parts = {"collate_fn": config.collate_fn, "worker_init_fn": contract.init_fn}
     name = next(
         (name for name, part in parts.items() if not exceptions.can_pickle(part)), "dataset"
     )
@@ -199,7 +201,7 @@ def end(processes: Iterable[WorkerProcess], grace_seconds: float) -> None:
 
 
 def _after_fork() -> None:
-    # A copy of our end of a socket or a lifeline would hide our death from its worker.
+    # A copy of our end of a socket or a parent-death pipe would hide our death from its worker.
     for process in list(_live):
         process.disown()
 

@@ -1,34 +1,36 @@
-"""Which crew an iterator gets. A loader keeps at most one between epochs."""
+"""Which worker pool an iterator gets. A loader keeps at most one between epochs."""
 
 import dataclasses
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from shim.engines.process.blocks import Stores
-from shim.engines.process.worker_loop import Contract
-from shim.engines.process.workers import Crew
+from shim.engines.process.blocks import BlockAllocator
+from shim.engines.process.worker_loop import WorkerConfig
+from shim.engines.process.workers import WorkerPool
 from shim.memory.pool import Pool
 from shim.sampling.seeds import mix
 
 
-class Tenant(Protocol):
+class Owner(Protocol):
     def vacate(self) -> bool:
-        """Give up the crew, if the rest of the epoch can be done by another."""
+        """Give up the worker pool, if the rest of the epoch can be done by another."""
 
 
-class Roster:
+class PersistentWorkers:
     """Persistent workers go to the newest iterator, as in torch. An older one gets its own."""
 
     def __init__(self, pool: Callable[[], Pool], lend_small: bool) -> None:
         self._pool, self._lend_small = pool, lend_small
-        self._kept: Crew | None = None
-        self._tenant: Callable[[], Tenant | None] = lambda: None
+        self._kept: WorkerPool | None = None
+        self._tenant: Callable[[], Owner | None] = lambda: None
         self._hired = 0
 
-    def hire(self, contract: Contract, context: Any, tenant: Tenant, is_newest: bool) -> Crew:
+    def hire(
+        self, contract: WorkerConfig, context: Any, tenant: Owner, is_newest: bool
+    ) -> WorkerPool:
         if not contract.persistent:
-            return Crew(contract, context, Stores(self._pool(), self._lend_small))
+            return WorkerPool(contract, context, BlockAllocator(self._pool(), self._lend_small))
         holder = self._tenant()
         if holder is not None and self.has_workers and not (is_newest and holder.vacate()):
             return self._another(contract, context)
@@ -40,19 +42,19 @@ class Roster:
         self._tenant = weakref.ref(tenant)
         return crew
 
-    def _another(self, contract: Contract, context: Any) -> Crew:
+    def _another(self, contract: WorkerConfig, context: Any) -> WorkerPool:
         if self._hired:
             # torch draws one base seed for a persistent loader, and its draws must not repeat.
             base_seed = mix(contract.base_seed, self._hired) >> 2
             contract = dataclasses.replace(contract, base_seed=base_seed)
         self._hired += 1
-        return Crew(contract, context, Stores(self._pool(), self._lend_small))
+        return WorkerPool(contract, context, BlockAllocator(self._pool(), self._lend_small))
 
     @property
     def has_workers(self) -> bool:
         return self._kept is not None and not self._kept.stopped
 
-    def keeps(self, crew: Crew) -> bool:
+    def keeps(self, crew: WorkerPool) -> bool:
         return crew is self._kept
 
     def dismiss_idle(self) -> None:
@@ -64,7 +66,7 @@ class Roster:
         self.dismiss_idle()
         self._kept, self._hired = None, 0
 
-    def hand_back(self, crew: Crew) -> None:
+    def hand_back(self, crew: WorkerPool) -> None:
         if crew is self._kept:
             self._tenant = lambda: None
         else:

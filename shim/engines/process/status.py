@@ -18,7 +18,7 @@ _STACK_BYTES = 64 << 10
 _DUMP = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", None)
 
 
-class Board:
+class WorkerStatus:
     def __init__(self, count: int) -> None:
         self._stack_at = -(-count * _SLOT // mmap.PAGESIZE) * mmap.PAGESIZE
         size = self._stack_at + _STACK_BYTES
@@ -40,7 +40,7 @@ class Board:
         return activity(self.cell(worker)[0], indices, what)
 
     def stack(self, worker: int, pid: int) -> str:
-        if self._arena is None or _DUMP is None or self.cell(worker)[0] == phases.UNBORN:
+        if self._arena is None or _DUMP is None or self.cell(worker)[0] == phases.NOT_STARTED:
             return "Its Python stack is not available."
         fd = self._arena.fileno()
         # The worker's descriptor shares this offset.

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from shim.batches.padding import blanked
 from shim.batches.walk import map_leaves
 from shim.errors import LoadingError, OptionsError
-from shim.fetch.result import Kind, Outcome, Source, Stage
+from shim.fetch.result import FetchResult, ResultKind, Source, Stage
 from shim.memory.serialization import dumps, loads
 from shim.options import LastBatch
 from shim.patches import torch_distributed
@@ -53,12 +53,12 @@ class Peers(Protocol):
     def gather_flags(self, flag: bool) -> list[Any]: ...
 
 
-def peers_of(share: sharding.Share, key: str) -> Peers | None:
+def peers_of(shard: sharding.Shard, key: str) -> Peers | None:
     """Return None if the other shares are not in this process group. `key` names the epoch."""
     group = sharding.process_group()
-    if share.world == 1 or group is None or group.world % share.world:
+    if shard.world == 1 or group is None or group.world % shard.world:
         return None
-    return _World() if share == group else _Subgroup(share, _name_in_the_store(f"stream/{key}"))
+    return _World() if shard == group else _Subgroup(shard, _name_in_the_store(f"stream/{key}"))
 
 
 @contextlib.contextmanager
@@ -101,11 +101,11 @@ class _Subgroup:
     A collective would need them all, and a pipeline's middle stages read no data.
     """
 
-    def __init__(self, share: sharding.Share, name: str) -> None:
-        self._share, self._name, self._step = share, name, 0
+    def __init__(self, shard: sharding.Shard, name: str) -> None:
+        self._shard, self._name, self._step = shard, name, 0
 
     def gather(self, value: object) -> list[Any]:
-        store, (rank, world) = torch_distributed.store(), self._share
+        store, (rank, world) = torch_distributed.store(), self._shard
         keys = [f"{self._name}/{self._step}/{each}" for each in range(world)]
         with _together():
             store.set(keys[rank], dumps(value))
@@ -133,59 +133,61 @@ class PartitionedStream(Stage):
         decide: Callable[[], Peers | None],
         policy: LastBatch,
         mask_key: str | None,
-        listener: plan.Listener,
+        reporter: plan.DropReporter,
     ) -> None:
         super().__init__(source)
         self._decide, self._policy, self._mask_key = decide, policy, mask_key
-        self._listener = listener
+        self._reporter = reporter
         self._is_decided = False
         self._peers: Peers | None = None
-        self._last: Outcome | None = None
+        self._last: FetchResult | None = None
         self._is_first = True
 
-    def take(self) -> Outcome:
+    def take(self) -> FetchResult:
         if not self._is_decided:
             self._peers, self._is_decided = self._decide(), True
-        outcome = self._source.take()
-        if self._peers is None or outcome.kind is Kind.EMPTY:
-            return outcome
-        return self._agree(self._peers, outcome)
+        result = self._source.take()
+        if self._peers is None or result.kind is ResultKind.EMPTY:
+            return result
+        return self._agree(self._peers, result)
 
-    def take_if_ready(self) -> Outcome | None:
+    def take_if_ready(self) -> FetchResult | None:
         return self._source.take_if_ready() if self._is_decided and not self._peers else None
 
-    def _agree(self, peers: Peers, outcome: Outcome) -> Outcome:
-        flags = peers.gather_flags(outcome.kind is not Kind.END)
+    def _agree(self, peers: Peers, result: FetchResult) -> FetchResult:
+        flags = peers.gather_flags(result.kind is not ResultKind.END)
         is_first, self._is_first = self._is_first, False
-        if self._policy is LastBatch.PAD and outcome.kind is Kind.BATCH:
-            self._last = Outcome(Kind.BATCH, _copy(outcome.value), 0, outcome.rows + outcome.padded)
+        if self._policy is LastBatch.PAD and result.kind is ResultKind.BATCH:
+            self._last = FetchResult(
+                ResultKind.BATCH, _copy(result.value), 0, result.rows + result.padded
+            )
         if all(flags) or not any(flags):
-            return outcome
+            return result
         if self._policy is LastBatch.PAD:
             if is_first:  # A rank with no rows at all has to borrow its filler.
                 lent = peers.gather(self._last)
                 self._last = self._last or lent[flags.index(1)]
-            return self._filler() if outcome.kind is Kind.END else outcome
+            return self._filler() if result.kind is ResultKind.END else result
         self._peers = None
         if self._policy is LastBatch.KEEP:
-            self._listener.notify(sharding.uneven_notice(len(flags)))
-            return outcome
-        self._listener.drop(outcome.rows, of_any_rank=1)
-        if outcome.kind is not Kind.END:
-            self._listener.notify(
+            self._reporter.notify(sharding.uneven_notice(len(flags)))
+            return result
+        self._reporter.drop(result.rows, of_any_rank=1)
+        if result.kind is not ResultKind.END:
+            self._reporter.notify(
                 "Another rank's stream has ended, so under last_batch='drop' the rest of this one "
                 "is left unread, and uncounted. Use last_batch='pad' to keep every row."
             )
         self.close()
-        return Outcome(Kind.END)
+        return FetchResult(ResultKind.END)
 
-    def _filler(self) -> Outcome:
+    def _filler(self) -> FetchResult:
         if self._last is None:
             raise LoadingError("This rank's stream has no batch to pad with: the first one failed.")
         batch = _copy(self._last.value)
         if self._mask_key is not None:
             batch = blanked(batch, self._mask_key)
-        return Outcome(Kind.BATCH, batch, 0, self._last.padded)
+        return FetchResult(ResultKind.BATCH, batch, 0, self._last.padded)
 
 
 def _copy(batch: Any) -> Any:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from shim import interrupts
-from shim.engines.streams.tasks import StreamBook
-from shim.fetch.iterable import StreamReader
-from shim.fetch.result import Kind, Outcome, Source, Stage
-from shim.sampling.plan import Job, Listener
+from shim.engines.streams.tasks import StreamTasks
+from shim.fetch.iterable import IterableFetcher
+from shim.fetch.result import FetchResult, ResultKind, Source, Stage
+from shim.sampling.plan import BatchTask, DropReporter
 
 
 class RegroupedSource(Stage):
@@ -15,36 +15,38 @@ class RegroupedSource(Stage):
     Joining rows, not finished batches, is what makes this right for a collate_fn that pads.
     """
 
-    def __init__(self, source: Source, producer: StreamReader, book: StreamBook, size: int) -> None:
+    def __init__(
+        self, source: Source, fetcher: IterableFetcher, book: StreamTasks, size: int
+    ) -> None:
         super().__init__(source)
-        self._producer, self._book, self._size = producer, book, size
+        self._fetcher, self._book, self._size = fetcher, book, size
         self._rows: list[Any] = []
         self._joined = 0
 
-    def take(self) -> Outcome:
-        share = self._book.share
-        step = self._size * (share.world if share else 1)
+    def take(self) -> FetchResult:
+        shard = self._book.shard
+        step = self._size * (shard.world if shard else 1)
         while len(self._rows) < step:
-            outcome = self._source.take()
-            if outcome.kind is Kind.ROWS:
-                self._rows += outcome.value
-                if outcome.skipped:
-                    return Outcome(Kind.EMPTY, skipped=outcome.skipped)
-            elif outcome.kind is Kind.END and self._rows:
+            result = self._source.take()
+            if result.kind is ResultKind.ROWS:
+                self._rows += result.value
+                if result.skipped:
+                    return FetchResult(ResultKind.EMPTY, skipped=result.skipped)
+            elif result.kind is ResultKind.END and self._rows:
                 break
             else:
-                outcome.mark = None  # It knows nothing of the rows that are waiting here.
-                return outcome
+                result.mark = None  # It knows nothing of the rows that are waiting here.
+                return result
         rows, self._rows = self._rows[:step], self._rows[step:]
         self._joined += 1
         try:
-            outcome = self._producer.join(rows, Job(self._joined, share))
+            result = self._fetcher.join(rows, BatchTask(self._joined, shard))
         except Exception as error:
             interrupts.pass_on()
-            return Outcome(Kind.ERROR, error)
-        self._book.count(outcome)
-        outcome.told().notices = tuple(self._producer.notices)
-        return outcome
+            return FetchResult(ResultKind.ERROR, error)
+        self._book.count(result)
+        result.told().notices = tuple(self._fetcher.notices)
+        return result
 
     def close(self) -> None:
         self._rows = []
@@ -55,39 +57,46 @@ class ReplayedSource(Stage):
     """Resumes by making the batches that were delivered again, and passing them on as empty."""
 
     def __init__(
-        self, source: Source, count: int, in_steps: bool, expected: str | None, listener: Listener
+        self,
+        source: Source,
+        count: int,
+        in_steps: bool,
+        expected: str | None,
+        reporter: DropReporter,
     ) -> None:
         """With `in_steps`, a batch whose samples are all skipped is not part of the `count`."""
         super().__init__(source)
-        self._left, self._in_steps, self._expected = count, in_steps, expected
-        self._listener = listener
-        self._error: Outcome | None = None
+        self._left, self._in_steps = count, in_steps
+        # Format 1's fingerprints have no tag, and cover a module path that is gone.
+        self._expected = expected if (expected or "").startswith("crc:") else None
+        self._reporter = reporter
+        self._error: FetchResult | None = None
 
-    def take(self) -> Outcome:
-        outcome = self._source.take()
+    def take(self) -> FetchResult:
+        result = self._source.take()
         if self._left <= 0:
-            return outcome
-        if outcome.kind is Kind.END:
+            return result
+        if result.kind is ResultKind.END:
             self._left = 0
             if self._error is not None:  # It was new, and has ended the stream.
                 return self._error
             if not self._in_steps:  # Another rank may just have had more.
                 self._warn()
-            return outcome
-        if outcome.kind is Kind.ERROR and not outcome.counts:
-            self._error = outcome
-        is_step = outcome.kind is not Kind.EMPTY
+            return result
+        if result.kind is ResultKind.ERROR and not result.counts:
+            self._error = result
+        is_step = result.kind is not ResultKind.EMPTY
         self._left -= is_step or not self._in_steps
-        if not self._left and self._expected not in (None, outcome.fingerprint):
+        if not self._left and self._expected not in (None, result.fingerprint):
             self._warn()
-        return Outcome(Kind.EMPTY, job=outcome.job, was_step=is_step)
+        return FetchResult(ResultKind.EMPTY, task=result.task, was_step=is_step)
 
     def _warn(self) -> None:
-        self._listener.notify(
+        self._reporter.notify(
             "The stream has not repeated the rows that the state was saved after, so this epoch "
             "may repeat some and miss others. Pass a seed, or give the dataset state_dict and "
             "load_state_dict."
         )
 
-    def take_if_ready(self) -> Outcome | None:
+    def take_if_ready(self) -> FetchResult | None:
         return None if self._left > 0 else self._source.take_if_ready()

@@ -15,23 +15,23 @@ from typing import NamedTuple
 
 from shim import interrupts
 from shim.errors import LoadingError
-from shim.fetch.iterable import StreamReader, has_state_methods
-from shim.fetch.map import Recipe
-from shim.fetch.result import Kind, StreamFacts, place_after
-from shim.fetch.stream_state import Place, Snapshot
-from shim.memory.packing import Parcel
+from shim.fetch.iterable import IterableFetcher, has_state_methods
+from shim.fetch.map import FetchConfig
+from shim.fetch.result import ResultKind, StreamInfo, place_after
+from shim.fetch.stream_state import ReaderState, Snapshot
+from shim.memory.packing import SerializedBatch
 from shim.memory.serialization import dumps
 from shim.sampling import generators
-from shim.sampling.plan import PROBE, Job
-from shim.sampling.sharding import Share
+from shim.sampling.plan import PROBE, BatchTask
+from shim.sampling.sharding import Shard
 
 # Larger buffers are sampled, so that the checksum costs microseconds.
 _WHOLE = 16 << 10
 _SAMPLES = 1024
 
 
-def checksum(before: int, parcel: Parcel) -> int:
-    for view in parcel.views:
+def checksum(before: int, serialized: SerializedBatch) -> int:
+    for view in serialized.views:
         # An odd step meets every byte of a number, not just the high ones.
         part = view if len(view) <= _WHOLE else view[:: len(view) // _SAMPLES | 1].tobytes()
         before = zlib.crc32(part, before)
@@ -39,22 +39,22 @@ def checksum(before: int, parcel: Parcel) -> int:
 
 
 @dataclasses.dataclass
-class Trail:
-    """The jobs that one worker has answered in this epoch."""
+class ReplayLog:
+    """The tasks that one worker has answered in this epoch."""
 
-    origin: Place
-    place: Place
+    origin: ReaderState
+    place: ReaderState
     older: Snapshot | None = None  # The one before `place.snapshot`.
-    share: Share | None = None
+    shard: Shard | None = None
     probed: bool = False
 
-    def extend(self, job: Job, kind: Kind, facts: StreamFacts | None) -> None:
-        if job.position == PROBE:
+    def extend(self, task: BatchTask, kind: ResultKind, info: StreamInfo | None) -> None:
+        if task.position == PROBE:
             self.probed = True
             return
-        if facts is not None and facts.snapshot is not None:
+        if info is not None and info.snapshot is not None:
             self.older = self.place.snapshot
-        self.place, self.share = place_after(self.place, kind, facts), job.indices
+        self.place, self.shard = place_after(self.place, kind, info), task.indices
 
 
 class Replayed(NamedTuple):
@@ -64,24 +64,24 @@ class Replayed(NamedTuple):
 
 
 def replay(
-    reader: StreamReader, start: Snapshot | None, taken: int, share: Share | None, sums: bool
+    reader: IterableFetcher, start: Snapshot | None, taken: int, shard: Shard | None, sums: bool
 ) -> Replayed:
-    """Make the batches from `start`, where `reader` was opened, until `taken` jobs are done."""
+    """Make the batches from `start`, where `reader` was opened, until `taken` tasks are done."""
     total, has_ended, error = start.checksum if start else 0, False, None
     for position in range(start.taken if start else 0, taken):
         try:
-            made = reader.make(Job(position, share))
-            has_ended = made.kind is Kind.END
-            total = checksum(total, Parcel(made.value)) if sums else 0
+            made = reader.make(BatchTask(position, shard))
+            has_ended = made.kind is ResultKind.END
+            total = checksum(total, SerializedBatch(made.value)) if sums else 0
         except Exception as caught:
             interrupts.pass_on()
             error = caught  # The caller has probably had it already.
     return Replayed(total, has_ended, error)
 
 
-def resume(reader: StreamReader, place: Place, share: Share | None) -> None:
+def resume(reader: IterableFetcher, place: ReaderState, shard: Shard | None) -> None:
     """Bring a reader that was opened at `place.snapshot` to `place`, which was saved."""
-    replayed = replay(reader, place.snapshot, place.taken, share, sums=bool(place.checksum))
+    replayed = replay(reader, place.snapshot, place.taken, shard, sums=bool(place.checksum))
     if replayed.has_ended and replayed.error is not None:
         raise replayed.error
     if replayed.has_ended or (place.checksum and replayed.checksum != place.checksum):
@@ -92,26 +92,29 @@ def resume(reader: StreamReader, place: Place, share: Share | None) -> None:
         )
 
 
-def caught_up(
-    trail: Trail, recipe: Recipe, open_at: Callable[[Snapshot | None], StreamReader], seeded: bool
-) -> StreamReader:
-    """Return a reader at the end of `trail`, or raise if there can be none."""
-    origin, goal = trail.origin.snapshot, trail.place
+def restore_from_log(
+    log: ReplayLog,
+    config: FetchConfig,
+    open_at: Callable[[Snapshot | None], IterableFetcher],
+    seeded: bool,
+) -> IterableFetcher:
+    """Return a reader at the end of `log`, or raise if there can be none."""
+    origin, goal = log.origin.snapshot, log.place
     # A snapshot with no batch after it could not be checked.
-    recent = [each for each in (goal.snapshot, trail.older) if each and each.taken < goal.taken]
-    is_unanswered = goal.taken == trail.origin.taken
-    if origin is None and has_state_methods(recipe) and (recent or is_unanswered):
+    recent = [each for each in (goal.snapshot, log.older) if each and each.taken < goal.taken]
+    is_unanswered = goal.taken == log.origin.taken
+    if origin is None and has_state_methods(config) and (recent or is_unanswered):
         with contextlib.suppress(Exception):
-            origin = Snapshot(dumps(recipe.dataset.state_dict()))  # To undo an attempt.
+            origin = Snapshot(dumps(config.dataset.state_dict()))  # To undo an attempt.
 
-    def attempt(start: Snapshot | None, taken: int) -> tuple[StreamReader, Replayed]:
+    def attempt(start: Snapshot | None, taken: int) -> tuple[IterableFetcher, Replayed]:
         reader = open_at(start)
-        if trail.probed and start is origin:
+        if log.probed and start is origin:
             with contextlib.suppress(Exception):
-                reader.make(Job(PROBE))
-        return reader, replay(reader, start, taken, trail.share, sums=True)
+                reader.make(BatchTask(PROBE))
+        return reader, replay(reader, start, taken, log.shard, sums=True)
 
-    def rehearsal() -> tuple[int, bool]:
+    def dry_run() -> tuple[int, bool]:
         with generators.preserved(generators.GLOBALS):
             return attempt(origin, goal.taken + 1)[1][:2]
 
@@ -123,7 +126,7 @@ def caught_up(
         for each in put_back:
             each()
     # The dead worker may have taken rows, but left no checksum. See whether the start repeats.
-    first, second = (rehearsal(), rehearsal()) if is_unanswered else ((0, False),) * 2
+    first, second = (dry_run(), dry_run()) if is_unanswered else ((0, False),) * 2
     is_empty = first[1]  # It may be that the dead worker drained it.
     if first == second and (seeded or not is_empty):
         reader, replayed = attempt(origin, goal.taken)
