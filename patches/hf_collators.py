@@ -1,4 +1,4 @@
-"""The collators of transformers that the columnar path knows. transformers >= 4.57, < 6."""
+"""The collators of transformers that have a fast path. transformers >= 4.57, < 6."""
 
 import sys
 from typing import Any, NamedTuple
@@ -23,10 +23,10 @@ def is_padding(collator: Any) -> bool:
     return originals.inherits(collator.tokenizer, base, ["pad", "_pad"])
 
 
-def is_known(collator: Any) -> bool:
+def is_default(collator: Any) -> bool:
     if originals.is_original(collator, _COLLATORS):
         return bool(collator.__name__ in ("default_data_collator", "torch_default_data_collator"))
-    return _is(collator, "DefaultDataCollator") or is_padding(collator)
+    return _is(collator, "DefaultDataCollator")
 
 
 class PaddingRule(NamedTuple):

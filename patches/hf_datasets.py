@@ -48,14 +48,13 @@ def forget_loaded_state(dataset: object) -> None:
         vars(dataset)["_starting_state_dict"] = None
 
 
-def dataset_class() -> type | None:
-    """The map-style `Dataset`, if the program has imported the library."""
-    return getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", None)
+def dataset_class() -> type:
+    """The map-style `Dataset`. The program has imported the library."""
+    return sys.modules["datasets.arrow_dataset"].Dataset  # type: ignore[no-any-return]
 
 
 def reads_as_released(dataset: object) -> bool:
-    base = dataset_class()
-    return base is not None and originals.inherits(dataset, base, ["_getitem"])
+    return originals.inherits(dataset, dataset_class(), ["_getitem"])
 
 
 def record_batches(table: Any) -> tuple[list[Any], Any]:

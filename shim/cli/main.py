@@ -10,7 +10,7 @@ from shim.cli.check import command as check
 from shim.errors import ShimError
 from shim.options import Options
 
-_FIELDS = ("seed", "last_batch", "num_workers", "backend")
+_FIELDS = ("seed", "last_batch", "num_workers", "backend", "fast_paths")
 
 
 def main(prog: str | None = None) -> None:
@@ -31,6 +31,7 @@ def main(prog: str | None = None) -> None:
     run.add_argument("--last-batch", metavar="P", help="keep, drop or pad")
     run.add_argument("--num-workers", type=_int_or_text, metavar="N", help="a count, or auto")
     run.add_argument("--backend", metavar="B", help="cpu, gpu, xla, ipu, csx or a plug-in's name")
+    run.add_argument("--fast-paths", action=argparse.BooleanOptionalAction, help="on by default")
     run.add_argument("--options", type=Path, metavar="FILE", help="TOML or JSON; flags beat it")
     run.add_argument("--report", type=Path, metavar="FILE", help="also save the report as JSON")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run this module")

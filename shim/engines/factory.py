@@ -1,49 +1,49 @@
-"""Opening an epoch's source for a given number of workers."""
+"""Opening the engine that a scheduler asks for."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
-from shim.engines.inline import InlineSource, InlineStream, Snapshots
+from shim.engines.base import Engine
+from shim.engines.process import warm_start
+from shim.engines.process.blocks import BlockAllocator
+from shim.engines.process.messages import StartEpoch, WorkerConfig
 from shim.engines.process.persistent import PersistentWorkers
-from shim.engines.process.worker_loop import WorkerConfig
-from shim.engines.process.workers import Shift
-from shim.engines.scheduler import Foresee, Pace, WorkerSource
-from shim.engines.streams.tasks import StreamTasks
-from shim.fetch.iterable import IterableFetcher
-from shim.fetch.map import MapFetcher
-from shim.fetch.stream_state import ReaderState
-from shim.memory.pool import Pool
-from shim.sampling.plan import BatchTask
-from shim.sampling.seeds import mix
+from shim.engines.process.workers import WorkerPool
+from shim.engines.scheduler import Scheduler
+from shim.sampling.base_seed import BaseSeed
 
 
 @dataclasses.dataclass
-class Engines:
-    roster: PersistentWorkers
-    pool: Callable[[], Pool]
-    contract: WorkerConfig  # All but its count.
-    shift: Shift
-    pace: Pace
-    snapshots: Snapshots
+class EngineFactory:
+    """One epoch's. It is a scheduler's `open_engine`."""
 
-    def open(
-        self, workers: int, tasks: Iterator[BatchTask], foresee: Foresee | None, timeout: float = 0
-    ) -> InlineSource | WorkerSource:
-        start = self.shift.start
-        if not workers:
-            return InlineSource(MapFetcher(self.contract.config, start.seed), tasks, self.pool)
-        shift = self.shift._replace(start=start._replace(places=[ReaderState()] * workers))
-        pace = dataclasses.replace(self.pace, timeout=self.pace.timeout or timeout)
-        return WorkerSource(self.roster, self._contract_for(workers), shift, tasks, pace, foresee)
+    open_inline: Callable[[], Engine]
+    config: WorkerConfig
+    epoch: StartEpoch
+    context: Any  # multiprocessing, or one of its contexts.
+    base_seed: BaseSeed
+    new_blocks: Callable[[], BlockAllocator]
+    persistent: PersistentWorkers | None
+    max_restarts: int
+    on_restart: Callable[[str], None]
 
-    def open_stream(self, workers: int, book: StreamTasks) -> InlineStream | WorkerSource:
-        if not workers:
-            reader = IterableFetcher(self.contract.config, self.shift.start.seed)
-            return InlineStream(reader, book, self.pool, self.snapshots)
-        return WorkerSource(self.roster, self._contract_for(workers), self.shift, book, self.pace)
+    def __call__(self, scheduler: Scheduler) -> Engine:
+        if not scheduler.num_workers:
+            if self.persistent is not None:
+                self.persistent.stop_if_idle()
+            return self.open_inline()
+        config = dataclasses.replace(self.config, count=scheduler.num_workers)
 
-    def _contract_for(self, workers: int) -> WorkerConfig:
-        contract = self.contract
-        # Unseeded, a second set of workers in one epoch must not repeat the first one's draws.
-        self.contract = dataclasses.replace(contract, base_seed=mix(contract.base_seed) >> 2)
-        return dataclasses.replace(contract, count=workers)
+        def new_pool() -> WorkerPool:
+            return WorkerPool(config, self.context, self.base_seed, self.new_blocks())
+
+        pool = self.persistent.acquire(scheduler, new_pool) if self.persistent else new_pool()
+        scheduler.engine = pool  # If a step below raises, the scheduler ends these workers.
+        pool.max_restarts, pool.on_restart = self.max_restarts, self.on_restart
+        if not warm_start.take_prefetched(pool, self.epoch, scheduler):
+            pool.start_epoch(self.epoch)
+            for pending in scheduler.pending:
+                if pending.result is None:
+                    pool.submit(pending)
+        return pool

@@ -1,28 +1,19 @@
-"""One epoch through a worker pool: which worker gets which task, and in what order results come."""
+"""One epoch through an engine: the prefetch window, whose turn it is, the order and timeouts."""
 
 import dataclasses
+import math
 import os
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from shim import interrupts
-from shim.engines.process.blocks import PendingTask
-from shim.engines.process.persistent import PersistentWorkers
-from shim.engines.process.worker_loop import EpochConfig, WorkerConfig
-from shim.engines.process.workers import Shift, WorkerPool
-from shim.engines.streams.tasks import StreamTasks
+from shim.engines.base import NOT_READY, SAMPLER_ERROR, Engine, PendingTask, TaskSource
 from shim.errors import LoaderTimeoutError, LoadingError
 from shim.fetch.result import FetchResult, ResultKind
-from shim.fetch.stream_state import ReaderState
-from shim.sampling.plan import PROBE, BatchTask
-from shim.sampling.seeds import EpochSeed
-
-# Gives the next epoch's seed and up to so many of its first tasks, or None if it is not safe to.
-Foresee = Callable[[int], tuple[EpochSeed, list[BatchTask]] | None]
+from shim.sampling.plan import BatchTask
 
 # How long a wait lasts before the workers' health is checked.
 _CHECK_SECONDS = 0.5
@@ -30,255 +21,201 @@ _CHECK_SECONDS = 0.5
 STALL_SECONDS = 60.0
 
 
-@dataclasses.dataclass(frozen=True)
-class Pace:
-    """The arguments of torch's loader that say how workers are run."""
+@dataclasses.dataclass(eq=False)
+class Scheduler:
+    """Tasks go round the workers in turn, and a sampler gives one for each delivery, as in torch.
 
-    context: Any
+    Both matter: unseeded, a batch's draws depend on its worker, and a sampler may share the global
+    generators with the model. For that reason too, nothing is read ahead without workers.
+    """
+
+    tasks: TaskSource
+    open_engine: Callable[["Scheduler"], Engine]  # It also submits the pending tasks.
     prefetch_factor: int
     timeout: float
     in_order: bool
+    on_idle: Callable[["Scheduler"], None] | None = None  # For when every task has been done.
+    pending: deque[PendingTask] = dataclasses.field(default_factory=deque)
+    engine: Engine | None = None
+    thread: int | None = None  # The one that last opened an engine.
+    is_paused: bool = False  # No task is drawn, so the pending ones are followed by END.
+    is_exhausted: bool = False
+    failure: str | None = None  # Why the epoch cannot go on.
+    _is_stalled: bool = False
+    _has_warned: bool = False
+    _pid: int = dataclasses.field(default_factory=os.getpid)
 
+    def start(self, num_workers: int, timeout: float = 0, redo: BatchTask | None = None) -> None:
+        """Begin, or go on with another number of workers. `timeout` is for a loader with none."""
+        self._release_engine()
+        self.num_workers, self._timeout = num_workers, self.timeout or timeout
+        self.window = self.prefetch_factor * num_workers or 1
+        self._draws_on_delivery = self.tasks.is_sampled and num_workers > 0
+        self.is_paused = self._is_stalled = False
+        self.failure = self.thread = None
+        if redo is not None:
+            self.pending.appendleft(PendingTask(redo, 0))
+        for turn, pending in enumerate(self.pending):
+            pending.worker = turn % (num_workers or 1)
+        self._turn = (self.tasks.turn + len(self.pending)) % (num_workers or 1)
+        if self._draws_on_delivery:
+            self._draw(self.window - len(self.pending))
+        if (
+            not num_workers
+        ):  # Workers wait for `take`: accelerate makes iterators that it never reads.
+            self.engine = self.open_engine(self)
 
-class WorkerSource:
-    """Tasks go round the workers in turn, and one is drawn for each delivery, as in torch.
+    def _draw(self, count: int) -> None:
+        tasks, workers = self.tasks, self.num_workers or 1
+        for _ in range(0 if self.is_paused or self.is_exhausted else count):
+            worker = self._turn
+            if tasks.finished or not self.in_order:
+                turns = [(worker + step) % workers for step in range(workers)]
+                if not (turns := [each for each in turns if each not in tasks.finished]):
+                    return
+                loads = [pending.worker for pending in self.pending]
+                worker = turns[0] if self.in_order else min(turns, key=loads.count)
+            self._turn = (worker + 1) % workers
+            try:
+                task = tasks.next_task(worker)
+            except Exception as error:
+                interrupts.pass_on()
+                result = FetchResult(ResultKind.ERROR, error, counts=False)
+                self.pending.append(PendingTask(SAMPLER_ERROR, worker, result))
+                continue
+            if task is None:
+                self.is_exhausted = True
+                return
+            self.pending.append(pending := PendingTask(task, worker))
+            if self.engine is not None:
+                self.engine.submit(pending)
 
-    Both matter: unseeded, a batch's draws depend on its worker, and a sampler may share the
-    global generators with the model. A stream's tasks come from its book.
-    """
-
-    def __init__(
-        self,
-        roster: PersistentWorkers,
-        contract: WorkerConfig,
-        shift: Shift,
-        tasks: Iterator[BatchTask] | StreamTasks,
-        pace: Pace,
-        foresee: Foresee | None = None,
-    ) -> None:
-        self._foresee, self._all_are_drawn = foresee, False
-        self._roster, self._contract, self._shift = roster, contract, shift
-        self._tasks, self._pace = tasks, pace
-        self._book = tasks if isinstance(tasks, StreamTasks) else None
-        # Hired at the first `take`: accelerate makes iterators on ranks that never read them.
-        self._crew: WorkerPool | None = None
-        self._pid = os.getpid()
-        self._reader: int | None = None  # The thread that last hired.
-        count = contract.count
-        self._tickets: deque[PendingTask] = deque()
-        self._active = self._book.active if self._book else [True] * count
-        self._turn = self._book.turn if self._book else 0
-        self._closed = self._stalled = self._has_warned = self._is_waiting = False
-        self._broken: str | None = None
-        # A stream's first tasks wait until its rank's share has been settled.
-        self._primed = False
-        if self._book is None:
-            self._prime()
-
-    def _prime(self) -> None:
-        self._primed = True
-        for _ in range(self._pace.prefetch_factor * self._contract.count):
-            self._draw()
-
-    def _draw(self) -> None:
-        worker = self._next_worker()
-        if worker is None:
-            return
-        tasks = self._tasks
-        try:
-            task = tasks.task_for(worker) if isinstance(tasks, StreamTasks) else next(tasks, None)
-        except Exception as error:
-            interrupts.pass_on()
-            self._tickets.append(
-                PendingTask(BatchTask(-1), worker, error=error, counts=False, done=True)
-            )
-            return
-        if task is None:
-            self._all_are_drawn = True
-        else:
-            self._add(PendingTask(task, worker))
-
-    def _add(self, ticket: PendingTask) -> None:
-        self._tickets.append(ticket)
-        if self._crew is not None:
-            self._crew.submit(ticket)
-
-    def _next_worker(self) -> int | None:
-        count, active = len(self._active), self._active
-        worker = self._turn
-        if not (active[worker] and self._pace.in_order):
-            turns = [(worker + step) % count for step in range(count)]
-            turns = [each for each in turns if active[each]]
-            if not turns:
-                return None
-            loads = [ticket.worker for ticket in self._tickets]
-            worker = turns[0] if self._pace.in_order else min(turns, key=loads.count)
-        self._turn = (worker + 1) % count
-        return worker
-
-    def take(self) -> FetchResult:
-        if not self._primed:
-            self._prime()
-        return self._take_surely()
-
-    def probe(self) -> FetchResult:
-        self._add(PendingTask(BatchTask(PROBE), 0))
-        return self._take_surely()
-
-    def _take_surely(self) -> FetchResult:
-        while (result := self._take(wait=True)) is None:
-            assert self._crew is not None
-            why = self._crew.explain_stall(self._tickets[0].worker)
-            if self._pace.timeout:
-                raise LoaderTimeoutError(
-                    f"DataLoader timed out after {self._pace.timeout} seconds. {why}"
-                )
-            self._has_warned = True
-            warnings.warn(
-                f"No batch has come for {STALL_SECONDS:g} seconds. Pass timeout= to make this an "
-                f"error. {why}",
-                stacklevel=2,
-            )
-        return result
-
-    def take_if_ready(self) -> FetchResult | None:
-        # With no task, the epoch need not be over: the next task is drawn on delivery.
-        return self._take(wait=False) if self._tickets else None
-
-    def _take(self, wait: bool) -> FetchResult | None:
-        if self._pid != os.getpid():
+    def take(self, wait: bool = True) -> FetchResult:
+        if self.num_workers and self._pid != os.getpid():
             raise LoadingError("An iterator cannot be used across a fork. Start a new loop.")
-        if self._broken is not None:
-            raise LoadingError(f"{self._broken} This epoch cannot go on. Start a new loop.")
+        if self.failure is not None:
+            raise LoadingError(f"{self.failure} This epoch cannot go on. Start a new loop.")
+        queue, is_waiting = self.pending, False
         try:
-            result = self._next_result(wait)
+            while wait or (queue and self.num_workers):
+                if not self._draws_on_delivery and len(queue) < self.window:
+                    self._draw(self.window - len(queue))
+                if not queue:
+                    if not self.is_paused:
+                        self.close()
+                    return FetchResult(ResultKind.END)
+                if (engine := self.engine) is None:
+                    engine = self.engine = self.open_engine(self)
+                    self.thread = threading.get_ident()
+                is_waiting = True
+                pending = self._wait(engine, wait)
+                is_waiting = self._is_stalled = False
+                if pending.result is None:
+                    break
+                queue.remove(pending)
+                result = engine.collect(pending)
+                result.task, result.worker = pending.task, pending.worker
+                if result.is_fatal:
+                    self._fail(result.value)
+                elif not self.tasks.is_sampled:
+                    self._note(engine, result)
+                if result.kind is not ResultKind.END:
+                    return result
+                if result.skipped:
+                    return FetchResult(ResultKind.EMPTY, skipped=result.skipped)
         except BaseException as error:
-            if self._is_waiting and self._crew is not None and not self._crew.is_handling:
-                self._is_waiting, self._stalled = False, True
+            if is_waiting and self.engine and not self.engine.is_busy:
+                self._is_stalled = True
             else:
-                self._break(error)
+                self._fail(error)
             raise
-        self._stalled = result is None and wait
-        return result
+        return NOT_READY
 
-    def _break(self, error: BaseException) -> None:
-        """End the epoch. A message may be half handled, so the workers cannot be used again."""
-        self._broken = str(error) or f"It was interrupted by {type(error).__name__}."
-        if self._crew is not None:
-            self._crew.stop()
-
-    def _next_result(self, wait: bool) -> FetchResult | None:
-        while self._tickets:
-            crew = self._crew or self._hire()
-            self._is_waiting = True
-            ready = self._wait(crew) if wait else self._poll(crew)
-            self._is_waiting = False
-            if ready is None:
-                return None
-            self._tickets.remove(ready)
-            result = crew.stores.open(ready)
-            if ready.is_fatal:
-                self._break(result.value)
-                return result
-            if self._book is None or not self._primed:
-                return result
-            self._book.note(result)
-            if result.kind is not ResultKind.END:
-                self._draw()
-                return result
-            self._retire(crew, ready.worker)
-            if result.skipped:
-                return FetchResult(ResultKind.EMPTY, skipped=result.skipped)
-        self.close()
-        return FetchResult(ResultKind.END)
-
-    def _hire(self) -> WorkerPool:
-        is_newest, self._reader = self._reader is None, threading.get_ident()
-        crew = self._crew = self._roster.hire(self._contract, self._pace.context, self, is_newest)
-        if claimed := crew.claim(self._shift, [ticket.task for ticket in self._tickets]):
-            self._tickets = deque(claimed)
-            return crew
-        crew.begin(self._shift)
-        for ticket in self._tickets:
-            if not ticket.done:
-                crew.submit(ticket)
-        return crew
-
-    def vacate(self) -> bool:
-        # A stream's position is inside its workers, and another thread may be using them now.
-        if self._crew is None or self._book or self._reader != threading.get_ident():
-            return False
-        crew, self._crew = self._crew, None
-        for index, ticket in enumerate(list(self._tickets)):
-            if ticket.error is None or not ticket.done:
-                self._tickets[index] = PendingTask(ticket.task, ticket.worker)
-                crew.stores.abandon(ticket)
-        if self._stalled:
-            crew.stop()
-        return True
-
-    def _poll(
-        self, crew: WorkerPool, seconds: float = 0, urgent: PendingTask | None = None
-    ) -> PendingTask | None:
-        crew.pump(seconds, urgent)
-        return self._ready()
-
-    def _ready(self) -> PendingTask | None:
-        if self._pace.in_order:
-            return self._tickets[0] if self._tickets[0].done else None
-        return next((ticket for ticket in self._tickets if ticket.done), None)
-
-    def _wait(self, crew: WorkerPool) -> PendingTask | None:
-        """Return the next finished task, or None once the wait has been too long."""
-        # Even with a batch at hand, a worker may be asking for a block.
-        ready = self._ready() and self._poll(crew)
-        patience = self._pace.timeout or (float("inf") if self._has_warned else STALL_SECONDS)
+    def _wait(self, engine: Engine, wait: bool) -> PendingTask:
+        """Return the task whose result comes next. Without `wait`, it may have none yet."""
+        patience = self._timeout or (math.inf if self._has_warned else STALL_SECONDS)
         deadline = time.monotonic() + patience
-        while ready is None and (left := deadline - time.monotonic()) > 0:
-            ready = self._poll(crew, min(left, _CHECK_SECONDS), urgent=self._tickets[0])
-        return ready
+        pending = self.pending[0] if self.in_order else self._first_done()
+        if pending.result is not None or not wait:
+            engine.poll(0, None)  # Even with a batch at hand, a worker may be asking for a block.
+        while wait and pending.result is None:
+            if (left := deadline - time.monotonic()) <= 0:
+                self._on_stall(engine.explain_stall(pending.worker))
+                deadline = left = math.inf
+            engine.poll(min(left, _CHECK_SECONDS), pending)
+            pending = pending if self.in_order else self._first_done()
+        return pending
 
-    def _retire(self, crew: WorkerPool, worker: int) -> None:
-        """Pass the turns of a worker whose stream has ended to the others."""
-        self._active[worker] = False
-        spare = [ticket for ticket in self._tickets if ticket.worker == worker]
-        for ticket in spare:
-            self._tickets.remove(ticket)
-            crew.stores.abandon(ticket)
-        for _ in range(len(spare) + 1):
-            self._draw()
+    def _first_done(self) -> PendingTask:
+        return next((each for each in self.pending if each.result is not None), self.pending[0])
+
+    def _on_stall(self, why: str) -> None:
+        if self._timeout:
+            raise LoaderTimeoutError(f"DataLoader timed out after {self._timeout} seconds. {why}")
+        self._has_warned = True
+        warnings.warn(
+            f"No batch has come for {STALL_SECONDS:g} seconds. Pass timeout= to make this an "
+            f"error. {why}",
+            stacklevel=2,
+        )
+
+    def _note(self, engine: Engine, result: FetchResult) -> None:
+        """The turns of a worker that has finished pass to the others."""
+        self.tasks.on_result(result)
+        if result.worker in self.tasks.finished:
+            for spare in [each for each in self.pending if each.worker == result.worker]:
+                self.pending.remove(spare)
+                engine.cancel(spare)
+        self._draw(self.window - len(self.pending))
+
+    def run_first(self, task: BatchTask) -> FetchResult:
+        """Do `task` before any is drawn."""
+        self.pending.append(pending := PendingTask(task, 0))
+        if self.engine is not None:
+            self.engine.submit(pending)
+        self.is_paused = True
+        try:
+            return self.take()
+        finally:
+            self.is_paused = False
 
     def delivered(self) -> None:
-        if self._book is None and not self._closed and self._broken is None:
+        if self._draws_on_delivery and self.failure is None:
             try:
-                self._draw()
-                if self._all_are_drawn and self._foresee is not None:
-                    self._start_ahead(self._foresee)
+                self._draw(1)
+                # Until all are done, a worker that dies has to be restarted in this epoch.
+                if self.is_exhausted and self.on_idle and all(p.result for p in self.pending):
+                    on_idle, self.on_idle = self.on_idle, None
+                    on_idle(self)
             except BaseException as error:
-                self._break(error)
+                self._fail(error)
                 raise
 
-    def _start_ahead(self, foresee: Foresee) -> None:
-        crew, count = self._crew, self._contract.count
-        # Until then, a worker that dies would have to be restarted in this epoch.
-        if crew is None or not all(ticket.done for ticket in self._tickets):
-            return
-        self._foresee = None
-        if self._roster.keeps(crew) and (seen := foresee(self._pace.prefetch_factor * count)):
-            seed, tasks = seen
-            start = EpochConfig(seed, seed.epoch, [ReaderState()] * count)
-            tickets = [PendingTask(task, turn % count) for turn, task in enumerate(tasks)]
-            crew.start_ahead(self._shift._replace(start=start), tickets)
+    def _fail(self, error: BaseException) -> None:
+        """End the epoch. A message may be half handled, so the workers cannot be used again."""
+        self.failure = str(error) or f"It was interrupted by {type(error).__name__}."
+        self._release_engine(abort=True)
+
+    def hand_over_engine(self) -> bool:
+        """Give up the engine to a newer iterator, if another engine could do the rest."""
+        # A stream's position is inside its workers, and another thread may be using them now.
+        can = self.tasks.is_sampled and self.thread == threading.get_ident()
+        if can:
+            self._release_engine()
+        return can
+
+    def _release_engine(self, abort: bool = False) -> None:
+        """The pending tasks stay, to be done again."""
+        engine, self.engine = self.engine, None
+        if engine is not None:
+            for index, pending in enumerate(list(self.pending)):
+                if pending.task is not SAMPLER_ERROR:
+                    self.pending[index] = PendingTask(pending.task, pending.worker)
+                    engine.cancel(pending)
+            engine.close(abort or self._is_stalled)
 
     def close(self) -> None:
-        if self._closed or self._pid != os.getpid():
-            return
-        self._closed = True
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            for ticket in self._tickets:
-                crew.stores.abandon(ticket)
-            if self._stalled:
-                crew.stop()
-            self._roster.hand_back(crew)
-        self._tickets.clear()
+        if self._pid == os.getpid():
+            self.is_exhausted = True
+            self._release_engine()
+            self.pending.clear()

@@ -1,44 +1,76 @@
-"""Reading numeric columns, and lists of numbers, straight from Arrow's memory."""
+"""A Hugging Face dataset: its numbers, and lists of numbers, straight from Arrow's memory."""
 
+import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
-from shim.fastpaths.tensors import Indices, Unsupported, check_range
-
-# Which record batch each row is in, and where in it.
-Places = tuple[Indices, Indices]
-
-
-class Table:
-    """A table's record batches, whose rows start at `starts`."""
-
-    def __init__(self, batches: list[Any], starts: Indices) -> None:
-        self.batches, self._starts = batches, starts
-
-    def locate(self, indices: Indices) -> Places:
-        check_range(indices, self._starts[-1])
-        owners = self._starts.searchsorted(indices, "right") - 1
-        return owners, indices - self._starts[owners]
+from shim.fastpaths.base import (
+    Context,
+    Example,
+    Indices,
+    Kernel,
+    Records,
+    Unsupported,
+    dataset_rule,
+    locate,
+)
+from shim.memory.allocate import Allocate
+from shim.patches import hf_datasets
 
 
-class _Chunks(dict[int, Any]):
-    """A column's chunks as NumPy views. Each is opened on first use, so start-up does not grow."""
+@dataset_rule("datasets.arrow_dataset.Dataset")
+def arrow(dataset: Any, context: Context) -> Kernel:
+    context.require_unmodified(dataset, hf_datasets.dataset_class())
+    if not hf_datasets.reads_as_released(dataset):
+        raise Unsupported(f"{type(dataset).__name__} has its own way to read rows")
+    form = dataset.format
+    if form["type"] not in (None, "torch") or form["format_kwargs"]:
+        what = "a transform" if form["type"] == "custom" else "its own format"
+        raise Unsupported(f"the dataset has {what}")
+    names = dataset.column_names if form["output_all_columns"] else form["columns"]
+    contents = {name: hf_datasets.content_of(dataset, name) for name in names}
+    batches, starts = hf_datasets.record_batches(dataset.data)
+    columns = [_Column(batches, n, c == "numbers") for n, c in contents.items() if "number" in c]
+    for column in columns:
+        if dataset.data.column(column.name).null_count:
+            raise Unsupported(f"the column {column.name!r} has nulls")
+    if (mapping := hf_datasets.row_mapping(dataset)) is not None:
+        mapping_batches, mapping_starts = hf_datasets.record_batches(mapping)
+        row_numbers = _Column(mapping_batches, mapping.column_names[0], False)
 
-    def __init__(self, table: Table, name: str, is_list: bool) -> None:
-        self._batches, self._name, self._is_list = table.batches, name, is_list
+    def run(indices: Indices, allocate: Allocate) -> dict[str, Any]:
+        if mapping is not None:
+            indices = row_numbers.read(*locate(indices, mapping_starts)).astype(np.int64)
+        owners, rows = locate(indices, starts)
+        return {column.name: column.read(owners, rows) for column in columns}
+
+    return Kernel(run, Records(contents))
+
+
+class _Column(dict[int, Any]):
+    """Its chunks as NumPy views. Each is opened on first use, so start-up does not grow."""
+
+    def __init__(self, batches: list[Any], name: str, is_list: bool) -> None:
+        self._batches, self.name, self._is_list = batches, name, is_list
 
     def __missing__(self, number: int) -> Any:
-        chunk = self._batches[number].column(self._name)
+        chunk = self._batches[number].column(self.name)
         values = chunk.flatten() if self._is_list else chunk
         if chunk.null_count or values.null_count:
-            raise Unsupported(f"the column {self._name!r} has nulls")
+            raise Unsupported(f"the column {self.name!r} has nulls")
         opened = values.to_numpy(zero_copy_only=False)
+        return self.setdefault(number, (opened, _bounds(chunk)) if self._is_list else opened)
+
+    def read(self, owners: Indices, rows: Indices) -> Any:
+        """An array of numbers, or else a view of each row."""
+        if len(self._batches) == 1 and not self._is_list:
+            return self[0][rows]
+        pairs = zip(map(self.__getitem__, owners.tolist()), rows.tolist(), strict=True)
         if self._is_list:
-            opened = opened, _bounds(chunk)
-        self[number] = opened
-        return opened
+            return [values[bounds[row] : bounds[row + 1]] for (values, bounds), row in pairs]
+        return np.array([values[row] for values, row in pairs])
 
 
 def _bounds(chunk: Any) -> Any:
@@ -51,24 +83,7 @@ def _bounds(chunk: Any) -> Any:
     return memoryview(offsets - offsets[0] if offsets[0] else offsets)
 
 
-class Scalars:
-    def __init__(self, table: Table, name: str) -> None:
-        self._chunks, self._is_whole = _Chunks(table, name, False), len(table.batches) == 1
-
-    def read(self, places: Places) -> npt.NDArray[Any]:
-        chunks, (owners, rows) = self._chunks, places
-        if self._is_whole:
-            return chunks[0][rows]  # type: ignore[no-any-return]
-        pairs = zip(owners.tolist(), rows.tolist(), strict=True)
-        return np.array([chunks[owner][row] for owner, row in pairs])
-
-
-class Lists:
-    def __init__(self, table: Table, name: str) -> None:
-        self._chunks = _Chunks(table, name, True)
-
-    def read(self, places: Places) -> list[npt.NDArray[Any]]:
-        """Return a view of each row."""
-        chunks = map(self._chunks.__getitem__, places[0].tolist())
-        pairs = zip(chunks, places[1].tolist(), strict=True)
-        return [values[bounds[row] : bounds[row + 1]] for (values, bounds), row in pairs]
+def examples() -> Iterator[Example]:
+    columns = {"x": [[row, 0.5] for row in range(10)], "label": range(10)}
+    dataset = importlib.import_module("datasets").Dataset.from_dict(columns)
+    yield from ((each, None) for each in (dataset, dataset.shuffle(0).with_format("torch")))

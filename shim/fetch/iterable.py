@@ -1,7 +1,9 @@
 """Making batches from an iterable dataset."""
 
+import functools
 import hashlib
 import itertools
+import pickle
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,11 +15,12 @@ from shim import interrupts
 from shim.batches.padding import filler
 from shim.batches.walk import map_leaves
 from shim.fetch import skipping
-from shim.fetch.map import FetchConfig, MapFetcher
+from shim.fetch.base import Fetcher
+from shim.fetch.config import FetchConfig
 from shim.fetch.result import FetchResult, ResultKind, StreamInfo
 from shim.fetch.stream_state import Snapshot
 from shim.introspection import find_reachable
-from shim.memory.serialization import dumps, loads
+from shim.memory.serialization import dumps
 from shim.options import LastBatch
 from shim.patches import hf_datasets
 from shim.sampling import epochs, generators, samplers
@@ -28,17 +31,17 @@ from shim.sampling.sharding import SINGLE_PROCESS, Shard
 T = TypeVar("T")
 
 # Streams that share this many first rows are taken to be the same. Fewer may be a header.
-_TELLING_ROWS = 16
+_COMPARED_ROWS = 16
 # Unasked snapshots take one part in this many of a reader's time.
 _SNAPSHOT_PERIOD = 25
 # Unused time is saved up to this much, so that a cheap state is taken at each of the first batches.
 _SAVINGS_SECONDS = 0.2
 
-# A dataset's state tells of the pass that was started last. The keys are the datasets' ids.
+# A dataset's state is that of the pass that was started last. The keys are the datasets' ids.
 _newest: "weakref.WeakValueDictionary[int, IterableFetcher]" = weakref.WeakValueDictionary()
 
 
-class IterableFetcher(MapFetcher):
+class IterableFetcher(Fetcher):
     """A task's `indices` is the `Shard` of the rows to keep, or None to keep them all."""
 
     _stream: Iterator[Any] = iter(())
@@ -72,7 +75,7 @@ class IterableFetcher(MapFetcher):
                 generators.reseed(generator, mix(self._seed.shared("stream"), path))
         within = None if self._may_be_spent else snapshot
         self._stream = samplers.rest_of(self._reading("open", self._iterator, within))
-        self._in_hand: list[Any] = []
+        self._unbatched: list[Any] = []
         self._skipped: list[skipping.Skipped] = []
         if config.max_skipped is not None:
             self._stream = skipping.skip_errors(self._stream, self._skipped, config.max_skipped)
@@ -83,20 +86,26 @@ class IterableFetcher(MapFetcher):
     def _iterator(self, snapshot: Snapshot | None) -> Any:
         dataset = self._config.dataset
         if snapshot is not None:
-            dataset.load_state_dict(loads(snapshot.state))
+            self._load(snapshot)
         iterator: Any = iter(dataset)
         if snapshot is not None:
             if iterator is dataset:  # Its __iter__ may have rewound it.
-                dataset.load_state_dict(loads(snapshot.state))
+                self._load(snapshot)
             self._restore_draws(snapshot)
         return iterator
+
+    def _load(self, snapshot: Snapshot) -> None:
+        """An epoch that comes back with the state must not pass for the caller's `set_epoch`."""
+        marked = epochs.marked_among(epochs.dataset_targets(self._config.dataset))
+        self._config.dataset.load_state_dict(pickle.loads(snapshot.state))
+        epochs.mark_again(marked)
 
     def _load_end_of_last_pass(self, snapshot: Snapshot) -> None:
         """The state is from before this epoch's `set_epoch`, and must not undo that."""
         dataset = self._config.dataset
         epoch_targets = list(epochs.dataset_targets(dataset))
         before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in epoch_targets]
-        dataset.load_state_dict(loads(snapshot.state))
+        self._load(snapshot)
         for target, epoch in zip(epoch_targets, before, strict=True):
             if isinstance(epoch, int):
                 target.set_epoch(epoch)
@@ -125,9 +134,9 @@ class IterableFetcher(MapFetcher):
             self._snapshot_due += (time.perf_counter() - started) * _SNAPSHOT_PERIOD
 
     def snapshot_if_due(self, taken: int, checksum: int = 0) -> Snapshot | None:
-        """For when nobody has asked. The next pass of a reader that lasts starts from its end."""
+        """For when nobody has asked. A persistent reader's next pass starts from its end."""
         is_due = time.perf_counter() >= self._snapshot_due
-        is_needed = self._is_exhausted and self._config.readers_last
+        is_needed = self._is_exhausted and self._config.keeps_dataset
         return self.snapshot(taken, checksum) if is_due or is_needed else None
 
     def _reading(self, step: int | str, function: Callable[..., T], *args: Any) -> T:
@@ -149,7 +158,7 @@ class IterableFetcher(MapFetcher):
                     list(map(generators.snapshot, generators.GLOBALS.values())) if is_inline else []
                 )
 
-    def _make(self, task: BatchTask) -> FetchResult:
+    def _fetch(self, task: BatchTask) -> FetchResult:
         result = self._next(task)
         if self._skipped and task.position != PROBE:
             result.skipped, self._skipped[:] = list(self._skipped), []
@@ -168,13 +177,12 @@ class IterableFetcher(MapFetcher):
         is_past_the_end, self._is_exhausted = self._is_exhausted, info.exhausted
         self._may_be_spent = False
         self._settled_at = None if is_past_the_end else task.position + 1
-        return self._run(
-            ("collate", self._worker or 0, task.position), self._finish, samples, info, shard
-        )
+        finish = functools.partial(self._finish, samples, info, shard)
+        return self._seeded(("collate", self._worker or 0, task.position), finish)
 
     def _probe(self) -> FetchResult:
         # A state would count rows that are read ahead, so such a stream shows one batch only.
-        wanted = max(self._config.batch_size, 0 if self._has_state else _TELLING_ROWS)
+        wanted = max(self._config.batch_size, 0 if self._has_state else _COMPARED_ROWS)
         samples = list(itertools.islice(self._stream, wanted))
         self._stream = itertools.chain(samples, self._stream if len(samples) == wanted else ())
         return FetchResult(ResultKind.ROWS, [], info=StreamInfo(_digest(samples)))
@@ -182,7 +190,7 @@ class IterableFetcher(MapFetcher):
     def _read(self, shard: Shard) -> tuple[list[Any], StreamInfo]:
         config = self._config
         wanted = (config.worker_chunk_size or config.batch_size) * shard.world
-        samples = self._in_hand
+        samples = self._unbatched
         rows: Iterator[Any] = itertools.islice(self._stream, wanted - len(samples))
         if shard.world > 1 and not config.worker_chunk_size:
             # Other ranks' rows are let go at once. The first may be needed as filler.
@@ -191,7 +199,7 @@ class IterableFetcher(MapFetcher):
                 for i, row in enumerate(rows, len(samples))
             )
         samples.extend(rows)  # If the stream raises, the rows before that wait for the next task.
-        self._in_hand = []
+        self._unbatched = []
         if self._is_resuming:
             self._is_resuming = False
             hf_datasets.forget_loaded_state(config.dataset)
@@ -199,8 +207,8 @@ class IterableFetcher(MapFetcher):
         if info.exhausted:
             self._stream = iter(())  # Some iterators start again when asked after their end.
         if (first := self._first_rows) is not None:
-            first += map(_digest, samples[: _TELLING_ROWS - len(first)])
-            if len(first) == _TELLING_ROWS or info.exhausted:
+            first += map(_digest, samples[: _COMPARED_ROWS - len(first)])
+            if len(first) == _COMPARED_ROWS or info.exhausted:
                 self._first_rows = None
                 info.digest = _digest(first) if first and all(first) else None
         return samples, info
@@ -209,14 +217,18 @@ class IterableFetcher(MapFetcher):
         config = self._config
         if samples and config.worker_chunk_size and len(samples) != config.batch_size * shard.world:
             return FetchResult(ResultKind.ROWS, samples, info=info)
-        return self._collate(samples, info, shard)
+        return self._batch_of(samples, info, shard)
 
     def join(self, samples: list[Any], task: BatchTask) -> FetchResult:
         """Make a batch of samples that workers have read."""
-        shard = task.indices or SINGLE_PROCESS
-        return self._run(("joined", task.position), self._collate, samples, StreamInfo(), shard)
+        work = functools.partial(
+            self._batch_of, samples, StreamInfo(), task.indices or SINGLE_PROCESS
+        )
+        result = self._seeded(("joined", task.position), work)
+        result.diagnostics = self.diagnostics
+        return result
 
-    def _collate(self, samples: list[Any], info: StreamInfo, shard: Shard) -> FetchResult:
+    def _batch_of(self, samples: list[Any], info: StreamInfo, shard: Shard) -> FetchResult:
         size, policy = self._config.batch_size, self._config.last_batch
         own = samples[shard.rank :: shard.world]
         rows, is_short = len(own), len(samples) < size * shard.world
@@ -229,9 +241,9 @@ class IterableFetcher(MapFetcher):
             repeats = [
                 map_leaves(lambda x: x, row) for row in filler(own or samples[:1], size - rows)
             ]
-            result = self._batch(own + repeats, rows, size - rows)
+            result = self._collate(own + repeats, rows, size - rows)
         elif own:
-            result = self._batch(own if self._config.batched else own[0], rows, 0)
+            result = self._collate(own if self._config.batched else own[0], rows, 0)
         else:
             result = FetchResult(ResultKind.END)
         result.info = info

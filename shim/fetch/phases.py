@@ -1,8 +1,8 @@
 """What a fetcher is doing, and how a message says so."""
 
-from typing import Any
+from typing import Any, Protocol
 
-# A worker's step is one of these, or else the place in its task of the sample that it is loading.
+# A fetcher's phase is one of these, or else the place in its task of the sample that it is loading.
 NOT_STARTED, STARTING, IDLE, READING, COLLATING, SENDING = range(-6, 0)
 _DOING = {
     NOT_STARTED: "starting",
@@ -13,7 +13,15 @@ _DOING = {
 }
 
 
-def sample_name(index: Any) -> str:
+class Cell(Protocol):
+    """Item 0 is a fetcher's phase. A worker's is in shared memory."""
+
+    def __getitem__(self, index: int, /) -> int: ...
+
+    def __setitem__(self, index: int, phase: int, /) -> None: ...
+
+
+def sample_name(index: object) -> str:
     return f"the sample at index {index!r}"
 
 
@@ -25,8 +33,8 @@ def samples_name(indices: Any) -> str:
     )
 
 
-def activity(step: int, indices: Any, what: str) -> str:
-    """Put a step into words, for a task that has these `indices` and is called `what`."""
-    if step >= 0 and indices is not None and step < len(indices):
-        return f"loading {sample_name(list(indices)[step])}"
-    return _DOING.get(step, "waiting for a job").format(what)
+def activity(phase: int, indices: Any, what: str) -> str:
+    """Put a phase into words, for a task that has these `indices` and is called `what`."""
+    if phase >= 0 and indices is not None and phase < len(indices):
+        return f"loading {sample_name(list(indices)[phase])}"
+    return _DOING.get(phase, "waiting for a task").format(what)

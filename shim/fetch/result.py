@@ -1,8 +1,9 @@
-"""What passes between the stages of the engine."""
+"""What comes of a task."""
 
 import dataclasses
 import enum
-from typing import Any, Protocol
+import operator
+from typing import Any, TypedDict
 
 from shim.fetch.skipping import Skipped
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
@@ -15,6 +16,7 @@ class ResultKind(enum.IntEnum):
     ERROR = enum.auto()  # The value is an exception.
     END = enum.auto()
     EMPTY = enum.auto()  # Every sample was skipped.
+    NOT_READY = enum.auto()  # Only for a caller that does not wait.
 
 
 @dataclasses.dataclass(slots=True)
@@ -30,14 +32,14 @@ class StreamInfo:
     snapshot: Snapshot | None = None  # From just after these rows.
 
 
-@dataclasses.dataclass(slots=True)
-class Diagnostics:
-    """What only an occasional batch has to tell."""
+class Diagnostics(TypedDict, total=False):
+    """What only an occasional batch has to report."""
 
-    fallback_reason: str | None = None  # The path from here on. Empty for the columnar one.
-    slow_samples: list[tuple[float, Any]] | None = None
-    worker_growth_bytes: int = 0
-    notices: tuple[str, ...] = ()
+    fallback_reason: str  # The path from here on. Empty for a fast one.
+    checked_path: str  # The signature of a fast path that has passed its check.
+    slow_samples: list[tuple[float, Any]]
+    worker_growth_bytes: int
+    warnings: list[str]
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,65 +56,29 @@ class FetchResult:
     collate_seconds: float = 0.0
     transfer_seconds: float = 0.0
     diagnostics: Diagnostics | None = None
-    # The training process fills in the rest.
-    task: BatchTask | None = None
-    worker: int = 0
-    mark: StreamState | None = None  # Resumes a stream just after this result.
     # False for an error that is not its rows' doing. A resume must come to those rows again.
     counts: bool = True
+    is_fatal: bool = False  # The error ends the epoch.
+    nbytes: int = 0  # From a worker: what the value needs of a block.
+    # The training process fills in the rest.
+    task: BatchTask | None = None  # A stream's is left out: its results are only counted.
+    worker: int = 0
+    stream_state: StreamState | None = None  # Resumes a stream just after this result.
+    fingerprint: str | None = None  # Of all that this worker's stream has given so far.
     was_step: bool = False  # It is EMPTY because the caller had it before a resume.
 
-    def told(self) -> Diagnostics:
-        """Return the news, to be added to."""
-        self.diagnostics = self.diagnostics or Diagnostics()
-        return self.diagnostics
-
-    @property
-    def fingerprint(self) -> str | None:
-        """Of all that this worker's stream has given so far. Only workers keep a checksum."""
-        return f"crc:{self.info.checksum:x}" if self.info and self.info.checksum else None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FetchResult, _FROM_A_WORKER(self)
 
 
-def place_after(place: ReaderState, kind: ResultKind, info: StreamInfo | None) -> ReaderState:
+_FROM_A_WORKER = operator.attrgetter(*FetchResult.__slots__[: FetchResult.__slots__.index("task")])
+
+
+def state_after(before: ReaderState, result: FetchResult) -> ReaderState:
     """Where a stream's reader is after one more task. One that raised has no `info`."""
-    if not place.active:
-        return place
-    if info is None:
-        return place._replace(taken=place.taken + 1)
-    is_active = not (info.exhausted or kind is ResultKind.END)
-    return ReaderState(place.taken + 1, info.checksum, is_active, info.snapshot or place.snapshot)
-
-
-class Source(Protocol):
-    """One epoch's results, in the order of delivery. After END there is only END.
-
-    After an interrupt, a source either goes on with nothing lost, or raises from then on.
-    """
-
-    def take(self) -> FetchResult:
-        """Wait for the next result."""
-
-    def take_if_ready(self) -> FetchResult | None:
-        """Return the next result if that takes no waiting and runs none of the user's code."""
-
-    def delivered(self) -> None:
-        """Note that the caller has been given a result."""
-
-    def close(self) -> None:
-        """Give up the rest of the epoch."""
-
-
-class Stage:
-    """A source that works on the results of another."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    def take_if_ready(self) -> FetchResult | None:
-        return None
-
-    def delivered(self) -> None:
-        self._source.delivered()
-
-    def close(self) -> None:
-        self._source.close()
+    if not before.active:
+        return before
+    if (info := result.info) is None:
+        return before._replace(taken=before.taken + 1)
+    is_active = not (info.exhausted or result.kind is ResultKind.END)
+    return ReaderState(before.taken + 1, info.checksum, is_active, info.snapshot or before.snapshot)

@@ -1,26 +1,28 @@
-"""Checking that the seed reaches the generators which a dataset and its collate_fn draw from."""
+"""Running a batch's work under its seed, and noticing the generators that the seed misses."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
+from shim import interrupts
 from shim.sampling import generators
+from shim.sampling.seeds import RandomState
+
+T = TypeVar("T")
 
 
 class HeldGenerators:
-    """The generators that are seeded for each batch. Looking for more is slow, so it is rare."""
+    """Those that some objects hold. Looking for more is slow, so it is rare."""
 
-    def __init__(self, roots: Mapping[str, object]) -> None:
-        self._roots = roots
-        self.held = self._find(in_code=False)
-        known = set(map(id, self.held.values()))
-        found = self._find(in_code=True)
+    def __init__(self, roots: Mapping[str, object], warn: Callable[[str], None]) -> None:
+        self._roots, self._warn = roots, warn
+        self._held = self._find(in_code=False)
+        known = set(map(id, self._held.values()))
         self._unseeded = {
             path: each
-            for path, each in found.items()
+            for path, each in self._find(in_code=True).items()
             # A forked worker must not touch a device's generator.
             if id(each) not in known and str(getattr(each, "device", "cpu")) == "cpu"
         }
-        self._before: dict[str, Any] = {}
         self._batches = 0
 
     def _find(self, in_code: bool) -> dict[str, Any]:
@@ -28,36 +30,35 @@ class HeldGenerators:
         found = [generators.reachable(root, name, in_code=in_code) for name, root in roots]
         return {path: each for held in found for path, each in held.items()}
 
-    def watches_next_batch(self) -> bool:
-        """True for the first, the second, the fourth and so on. Then call `after_the_batch`."""
+    def call(self, seed: int, work: Callable[[], T], restores: bool, can_repeat: bool) -> T:
+        """With `restores`, every generator is left as it was."""
+
+        def attempt() -> T:
+            if restores:
+                return RandomState(self._held).call(seed, work)
+            RandomState(self._held).seed(seed)
+            return work()
+
         self._batches += 1
-        if self._batches & (self._batches - 1):
-            return False
-        self._before = generators.states(self._unseeded)
-        return True
-
-    @property
-    def is_at_first_batch(self) -> bool:
-        return self._batches == 1
-
-    def after_the_batch(self) -> tuple[list[str], list[str]]:
-        """Return the paths of the generators that are new, and of unseeded ones that have moved."""
+        if self._batches & (self._batches - 1):  # The first, second, fourth and so on are watched.
+            return attempt()
+        before, result = generators.states(self._unseeded), attempt()
         after = generators.states(self._unseeded)
-        moved = [path for path, state in after.items() if state != self._before[path]]
-        known, self.held = self.held, self._find(in_code=False)
-        return [path for path in self.held if path not in known], moved
-
-
-def late_notice(path: str) -> str:
-    return (
-        f"The generator {path} was made during an epoch, so the seed missed its first draws. "
-        "Make it in the constructor."
-    )
-
-
-def unreached_notice(path: str) -> str:
-    return (
-        f"The seed does not reach the generator {path}, which is in a closure or a module's "
-        "globals. Its draws may repeat, and depend on the workers. Make it an attribute of the "
-        "dataset or collate_fn."
-    )
+        if moved := [path for path, state in after.items() if state != before[path]]:
+            self._warn(
+                f"The seed does not reach the generator {moved[0]}, which is in a closure or a "
+                "module's globals. Its draws may repeat, and depend on the workers. Make it an "
+                "attribute of the dataset or collate_fn."
+            )
+        known, self._held = self._held, self._find(in_code=False)
+        if new := [path for path in self._held if path not in known]:
+            try:
+                if self._batches == 1 and can_repeat:
+                    return attempt()
+            except Exception:
+                interrupts.pass_on()
+            self._warn(
+                f"The generator {new[0]} was made during an epoch, so the seed missed its first "
+                "draws. Make it in the constructor."
+            )
+        return result

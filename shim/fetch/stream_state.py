@@ -1,16 +1,17 @@
 """Where the readers of a stream are, and the form in which a loader state holds that.
 
 Note [Snapshots of a stream]
-A dataset's own state can cost more to take than a batch does to make. So a reader's place is a
+A dataset's own state can cost more to take than a batch does to make. So a reader's position is a
 snapshot from some earlier batch, plus a count. Going back there means loading the snapshot, and
 making the batches since then again.
 """
 
 import dataclasses
 import functools
+import pickle
 from typing import Any, NamedTuple
 
-from shim.memory.serialization import dumps, loads
+from shim.memory.serialization import dumps
 from shim.sampling import generators
 
 
@@ -26,7 +27,7 @@ class Snapshot:
     def stored(self) -> tuple[Any, dict[str, Any]]:
         """The dataset's state, and the rest. accelerate asks for these at every batch."""
         rest = {"taken": self.taken, "checksum": self.checksum, "is_final": self.is_final}
-        return loads(self.state), rest | {"draws": generators.encoded(self.draws or {})}
+        return pickle.loads(self.state), rest | {"draws": generators.encoded(self.draws or {})}
 
 
 class ReaderState(NamedTuple):
@@ -47,41 +48,43 @@ class ReaderState(NamedTuple):
 
 
 class StreamState(NamedTuple):
-    places: tuple[ReaderState, ...]
+    readers: tuple[ReaderState, ...]
     turn: int = 0
     is_sharded: bool = False
 
 
-def stored(mark: StreamState) -> dict[str, Any] | None:
+def stored(stream: StreamState) -> dict[str, Any] | None:
     """Return None if there is no snapshot, so that only a count of batches could lead there."""
-    places = mark.places
-    if not any(place.snapshot for place in places):
+    readers = stream.readers
+    if not any(reader.snapshot for reader in readers):
         return None
-    snapshots = [place.snapshot.stored if place.snapshot else (None, None) for place in places]
+    snapshots = [reader.snapshot.stored if reader.snapshot else (None, None) for reader in readers]
     return {
-        "turn": mark.turn,
-        "taken": [place.taken for place in places],
-        "active": [place.active for place in places],
-        "dealt": mark.is_sharded,
+        "turn": stream.turn,
+        "taken": [reader.taken for reader in readers],
+        "active": [reader.active for reader in readers],
+        "dealt": stream.is_sharded,
         "states": [state for state, _ in snapshots],
-        "checksums": [place.checksum for place in places],
+        "checksums": [reader.checksum for reader in readers],
         "snapshots": [rest for _, rest in snapshots],
     }
 
 
-def keeps_draws(mark: dict[str, Any] | None) -> bool:
-    """Whether workers that resume from `mark` make their draws as the unbroken run did."""
-    return mark is None or "snapshots" in mark
+def keeps_draws(stream: dict[str, Any] | None) -> bool:
+    """Whether workers that resume from `stream` make their draws as the unbroken run did."""
+    return stream is None or "snapshots" in stream
 
 
-def opened(mark: dict[str, Any]) -> StreamState:
-    places = []
-    for reader, state in enumerate(mark["states"]):
-        taken, active = mark["taken"][reader], mark["active"][reader]
-        if "snapshots" in mark:
-            checksum, rest = mark["checksums"][reader], mark["snapshots"][reader]
+def opened(stream: dict[str, Any]) -> StreamState:
+    readers = []
+    for index, state in enumerate(stream["states"]):
+        taken, active = stream["taken"][index], stream["active"][index]
+        if "snapshots" in stream:
+            checksum, rest = stream["checksums"][index], stream["snapshots"][index]
             rest = rest and rest | {"draws": generators.decoded(rest["draws"]) or None}
         else:  # Format 1 has a state from each reader's last batch.
             checksum, rest = 0, None if state is None else {"taken": taken, "is_final": not active}
-        places.append(ReaderState(taken, checksum, active, rest and Snapshot(dumps(state), **rest)))
-    return StreamState(tuple(places), mark["turn"], mark["dealt"])
+        readers.append(
+            ReaderState(taken, checksum, active, rest and Snapshot(dumps(state), **rest))
+        )
+    return StreamState(tuple(readers), stream["turn"], stream["dealt"])

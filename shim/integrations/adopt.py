@@ -46,10 +46,10 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
 
 def _adopt_loader(loader: Any, prepared: Any, settings: Settings) -> None:
     runtime = take_over(loader, settings)
-    if settings.options.seed is not None and runtime.counter.substream:
-        runtime.counter.leave_numbering()
+    if settings.options.seed is not None and runtime.tracker.counter.substream:
+        runtime.tracker.counter.leave_numbering()
         take_over(loader, settings)  # Its class has the number too.
     if prepared is not None:
         link(loader, prepared)
         assert runtime.host is not None
-        runtime.host.remember(runtime.state_dict(loader))
+        runtime.host.remember(runtime.tracker.state_dict(runtime.spec(loader)))

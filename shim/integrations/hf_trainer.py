@@ -183,7 +183,7 @@ def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> An
         return loop()
     runtime, started = runtime_of(base), time.perf_counter()
     if runtime.options.seed is not None and hf.keeps_loader(self, dataloader):
-        runtime.set_epoch(base, 0)  # As a new loader would.
+        DeviceDataLoader.set_epoch(base, 0)  # As a new loader would.
     try:
         if _PAD not in runtime.tags and batch_factor(runtime.options) == 1:
             return loop()

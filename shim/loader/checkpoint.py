@@ -14,7 +14,8 @@ _FIRST_KEYS = (
     *("epoch", "batches", "world_size", "rank", "presharded", "ahead", "earlier", "told", "draws"),
     *("last_indices", "base_seed", "workers", "stream"),
 )
-# The fields of `Position` that each format stores.
+# The keys that each format stores. They are the fields of `Position`, but for these names.
+_FIELDS = {"told": "target_epochs"}
 _KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "steps", "substream", "next_epoch")}
 
 
@@ -29,10 +30,9 @@ class Identity(NamedTuple):
 
 def encode(identity: Identity, position: Position) -> dict[str, Any]:
     state = {"format": FORMAT, **identity._asdict()}
-    state |= copy.deepcopy(
-        {name: getattr(position, name) for name in _KEYS[FORMAT] if name != "stream"}
-    )
-    state["stream"] = position.stream
+    for key in _KEYS[FORMAT]:
+        value = getattr(position, _FIELDS.get(key, key))
+        state[key] = value if key == "stream" else copy.deepcopy(value)
     return state | {"checksum": _checksum(state)}
 
 
@@ -73,7 +73,11 @@ def decode(state: object, identity: Identity) -> Position:
             f"The state is damaged: it was saved with checksum {state['checksum']!r}, but its "
             f"contents (epoch={state['epoch']!r}, batches={state['batches']!r}) give {checksum}."
         )
-    return Position(**copy.deepcopy({name: state[name] for name in _KEYS[version]}))
+    return position_from(copy.deepcopy({key: state[key] for key in _KEYS[version]}))
+
+
+def position_from(stored: Mapping[str, Any]) -> Position:
+    return Position(**{_FIELDS.get(key, key): value for key, value in stored.items()})
 
 
 def require_equal(name: str, saved: object, ours: object, why: str = "") -> None:

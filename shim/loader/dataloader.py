@@ -70,11 +70,13 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next one, and pass it to the sampler and the dataset."""
-        runtime_of(self).set_epoch(self, integer("epoch", epoch, least=0))
+        runtime = runtime_of(self)
+        runtime.tracker.set_epoch(integer("epoch", epoch, least=0), runtime.spec(self))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, as small, plain data."""
-        return runtime_of(self).state_dict(self)
+        runtime = runtime_of(self)
+        return runtime.tracker.state_dict(runtime.spec(self))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position. If this raises, nothing has changed."""
@@ -181,7 +183,9 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
     attributes = overrides.applied(asked, settings.resolved())
 
     try:
-        cls = subclass.subclass_for(_bases(type(loader)), settings, runtime.counter.substream)
+        cls = subclass.subclass_for(
+            _bases(type(loader)), settings, runtime.tracker.counter.substream
+        )
         torch_data.become(loader, cls)
     except TypeError as error:
         raise TakeoverError(f"its class cannot be extended ({error})") from error

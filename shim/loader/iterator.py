@@ -12,40 +12,42 @@ import torch
 
 from shim import interrupts
 from shim.backends.placer import Placer, Transform
+from shim.engines.base import NOT_READY, Source
 from shim.errors import LoadingError
-from shim.fetch.result import FetchResult, ResultKind, Source
-from shim.loader.progress import Progress, Tracker
-from shim.loader.spec import LoaderSpec
+from shim.fetch.result import FetchResult, ResultKind
+from shim.loader.epoch import Epoch
+from shim.loader.progress import Progress
+from shim.loader.resources import Resources
 from shim.patches.torch_iterators import LoaderIterator
 from shim.patches.torch_profiler import is_recording
-from shim.reporting.recorder import EpochRecorder
 from shim.sampling import generators, orders
-from shim.sampling.seeds import EpochSeed, RandomState
+from shim.sampling.seeds import RandomState
 
 
 class BatchIterator(LoaderIterator):
     """One epoch. After an error in one batch, the next call goes on with the following batch."""
 
     def __init__(
-        self,
-        source: Source,
-        placer: Placer,
-        spec: LoaderSpec,
-        seed: EpochSeed | None,
-        recorder: EpochRecorder,
-        tracker: Tracker,
-        progress: Progress,
-        length: Callable[[], int],
-        on_close: Callable[[], None],
+        self, source: Source, resources: Resources, epoch: Epoch, progress: Progress
     ) -> None:
-        self._source, self._placer, self._seed, self._recorder = source, placer, seed, recorder
-        self._progress, self._length, self._is_stream = progress, length, spec.is_stream
+        spec, seed, placer = epoch.spec, epoch.seed, resources.placer.for_epoch()
+        self._source, self._placer, self._seed, self._recorder = (
+            source,
+            placer,
+            seed,
+            epoch.recorder,
+        )
+        self._progress, self._tracker, self._on_close = (
+            progress,
+            epoch.tracker,
+            resources.begin_epoch(),
+        )
+        self._length = functools.partial(spec.length, epoch.tracker.passes.is_sharded)
         options = spec.options
         self._transform = options.device_transform
         # How early a batch is ready is a matter of timing, which must not order unseeded draws.
         may_run_early = seed is not None or self._transform is None
         self._ahead = options.prefetch if placer.overlaps and may_run_early else 0
-        self._tracker, self._on_close = tracker, on_close
         self._lock = threading.RLock()  # Threads may share an iterator.
         # It waits here until it is given: a warning that was made an error may come first.
         self._ready: FetchResult | None = None
@@ -59,7 +61,7 @@ class BatchIterator(LoaderIterator):
         self._last_returned: float | None = None
         self._is_order_known = spec.is_stream or orders.is_known(spec.sampler) if seed else True
         self._is_placed = type(placer) is not Placer or self._transform is not None
-        recorder.on_device(placer.describe())
+        self._recorder.on_device(placer.describe())
 
     def __len__(self) -> int:
         return self._length()
@@ -73,7 +75,8 @@ class BatchIterator(LoaderIterator):
                         self._prepare()
                 elif self._ready is None:
                     self._prepare()
-                self._recorder.flush_warnings()
+                if self._recorder.unsent_warnings:
+                    self._recorder.flush_warnings()
                 result, self._ready, given = self._ready, None, progress.reached
         except BaseException:
             self._ready = self._ready or result
@@ -139,16 +142,13 @@ class BatchIterator(LoaderIterator):
         result = self._staged.popleft() if is_staged else self._source.take()
         self._is_handing_over = True
         if result.kind is not ResultKind.END:
-            result = result if is_staged else self._send(result)
-            is_step = result.kind is not ResultKind.EMPTY or result.was_step
-            task = None if self._is_stream else result.task
-            if result.counts or task is None:
-                self._progress.advance(task, is_step, result.mark, result.fingerprint)
+            result = self._send(result) if self._is_placed and not is_staged else result
+            if result.counts or result.task is None:
+                self._progress.advance(result)
             self._source.delivered()
         try:
-            if (
-                result.kind is ResultKind.BATCH
-            ):  # A placer must get back all that it was sent, in order.
+            # A placer must get back all that it was sent, in order.
+            if self._is_placed and result.kind is ResultKind.BATCH:
                 result.value = self._placer.receive(result.value)
         except Exception as error:
             interrupts.pass_on()
@@ -166,22 +166,22 @@ class BatchIterator(LoaderIterator):
             staged and staged[-1].kind is not ResultKind.BATCH
         ):
             try:
-                result = self._source.take_if_ready()
+                result = self._source.take(wait=False)
             except Exception:
                 interrupts.pass_on()
                 return  # The source raises again at the right place in the order.
-            if result is None:
+            if result is NOT_READY:
                 return
             staged.append(self._send(result))
 
     def _send(self, result: FetchResult) -> FetchResult:
         self._sent += 1
-        if result.kind is not ResultKind.BATCH or not self._is_placed:
+        if result.kind is not ResultKind.BATCH:
             return result
         started = time.perf_counter()
         transform: Transform | None = self._transform
         if self._random is not None and self._seed is not None and transform is not None:
-            position = self._sent if self._is_stream or not result.task else result.task.position
+            position = result.task.position if result.task else self._sent
             seed = self._seed.own("device_transform", position)
             transform = functools.partial(self._random.call, seed, transform)
         try:

@@ -17,7 +17,7 @@ _sources: weakref.WeakValueDictionary[tuple[int, int], Series] = weakref.WeakVal
 
 def start(loader: Any, runtime: Runtime) -> None:
     """For any new loader, before its class is changed. It may be a copy."""
-    counter = runtime.counter
+    counter = runtime.tracker.counter
     counter.substream = subclass.substream_of(type(loader))
     if (source := _sources.get((id(type(loader)), id(loader.dataset)))) is not None:
         counter.series.origin = source
@@ -35,19 +35,26 @@ def join(
 
     `is_new` is False if it has brought a seed along, and so is not numbered by the scope.
     """
-    sampler, options, counter = torch_data.index_sampler(loader), runtime.options, runtime.counter
+    sampler, options, counter = (
+        torch_data.index_sampler(loader),
+        runtime.options,
+        runtime.tracker.counter,
+    )
     sharders = list(filter(sharding.declared_shard, epochs.epoch_targets(sampler, None)))
     if sharders and options.seed is not None:
-        counter.listen(sharders)
+        counter.watch(sharders)
     group = Group(_order_of(sampler), _shard_of(loader, runtime))
     # One helper often builds both the training and the evaluation loader.
     place = (runtime.site, name, samplers.is_sequential(sampler), group.shard)
     # One rank's look at the dataset must not put it an epoch ahead of the others.
     is_sharded = sharders or options.partition or group.shard.world > 1
-    origin = counter.series.origin if source is None else source.counter.series
+    origin = counter.series.origin if source is None else source.tracker.counter.series
     series = scope_epochs.join(place, None if is_sharded else loader.dataset, group, origin)
     if source is not None:
-        counter.substream, is_new = source.counter.substream, source.counter.is_numbered
+        counter.substream, is_new = (
+            source.tracker.counter.substream,
+            source.tracker.counter.is_numbered,
+        )
     counter.join(series, group if is_new and options.seed is not None else None)
 
     bases, settings, _ = subclass.arguments_of(type(loader))

@@ -1,4 +1,4 @@
-"""Following a loader's epochs, counted in what the caller has been given.
+"""How far one epoch has got, counted in what the caller has been given.
 
 Note [The position is always whole]
 A signal handler may ask for the state between any two steps of ours, and an interrupt may end them
@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from shim.fetch.result import FetchResult, ResultKind
+from shim.fetch.stream_state import StreamState
 from shim.sampling.plan import BatchTask, digest
 from shim.sampling.position import OrderDraws, Position
 
@@ -22,7 +24,7 @@ class Cursor(NamedTuple):
     steps: int
     ahead: frozenset[int] = frozenset()
     task: BatchTask | None = None
-    mark: Any = None  # Resumes a stream.
+    stream_state: StreamState | None = None
     fingerprint: str | None = None
 
 
@@ -34,9 +36,10 @@ class Progress:
     reached: Cursor  # It includes results that the caller has not been given.
     rank: int
     order: OrderDraws | None
-    store_mark: Callable[[Any], dict[str, Any] | None] | None
-    lag: Callable[[], int] | None  # How many batches a framework has read ahead.
+    store_stream: Callable[[StreamState | None], dict[str, Any] | None] | None
+    read_ahead: Callable[[], int] | None  # How many batches a framework has in hand.
     given: tuple[Cursor | None, Cursor | None] = (None, None)  # The latest, and the one before.
+    outer: "weakref.ref[Progress] | None" = None  # The loop that this one was started in.
     was_read: bool = False
     is_finished: bool = False
     is_open: bool = True
@@ -45,11 +48,8 @@ class Progress:
         self._first = self.reached
         self._last_step: Position | None = None
 
-    def advance(
-        self, task: BatchTask | None, is_step: bool, mark: Any, fingerprint: str | None
-    ) -> None:
-        """A stream's result has no `task` here."""
-        count, steps, ahead = self.reached[:3]
+    def advance(self, result: FetchResult) -> None:
+        (count, steps, ahead), task = self.reached[:3], result.task
         if task is None or task.position == count:
             count += 1
             while count in ahead:
@@ -57,7 +57,8 @@ class Progress:
                 count += 1
         elif task.position > count:
             ahead |= {task.position}
-        self.reached = Cursor(count, steps + is_step, ahead, task, mark, fingerprint)
+        steps += result.kind is not ResultKind.EMPTY or result.was_step
+        self.reached = Cursor(count, steps, ahead, task, result.stream_state, result.fingerprint)
 
     @property
     def steps_given(self) -> int:
@@ -74,7 +75,7 @@ class Progress:
 
     def _position(self, batches_per_step: int) -> Position | None:
         given = self.given
-        lag = min(self.lag(), 1) if self.lag and given[0] else 0
+        lag = min(self.read_ahead(), 1) if self.read_ahead and given[0] else 0
         if self.is_finished and not lag:
             return None
         start = dataclasses.replace(self.start, draws=self.order.saved() if self.order else {})
@@ -83,7 +84,7 @@ class Progress:
             return dataclasses.replace(start, batches=self._first.batches) if is_skipping else start
         if spare := cursor.batches % batches_per_step:
             cursor = Cursor(cursor.batches - spare, max(cursor.steps - spare, 0), cursor.ahead)
-        count, steps, ahead, task, mark, last = cursor
+        count, steps, ahead, task, stream, last = cursor
         return dataclasses.replace(
             start,
             rank=self.rank,
@@ -91,40 +92,5 @@ class Progress:
             steps=None if steps == count else steps,
             ahead=sorted(ahead),
             last_indices=digest(task.indices) if task and task.position == count - 1 else last,
-            stream=self.store_mark(mark) if self.store_mark else None,
+            stream=self.store_stream(stream) if self.store_stream else None,
         )
-
-
-class Tracker:
-    """Which of a loader's iterators its state is about: the one that last gave a batch.
-
-    A loop may take a look at its own loader, with `next(iter(loader))`. That iterator counts only
-    from its first batch until it is dropped.
-    """
-
-    def __init__(self) -> None:
-        self.latest: Progress | None = None
-        self._outer: weakref.WeakKeyDictionary[Progress, weakref.ref[Progress]]
-        self._outer = weakref.WeakKeyDictionary()
-
-    @property
-    def running(self) -> Progress | None:
-        """The loop that is under way, if there is one."""
-        latest = self.latest
-        if latest is None or (latest.is_open and latest.steps_given):
-            return latest
-        return None if latest.steps_given else self._open_outer(latest)
-
-    def begin(self, progress: Progress) -> None:
-        if (running := self.running) is not None:
-            self._outer[progress] = weakref.ref(running)
-        self.latest = progress
-
-    def close(self, progress: Progress) -> None:
-        progress.is_open, outer = False, self._open_outer(progress)
-        if self.latest is progress and outer and outer.steps_given > progress.steps_given:
-            self.latest = outer
-
-    def _open_outer(self, progress: Progress) -> Progress | None:
-        outer = self._outer[progress]() if progress in self._outer else None
-        return outer if outer is not None and outer.is_open else None

@@ -1,4 +1,4 @@
-"""What a loader keeps from one epoch to the next: its placer, its pool and persistent workers."""
+"""What a loader keeps from one epoch to the next: its placer, pool, workers and tuner."""
 
 import functools
 import os
@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 
 from shim.backends import registry
+from shim.engines.auto.tuner import Tuner
+from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.persistent import PersistentWorkers
 from shim.memory.pool import Pool
 from shim.options import Options
@@ -31,7 +33,10 @@ class Resources:
             functools.partial(Pool, options.max_buffer_bytes, shared, page_lock)
         )
         # A small tensor is worth copying out of its block only if it is going to stay on the host.
-        self.roster = PersistentWorkers(self.pool, lend_small=device.type != "cpu")
+        self.new_blocks = functools.partial(_new_blocks, self.pool, device.type != "cpu")
+        self.workers = PersistentWorkers()
+        self.tuner: Tuner | None = None
+        self.checked_paths: set[str] = set()  # See FastPath.
         self._epochs = 0  # Under way.
 
     def suit(self, device: torch.device, workers: int, pin_memory: bool) -> bool:
@@ -53,7 +58,7 @@ class Resources:
             resources.free_the_pool()
 
     def free_the_pool(self) -> None:
-        if self.roster.has_workers:  # They have its descriptor.
+        if self.workers.has_workers:  # They have its descriptor.
             self.pool().discard_free()
         else:
             self.pool.cache_clear()
@@ -62,3 +67,7 @@ class Resources:
 def _end_epoch(watched: weakref.ref[Resources]) -> None:
     if (resources := watched()) is not None:
         resources.end_epoch()
+
+
+def _new_blocks(pool: Callable[[], Pool], lend_small: bool) -> BlockAllocator:
+    return BlockAllocator(pool(), lend_small)

@@ -4,31 +4,17 @@ import dataclasses
 import warnings
 
 from shim.fetch.iterable import has_complete_state
-from shim.loader import checkpoint as state_format
+from shim.loader import checkpoint
 from shim.loader.progress import Cursor
 from shim.loader.spec import LoaderSpec
 from shim.options import LastBatch, OnError
-from shim.sampling import generators
 from shim.sampling.position import Position
-
-
-def epoch_start(epoch: int, spec: LoaderSpec, told: list[int | None], substream: int) -> Position:
-    held = {} if spec.is_stream else spec.sampler_generators()
-    return Position(
-        epoch,
-        world_size=spec.shard.world,
-        rank=spec.rank,
-        presharded=spec.given_shard is not None,
-        told=told,
-        substream=substream,
-        draws={"before": generators.encoded(generators.states(held))},
-    )
 
 
 def is_replayed(start: Position, spec: LoaderSpec) -> bool:
     """Whether the only way to `start` is to make the epoch's batches again, and count them."""
-    has_no_mark = spec.is_stream and start.stream is None
-    return bool(start.batches) and (has_no_mark or start.rank != spec.rank)
+    has_no_state = spec.is_stream and start.stream is None
+    return bool(start.batches) and (has_no_state or start.rank != spec.rank)
 
 
 def first_cursor(start: Position, spec: LoaderSpec) -> Cursor:
@@ -38,12 +24,12 @@ def first_cursor(start: Position, spec: LoaderSpec) -> Cursor:
 
 
 def _may_leave_batches_out(spec: LoaderSpec) -> bool:
-    """If so, ranks that are at one step may be at different places in their shares."""
+    """If so, ranks that are at one step may be at different places in their shards."""
     is_filled = spec.batched and spec.last_batch is not LastBatch.KEEP
     return spec.options.on_error is OnError.SKIP and not is_filled
 
 
-def fitted(position: Position, spec: LoaderSpec, workers: int) -> Position:
+def fitted(position: Position, spec: LoaderSpec) -> Position:
     """Return `position` as this process sees it, or raise if it cannot go on from there."""
     shard = spec.shard._replace(rank=spec.rank)
     is_own = position.rank == shard.rank
@@ -56,26 +42,26 @@ def fitted(position: Position, spec: LoaderSpec, workers: int) -> Position:
         return position
     if spec.is_stream:
         why = " Each worker has its own place in a stream."
-        state_format.require_equal(
-            "num_workers", max(position.workers or 0, 1), max(workers, 1), why
+        checkpoint.require_equal(
+            "num_workers", max(position.workers or 0, 1), max(spec.num_workers, 1), why
         )
     if position.world_size == shard.world:
         if position.ahead and not is_own:
             warnings.warn(
                 "This state is another rank's, whose batches came out of order, so this epoch may "
                 "repeat some rows and miss others. With in_order=False, save each rank's state.",
-                stacklevel=4,
+                stacklevel=5,
             )
         must_count = spec.is_stream or _may_leave_batches_out(spec)
         return position if must_count else dataclasses.replace(position, rank=shard.rank)
     if spec.is_stream or spec.given_shard is not None or position.ahead or position.presharded:
-        why = " Only a map-style epoch that partition=True deals out can change hands."
-        state_format.require_equal("world_size", position.world_size, shard.world, why)
+        why = " Only a map-style epoch that partition=True splits can go on with another number."
+        checkpoint.require_equal("world_size", position.world_size, shard.world, why)
     if _may_leave_batches_out(spec):
         warnings.warn(
             "The state does not say which batches the other ranks had skipped whole. If they had "
             "any, as many may be repeated in this epoch. last_batch='drop' or 'pad' avoids that.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return dataclasses.replace(
         position,

@@ -9,8 +9,9 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from shim.loader.checkpoint import Identity
 from shim.options import LastBatch, Options
-from shim.patches import accelerate, hf_datasets, torch_data
-from shim.sampling import epochs, generators, plan, samplers, shard_plan, sharding
+from shim.patches import accelerate, hf_datasets, lightning, torch_data
+from shim.sampling import epochs, generators, plan, samplers, sharding
+from shim.sampling.shard_plan import ShardPlan
 from shim.sampling.sharding import SINGLE_PROCESS, Shard
 
 
@@ -28,7 +29,10 @@ class LoaderSpec:
     own_shard: Shard | None  # Set if it is for us to partition.
     given_shard: Shard | None  # Set if the sampler or a framework has done so.
     host: accelerate.PreparedLoader | None
-    shuffler: torch.Generator | None  # accelerate's, which a seed decides.
+    synchronized_generator: torch.Generator | None  # accelerate's, which a seed decides.
+    num_workers: int
+    persistent_workers: bool
+    reader: lightning.Reader | None = None
 
     @classmethod
     def of(
@@ -64,11 +68,18 @@ class LoaderSpec:
             given,
             host or None,
             host.shuffler(had_generator) if host and not is_stream else None,
+            loader.num_workers,
+            loader.persistent_workers,
         )
 
     @property
     def shard(self) -> Shard:
         return self.own_shard or self.given_shard or SINGLE_PROCESS
+
+    @property
+    def keeps_dataset(self) -> bool:
+        """Whether the same copies of the dataset serve every epoch."""
+        return self.persistent_workers or not self.num_workers
 
     @property
     def is_tuned(self) -> bool:
@@ -77,13 +88,8 @@ class LoaderSpec:
 
     @property
     def identity(self) -> Identity:
-        length = None
         # A stream's length may be costly, and may differ between ranks.
-        if isinstance(self.dataset, Sized) and (not self.is_stream or self.shard.world == 1):
-            try:
-                length = len(self.dataset)
-            except (TypeError, NotImplementedError):
-                length = None
+        length = length_of(self.dataset) if not self.is_stream or self.shard.world == 1 else None
         return Identity(self.options.seed, length, self.batch_size, self.is_stream)
 
     @property
@@ -99,8 +105,8 @@ class LoaderSpec:
     @property
     def stream_is_read_by_all(self) -> bool:
         """Whether each rank may be reading the same rows, so that all must draw alike."""
-        is_ours_to_deal = self.stream_is_partitioned and not self.stream_shards_itself
-        return is_ours_to_deal or accelerate.is_stream_shard(self.dataset)
+        is_ours_to_split = self.stream_is_partitioned and not self.stream_shards_itself
+        return is_ours_to_split or accelerate.is_stream_shard(self.dataset)
 
     @property
     def rank(self) -> int:
@@ -118,8 +124,8 @@ class LoaderSpec:
             known = self.host.shard
         return known[0] if known and known[1] < self.process.world else self.process.rank
 
-    def deal(self) -> shard_plan.ShardPlan:
-        return shard_plan.ShardPlan(
+    def shard_plan(self) -> ShardPlan:
+        return ShardPlan(
             self.sampler, self.batched, self.options.last_batch, self.own_shard or SINGLE_PROCESS
         )
 
@@ -139,7 +145,7 @@ class LoaderSpec:
         """
         if not self.is_stream:
             if self.own_shard is not None:
-                return self.deal().length() - self.skipped
+                return self.shard_plan().length() - self.skipped
             return plan.length(self.sampler, self.batched, self.options.last_batch) - self.skipped
         is_sharded = (
             not self.stream_shards_itself if stream_is_sharded is None else stream_is_sharded
@@ -150,12 +156,23 @@ class LoaderSpec:
 
 
 def _is_one_replica(sampler: Any, options: Options, process: Shard) -> bool:
-    """Whether a sampler has been told that several ranks are all one data-parallel replica."""
-    is_told = any(isinstance(layer, DistributedSampler) for layer in samplers.layers(sampler))
-    return is_told and process.world > 1 and options.process_id is options.num_processes is None
+    """Whether a sampler says that several ranks are all one data-parallel replica."""
+    is_distributed = any(
+        isinstance(layer, DistributedSampler) for layer in samplers.layers(sampler)
+    )
+    return (
+        is_distributed and process.world > 1 and options.process_id is options.num_processes is None
+    )
 
 
 def combined_size(loader: Any) -> int | None:
     """The rows in a full batch. See Note [Rebuilt loaders]."""
     sizes = map(samplers.declared_size, samplers.layers(loader.batch_sampler))
     return next((size for size in sizes if size is not None), None)
+
+
+def length_of(sized: object) -> int | None:
+    try:
+        return len(sized) if isinstance(sized, Sized) else None
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,5 +1,6 @@
 """`torch.stack` into memory of our choosing, with the very result that torch's collation gives."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,12 @@ Allocate = Callable[[torch.dtype, tuple[int, ...], int], torch.Tensor | None]
 
 def no_memory(dtype: torch.dtype, shape: tuple[int, ...], size: int) -> None:
     return None
+
+
+def empty(dtype: torch.dtype, shape: tuple[int, ...], allocate: Allocate) -> torch.Tensor:
+    size = dtype.itemsize * math.prod(shape)
+    out = allocate(dtype, shape, size) if size else None
+    return torch.empty(shape, dtype=dtype) if out is None else out
 
 
 class Stacker:

@@ -99,7 +99,7 @@ class Arena:
 
     def _map(self, offset: int, size: int) -> Any:
         if (memory := self._maps.get((offset, size))) is None:
-            # A worker is not told when a range is discarded.
+            # A worker does not know when a range is discarded.
             for start, length in list(self._maps):
                 if start < offset + size and offset < start + length:
                     del self._maps[start, length]
@@ -113,7 +113,7 @@ class Arena:
 
     def view(self, offset: int, size: int) -> Bytes:
         """Return a new array that every array or tensor made from it keeps alive."""
-        return np.frombuffer(self._map(offset, size), np.uint8)
+        return np.frombuffer(self._maps.get((offset, size)) or self._map(offset, size), np.uint8)
 
     def reserve(self, offset: int, size: int) -> bool:
         """Claim the pages now, so that a lack of memory is an answer here and not SIGBUS later."""

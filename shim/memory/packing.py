@@ -8,7 +8,7 @@ import torch
 
 from shim.batches.moving import plain_leaves
 from shim.memory.arena import Bytes, address_of
-from shim.memory.serialization import ALIGNMENT, aligned_copy, dumps, loads, tensor_over
+from shim.memory.serialization import ALIGNMENT, aligned_copy, dumps, tensor_over
 from shim.patches.torch_data import is_plain
 
 # A part is a (start, size) within the block, or else the bytes themselves. The pickle comes first.
@@ -54,7 +54,7 @@ class BlockWriter:
             return None
         return tensor_over(self._memory[start : start + size], dtype, shape)
 
-    def place(self, serialized: "SerializedBatch") -> list[BufferRef] | None:
+    def write(self, serialized: "SerializedBatch") -> list[BufferRef] | None:
         """Copy in the parts that are not here yet. Return None if they do not fit."""
         if self._memory is None:
             return None
@@ -80,7 +80,7 @@ class BlockWriter:
 
 
 class SerializedBatch:
-    """A pickled batch that has yet to be given a place."""
+    """A pickled batch that has yet to be written."""
 
     def __init__(self, batch: object) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -111,12 +111,6 @@ class SerializedBatch:
         ]
 
 
-def size_of(parts: list[Any]) -> int:
-    return sum(
-        [_padded(part[1] if isinstance(part, tuple) else memoryview(part).nbytes) for part in parts]
-    )
-
-
 def unpack(parts: list[BufferRef], memory: Bytes | None, lend: bool, lend_small: bool) -> Any:
     """Rebuild a batch. Its tensors use `memory` itself if `lend`, and are copies otherwise."""
     buffers: list[Any] = []
@@ -133,4 +127,4 @@ def unpack(parts: list[BufferRef], memory: Bytes | None, lend: bool, lend_small:
         is_lent = lend and type(part) is tuple and (lend_small or size >= _SMALL_PART)
         as_is = not buffers or is_lent
         buffers.append(view if as_is else aligned_copy(view))
-    return loads(buffers[0], buffers[1:])
+    return pickle.loads(buffers[0], buffers=buffers[1:])

@@ -37,9 +37,11 @@ class Block:
     writer: int = -1
     passed_over: int = 0
     guards: list[fork_guard.Guard] = dataclasses.field(default_factory=list)
+    least: int = dataclasses.field(init=False)  # It is too large for a batch below this size.
+    extent: tuple[int, int] = dataclasses.field(init=False)
 
-    def is_too_large_for(self, size: int) -> bool:
-        return self.size > _TOO_LARGE * size + (1 << 20)
+    def __post_init__(self) -> None:
+        self.least, self.extent = (self.size - (1 << 20)) // _TOO_LARGE, (self.offset, self.size)
 
 
 class _Loan(weakref.ref[Bytes]):
@@ -76,20 +78,16 @@ class Pool:
         with self._lock:
             self._collect()
             fitting = []
-            for each in self._free[::-1]:
-                if each.is_too_large_for(size):
+            for age, each in enumerate(self._free[::-1]):
+                if size < each.least:
                     each.passed_over += 1
                     if each.passed_over > _PATIENCE:
                         self._discard(each)
                 elif each.size >= size:
-                    fitting.append(each)
-            if not fitting:
-                block = self._grow(size)
-            else:
-                # A writer has already mapped the pages of its own blocks, and may have them cached.
-                block = min(
-                    fitting, key=lambda each: (each.size // (2 * size), each.writer != writer)
-                )
+                    # A writer has mapped the pages of its own blocks, and may have them cached.
+                    fitting.append((each.size // (2 * size), each.writer != writer, age, each))
+            block = min(fitting)[-1] if fitting else self._grow(size)
+            if fitting and block is not None:
                 self._free.remove(block)
             if block is not None:
                 block.writer, block.passed_over = writer, 0
@@ -108,17 +106,13 @@ class Pool:
         self._loans[block] = loan
         return memory
 
-    def _on_loan(self) -> list[Block]:
-        return [loan.block for loan in list(self._loans.values()) if loan() is not None]
-
     def can_lend(self, block_size: int) -> bool:
         """Whether one more loan would leave room for the batches to come."""
-        loans = self._on_loan()
-        on_loan = sum(block.size for block in loans) + block_size
-        return len(loans) < _MAX_LOANS and 2 * on_loan <= self.capacity
+        sizes = [loan.block.size for loan in list(self._loans.values()) if loan() is not None]
+        return len(sizes) < _MAX_LOANS and 2 * (sum(sizes) + block_size) <= self.capacity
 
     def guard_lists(self) -> list[list[fork_guard.Guard]]:
-        return [block.guards for block in self._on_loan()]
+        return [loan.block.guards for loan in list(self._loans.values()) if loan() is not None]
 
     def _collect(self) -> None:
         while self._returned:

@@ -3,7 +3,7 @@
 import io
 import math
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -161,7 +161,3 @@ def dumps(value: object, buffers: list[pickle.PickleBuffer] | None = None) -> by
     collect = None if buffers is None else buffers.append
     _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=collect).dump(value)
     return file.getvalue()
-
-
-def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
-    return pickle.loads(data, buffers=buffers)

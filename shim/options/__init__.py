@@ -85,6 +85,7 @@ class Options:
     max_skipped: int = 100
     vendor: Any = None
     strict: bool = False
+    fast_paths: bool = True
 
     def __init__(self, /, **fields: Any) -> None:
         if isinstance(original := fields.get("_replaces"), Options):
@@ -264,6 +265,7 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "max_skipped": _not_negative,
     "vendor": lambda name, value: value,
     "strict": flag,
+    "fast_paths": flag,
 }
 
 

@@ -1,12 +1,15 @@
-"""Counting one epoch into a loader's stats, and speaking up about rows that are left out."""
+"""Counting one epoch into a loader's stats, and warning of rows that are left out."""
 
 import dataclasses
+import logging
 import warnings
 
 from shim.errors import BatchError, LoadingError
 from shim.fetch.result import Diagnostics, FetchResult
 from shim.fetch.skipping import Skipped
 from shim.stats import OUTLIER_SECONDS, Stats
+
+logger = logging.getLogger("shim")
 
 
 @dataclasses.dataclass
@@ -20,8 +23,9 @@ class EpochRecorder:
     warned: set[str]  # The loader's, so that nothing is said twice.
     max_skipped: int
     promised_length: int | None = None  # A stream's, if the caller has asked for it.
+    checked_paths: set[str] = dataclasses.field(default_factory=set)  # The loader's too.
     _skipped: int = 0
-    _pending: list[str] = dataclasses.field(default_factory=list)
+    unsent_warnings: list[str] = dataclasses.field(default_factory=list)
     _batches: int = 0
     _dropped: int = 0
     _engine: str = ""
@@ -42,23 +46,28 @@ class EpochRecorder:
     def _note_path(self) -> None:
         # An iterator that nobody reads must not hide what the others have found.
         if self._device and (self._batches or not self.stats.batches):
-            self.stats.path = f"{self._engine}{self._method} -> {self._device}"
+            before, self.stats.path = (
+                self.stats.path,
+                f"{self._engine}{self._method} -> {self._device}",
+            )
+            if self.stats.path != before:
+                logger.debug("The path is now: %s", self.stats.path)
 
-    def _hear(self, diagnostics: Diagnostics) -> None:
+    def _record_diagnostics(self, diagnostics: Diagnostics) -> None:
         profile = self.stats.profile
-        if (why := diagnostics.fallback_reason) is not None:
+        if (why := diagnostics.get("fallback_reason")) is not None:
             profile.is_columnar = not why
             self._method = f", general ({why})" if why else ", columnar"
             self._note_path()
-        if diagnostics.slow_samples:
-            profile.note_slow(diagnostics.slow_samples)
-            times = (seconds for seconds, _ in diagnostics.slow_samples)
-            profile.outlier_seconds += sum(each for each in times if each > OUTLIER_SECONDS)
-        for text in diagnostics.notices:
+        if signature := diagnostics.get("checked_path"):
+            self.checked_paths.add(signature)
+        if slow := diagnostics.get("slow_samples"):
+            profile.note_slow(slow)
+            profile.outlier_seconds += sum(each for each, _ in slow if each > OUTLIER_SECONDS)
+        for text in diagnostics.get("warnings", ()):
             self.notify(text)
-        profile.worker_growth_bytes = max(
-            profile.worker_growth_bytes, diagnostics.worker_growth_bytes
-        )
+        grown = diagnostics.get("worker_growth_bytes", 0)
+        profile.worker_growth_bytes = max(profile.worker_growth_bytes, grown)
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
         self.stats.dropped_rows += rows
@@ -70,11 +79,12 @@ class EpochRecorder:
     def notify(self, text: str) -> None:
         if text not in self.warned:
             self.warned.add(text)
-            self._pending.append(text)
+            self.unsent_warnings.append(text)
 
     def restart(self, message: str) -> None:
+        logger.debug("Restart: %s", message)
         self.stats.restarts += 1
-        self._pending.append(message)
+        self.unsent_warnings.append(message)
 
     def skip(self, skipped: list[Skipped]) -> LoadingError | None:
         """Return the error to raise, if these are too many."""
@@ -105,7 +115,7 @@ class EpochRecorder:
         profile.collate_seconds += result.collate_seconds
         profile.transfer_seconds += result.transfer_seconds
         if result.diagnostics is not None:
-            self._hear(result.diagnostics)
+            self._record_diagnostics(result.diagnostics)
         if self.promised_length is not None and self._batches > self.promised_length:
             self.notify(
                 f"Length of IterableDataset was reported to be {self.promised_length} (when "
@@ -122,5 +132,5 @@ class EpochRecorder:
             )
 
     def flush_warnings(self) -> None:
-        while self._pending:
-            warnings.warn(self._pending.pop(0), stacklevel=3)
+        while self.unsent_warnings:
+            warnings.warn(self.unsent_warnings.pop(0), stacklevel=3)

@@ -1,9 +1,9 @@
-"""Which epoch comes next, and telling the sampler and the dataset about it."""
+"""Which epoch comes next, and setting it on the sampler and the dataset."""
 
 import marshal
 import numbers
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
@@ -12,7 +12,7 @@ from shim.sampling import samplers
 from shim.sampling.series import Group, ScopeEpochs, Series
 
 
-class _Ours(int):
+class MarkedEpoch(int):
     """Stands in where `_marked` cannot be had. Pickled loaders of earlier releases hold these."""
 
 
@@ -29,12 +29,23 @@ def _marked(epoch: int) -> int:
         digits = [epoch >> shift & 0x7FFF for shift in range(0, epoch.bit_length(), 15)]
         data = struct.pack(f"<ci{len(digits)}H", b"l", len(digits), *digits)
         mark = marshal.loads(data)
-        _marks.setdefault(epoch, _Ours(epoch) if mark is marshal.loads(data) else mark)
+        _marks.setdefault(epoch, MarkedEpoch(epoch) if mark is marshal.loads(data) else mark)
     return _marks[epoch]
 
 
 def _is_marked(value: object) -> bool:
-    return type(value) is _Ours or (type(value) is int and _marks.get(value) is value)
+    return type(value) is MarkedEpoch or (type(value) is int and _marks.get(value) is value)
+
+
+def marked_among(targets: Iterable[object]) -> list[object]:
+    return [each for each in targets if _is_marked(getattr(each, "__dict__", {}).get("epoch"))]
+
+
+def mark_again(targets: Iterable[object]) -> None:
+    """Pickling has turned the mark of each of these into an ordinary int."""
+    for attributes in map(vars, targets):
+        if isinstance(epoch := attributes.get("epoch"), int) and epoch >= 0:
+            attributes["epoch"] = _marked(int(epoch))
 
 
 def dataset_targets(dataset: Any) -> Iterator[Any]:
@@ -66,7 +77,7 @@ def restore_epoch(datasets: list[Any], epoch: int) -> None:
             dataset.set_epoch(_marked(epoch))
 
 
-def told(targets: list[Any]) -> list[int | None]:
+def target_epochs(targets: list[Any]) -> list[int | None]:
     """The epoch that each target is at, where it shows."""
     values = [getattr(target, "epoch", None) for target in targets]
     return [int(value) if isinstance(value, numbers.Integral) else None for value in values]
@@ -74,7 +85,7 @@ def told(targets: list[Any]) -> list[int | None]:
 
 class EpochChoice(NamedTuple):
     epoch: int
-    worker_epoch: int | None  # What the workers' copies of the dataset should be told, if anything.
+    worker_epoch: int | None  # For the workers' copies of the dataset, if they need one.
     is_callers: bool  # The caller has named this epoch.
 
 
@@ -82,7 +93,7 @@ class EpochCounter:
     """Counts one loader's epochs."""
 
     def __init__(self) -> None:
-        self._next = 0
+        self.upcoming = 0
         self._chosen = False
         self._for_workers: int | None = None
         self._left: dict[int, int] = {}
@@ -94,10 +105,8 @@ class EpochCounter:
     def detached(self, targets: list[Any]) -> "EpochCounter":
         """Return a clock at the same epoch, with no tie to a scope, for a copy of the loader."""
         counter = EpochCounter()
-        vars(counter).update(_next=self.upcoming, _chosen=self._chosen, substream=self.substream)
-        counter._marked = [
-            each for each in targets if _is_marked(getattr(each, "__dict__", {}).get("epoch"))
-        ]
+        vars(counter).update(upcoming=self.upcoming, _chosen=self._chosen, substream=self.substream)
+        counter._marked = marked_among(targets)
         return counter
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,16 +115,13 @@ class EpochCounter:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(EpochCounter()))
+        vars(self).update(vars(EpochCounter()), upcoming=state.get("_next", 0))
         vars(self).update((name, state[name]) for name in state.keys() & vars(self).keys())
-        while self._marked:  # Pickling has turned each mark into an ordinary int.
-            attributes = vars(self._marked.pop())
-            if "epoch" in attributes:
-                attributes["epoch"] = _marked(int(attributes["epoch"]))
+        mark_again(self._marked)
 
     def join(self, series: Series, group: Group | None) -> None:
         """Go on where `series` left off. With a `group`, its substream becomes this loader's."""
-        self.series, self._group, self._next = series, group, series.next_epoch
+        self.series, self._group, self.upcoming = series, group, series.next_epoch
         if group is not None:
             self.substream = series.substream(group)
 
@@ -133,56 +139,39 @@ class EpochCounter:
         if self._group is not None:
             self.series.root.substreams[self._group] = number
 
-    @property
-    def upcoming(self) -> int:
-        return self._next
-
     def choose(self, epoch: int, targets: list[Any]) -> None:
         """The caller's `set_epoch`."""
-        self._next, self._chosen, self._for_workers = epoch, True, epoch
+        self.upcoming, self._chosen, self._for_workers = epoch, True, epoch
         self._set_epochs(targets, [epoch] * len(targets))
 
     def resume(self, epoch: int, targets: list[Any], values: list[int | None] | None) -> None:
         """Go to a saved `epoch`. Without a seed, the targets have saved `values` of their own."""
-        self._next, self._chosen = epoch, False
+        self.upcoming, self._chosen = epoch, False
         self._set_epochs(targets, values or [epoch] * len(targets))
 
-    def listen(self, samplers: list[Any]) -> None:
+    def watch(self, samplers: list[Any]) -> None:
         """Make even the caller's `set_epoch(0)` show on these."""
-        self._set_epochs(
-            samplers,
-            [
-                0 if type(getattr(s, "epoch", None)) is int and not s.epoch else None
-                for s in samplers
-            ],
-        )
+        at_zero = [
+            type(getattr(each, "epoch", None)) is int and not each.epoch for each in samplers
+        ]
+        self._set_epochs(samplers, [0 if is_zero else None for is_zero in at_zero])
 
-    def rewind(self, epoch: int) -> None:
-        self._next = epoch
-
-    def look_ahead(
-        self, targets: list[Any], seeded: bool, authoritative: Any = None
-    ) -> EpochChoice:
-        """The epoch that a loop would be. An `authoritative` target's counts even if unchanged."""
+    def begin(self, targets: list[Any], seeded: bool, authoritative: object) -> EpochChoice:
+        """Choose a new loop's epoch. An `authoritative` target's counts even if unchanged."""
         # Most scripts and frameworks call set_epoch on the sampler, not on the loader.
         theirs = [
             value
-            for each, value in zip(targets, told(targets), strict=True)
+            for each, value in zip(targets, target_epochs(targets), strict=True)
             if value is not None and (each is authoritative or self._set_by_caller(each))
         ]
-        epoch = theirs[0] if theirs else self.upcoming
-        return EpochChoice(
-            epoch, epoch if seeded else self._for_workers, self._chosen or bool(theirs)
-        )
-
-    def begin(self, choice: EpochChoice, targets: list[Any], seeded: bool) -> None:
-        """Until `count`, the epoch stays the next one: it may fail to start."""
-        self._next, self._chosen = choice.epoch, choice.is_callers
+        epoch = self.upcoming = theirs[0] if theirs else self.upcoming
+        self._chosen |= bool(theirs)
         # Without a seed, torch's behaviour stands: only the caller moves the sampler.
-        self._set_epochs(targets, [choice.epoch if seeded else None] * len(targets))
+        self._set_epochs(targets, [epoch if seeded else None] * len(targets))
+        return EpochChoice(epoch, epoch if seeded else self._for_workers, self._chosen)
 
     def count(self, following: int) -> None:
-        self._next, self._chosen, self._for_workers = following, False, None
+        self.upcoming, self._chosen, self._for_workers = following, False, None
         self.series.count(following)
 
     def _set_by_caller(self, target: Any) -> bool:

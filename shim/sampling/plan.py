@@ -24,7 +24,7 @@ class BatchTask(NamedTuple):
 
 
 class DropReporter(Protocol):
-    """Hears of what the caller cannot see in the batches."""
+    """Is given what the caller cannot see in the batches."""
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
         """This process leaves out `rows`, and all processes together `of_any_rank`."""
@@ -32,8 +32,8 @@ class DropReporter(Protocol):
     def notify(self, text: str) -> None: ...
 
 
-class Counter:
-    """A listener that only counts."""
+class DropCounter:
+    """A reporter that only counts."""
 
     dropped = 0
 
@@ -151,7 +151,7 @@ def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
     # Only reading a caller's batch sampler shows whether its last batch is short. Read copies,
     # so that counters inside it stay as they are, and put back every generator that it drew from.
     def dry_run() -> int:
-        epoch = tasks(samplers.clone(sampler), True, policy, Counter())
+        epoch = tasks(samplers.clone(sampler), True, policy, DropCounter())
         return sum(1 for _ in itertools.islice(epoch, count))
 
     return RandomState(generators.reachable(sampler, "sampler")).call(0, dry_run)
@@ -166,7 +166,7 @@ def seeded(
         call = orders.call_with_seed
     elif samplers.draws_from_torch_alone(sampler):
         call = call_with_torch_seed
-    # Ranks must agree on the order, since a framework may be dealing it out between them.
+    # Ranks must agree on the order, since a framework may be splitting it between them.
     plan = lazily(start)
     steps = range(1) if is_known else itertools.count()
     draws = (call(seed.shared("order", step), next, plan, None) for step in steps)

@@ -22,7 +22,7 @@ class Position:
     presharded: bool = False
     ahead: list[int] = dataclasses.field(default_factory=list)
     earlier: list[list[int]] = dataclasses.field(default_factory=list)
-    told: list[int | None] = dataclasses.field(default_factory=list)
+    target_epochs: list[int | None] = dataclasses.field(default_factory=list)
     draws: dict[str, States] = dataclasses.field(default_factory=dict)
     last_indices: str | None = None
     base_seed: int | None = None

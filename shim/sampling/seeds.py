@@ -27,7 +27,7 @@ class EpochSeed(NamedTuple):
     seed: int
     epoch: int
     rank: int
-    handovers: int = 0  # How often the epoch has passed to another number of processes.
+    reshards: int = 0  # How often the number of processes has changed in this epoch.
     substream: int = 0  # Which of a scope's loaders this is.
 
     @property
@@ -36,7 +36,7 @@ class EpochSeed(NamedTuple):
 
     @property
     def parts(self) -> tuple[int | str, ...]:
-        return self.seed, self.epoch, self.rank, self.handovers, *self._loader
+        return self.seed, self.epoch, self.rank, self.reshards, *self._loader
 
     def shared(self, *purpose: int | str) -> int:
         """A seed on which all ranks agree."""
@@ -44,7 +44,7 @@ class EpochSeed(NamedTuple):
 
     def own(self, *purpose: int | str) -> int:
         """A seed that differs between ranks."""
-        return self.shared("rank", self.rank, *purpose, *["again"] * self.handovers)
+        return self.shared("rank", self.rank, *purpose, *["again"] * self.reshards)
 
 
 def seed_globals(seed: int) -> None:

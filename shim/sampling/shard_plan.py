@@ -15,7 +15,7 @@ from shim.sampling.plan import BatchTask
 class ShardPlan:
     """Every rank draws the whole order, and takes its own run of it.
 
-    What is dealt is rows, or else whole batches if a caller's batch sampler has formed them.
+    What is split is rows, or else whole batches if a caller's batch sampler has formed them.
     """
 
     sampler: Any
@@ -81,7 +81,7 @@ class ShardPlan:
 
     def _order(self, seeded: bool) -> tuple[Any, int]:
         """Return all the units, and how many rows the batch sampler's own tail lost."""
-        count, tail = self._count(), plan.Counter()
+        count, tail = self._count(), plan.DropCounter()
         most = 2 * count + 1024  # A length may be an estimate, but the epoch has to end.
         before = None if seeded or self.shard.world == 1 else generators.states(generators.GLOBALS)
         units: orders.EpochIndices | list[Any] | None

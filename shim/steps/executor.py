@@ -10,7 +10,7 @@ import torch
 
 from shim.batches.walk import leaves
 from shim.errors import BatchError, OptionsError
-from shim.loader.dataloader import is_ours, runtime_of
+from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
 from shim.options import flag, integer
 from shim.sampling import epochs
 from shim.sampling.sharding import this_process
@@ -188,10 +188,10 @@ class _Loop:
 def _advance_epoch(loader: Any) -> None:
     """The executor owns the loop over epochs, so it is for it to call `set_epoch`."""
     if is_ours(loader):
-        runtime_of(loader).set_epoch(loader, runtime_of(loader).counter.upcoming)
+        DeviceDataLoader.set_epoch(loader, runtime_of(loader).tracker.counter.upcoming)
         return
-    audience = epochs.epoch_targets(loader, None)  # It holds a batch_sampler, or else a sampler.
-    for sampler, epoch in zip(audience, epochs.told(audience), strict=True):
+    targets = epochs.epoch_targets(loader, None)  # It holds a batch_sampler, or else a sampler.
+    for sampler, epoch in zip(targets, epochs.target_epochs(targets), strict=True):
         if epoch is not None and not hasattr(loader, "set_epoch"):
             sampler.set_epoch(epoch + 1)
 

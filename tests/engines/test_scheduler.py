@@ -58,7 +58,7 @@ def test_no_batch_of_an_abandoned_epoch_shows_in_the_next():
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"timeout": 1}, "needs workers"), ({"num_workers": 1, "prefetch_factor": 0}, "no job")],
+    [({"timeout": 1}, "needs workers"), ({"num_workers": 1, "prefetch_factor": 0}, "no task")],
 )
 def test_arguments_that_torch_refuses_when_iterating_are_refused(arguments, message):
     with pytest.raises(shim.OptionsError, match=message):

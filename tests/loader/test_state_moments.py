@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -33,8 +34,11 @@ LOADERS = {
 def at_every_call(function):
     """Python runs signal handlers as a function starts, and after a call of C code."""
 
+    pid = os.getpid()  # A forked worker inherits the hook.
+
     def hook(frame, event, argument):
-        if event in ("call", "c_return") and "/shim/" in frame.f_code.co_filename:
+        is_ours = "/shim/" in frame.f_code.co_filename and os.getpid() == pid
+        if is_ours and event in ("call", "c_return"):
             function()
 
     sys.setprofile(hook)

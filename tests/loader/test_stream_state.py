@@ -5,7 +5,7 @@ import random
 import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -85,6 +85,7 @@ class KnowsItsEpoch(Passes):
 
 
 @settings(max_examples=50)
+@example(cls=KnowsItsEpoch, workers={}, seed=0, period=0, stops=[1])
 @given(
     cls=st.sampled_from([Passes, Tape, TidiesUp, KnowsItsEpoch, Offset]),
     workers=st.sampled_from(WORKERS),

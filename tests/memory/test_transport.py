@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pickle
 import tracemalloc
 from pathlib import Path
 
@@ -175,7 +176,7 @@ def test_any_layout_is_pickled_exactly_and_without_its_gaps(axes, dtype, grad):
     tensor = ramp(400).to(dtype).conj().as_strided(shape, strides, 3).detach().requires_grad_(grad)
     buffers = []
     data = serialization.dumps(tensor, buffers)
-    got = serialization.loads(data, [serialization.aligned_copy(each.raw()) for each in buffers])
+    got = pickle.loads(data, buffers=[serialization.aligned_copy(each.raw()) for each in buffers])
     assert_same(got, tensor)
     assert (got.stride(), got.is_leaf) == (tensor.stride(), True)
     assert sum(each.raw().nbytes for each in buffers) <= tensor.nbytes

@@ -92,7 +92,7 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "advice"),
+    ("changes", "expected"),
     [
         ({"loop_seconds": 1000}, "keeps up"),
         ({}, 'CPUs to spare. Set the shim option num_workers="auto"'),
@@ -107,10 +107,10 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(tmp_path):
         ({"workers": 4, "is_columnar": True}, "already gathered"),
     ],
 )
-def test_the_advice_follows_from_the_figures(monkeypatch, changes, advice):
+def test_the_advice_follows_from_the_figures(monkeypatch, changes, expected):
     monkeypatch.setattr(limits, "cpus", lambda: 4)
     profile = dataclasses.replace(Profile(1, loop_seconds=20, load_seconds=10), **changes)
-    assert advice in advice.advice(Stats(100, 3200, wait_seconds=10, profile=profile))
+    assert expected in advice.advice(Stats(100, 3200, wait_seconds=10, profile=profile))
 
 
 def test_a_single_warm_up_is_not_blamed_on_its_sample():

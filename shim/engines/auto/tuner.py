@@ -21,14 +21,14 @@ _FIRST_MEMORY = 5.0
 
 
 class Tuner:
-    """One loader's, for all its epochs. Its clock is the sum of the times that it is told."""
+    """One loader's, for all its epochs. Its clock is the sum of the times that it is given."""
 
-    def __init__(self, callers: int, least: int, cpus: int | None = None) -> None:
+    def __init__(self, requested: int, least: int, cpus: int | None = None) -> None:
         self._cpus = cpus or limits.cpus()
         self._counts = range(least, self._cpus + 1)
         if multiprocessing.current_process().daemon and not least:
             self._counts = range(1)  # It may have no children.
-        self.requested = self.count = min(max(callers, least), self._counts[-1])
+        self.requested = self.count = min(max(requested, least), self._counts[-1])
         self.has_run_inline = False
         self.longest_work = 0.0
         self.why: str | None = None  # Why the count is not free to change.

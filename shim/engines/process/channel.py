@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from shim.memory.serialization import aligned_empty, loads
+from shim.memory.serialization import aligned_empty
 
 # The size of a pickle, and the number of buffers that follow it. Their sizes come before it.
 _HEADER = struct.Struct("<QI")
@@ -35,22 +35,20 @@ class Channel:
         self._message: tuple[bytearray, list[Any]] | None = None
         self._unfilled: deque[memoryview] = deque()
 
-    def send(self, message: bytes, buffers: Sequence[pickle.PickleBuffer] = ()) -> None:
-        """Only an end that blocks can send `buffers`. Neither end makes a copy of them."""
-        self.unsent += _HEADER.pack(len(message), len(buffers))
-        for buffer in buffers:
-            self.unsent += struct.pack("<Q", len(buffer.raw()))
-        self.unsent += message
-        self.flush()
-        for buffer in buffers:
-            self.socket.sendall(buffer.raw(), _NO_SIGNAL)
-
-    def flush(self) -> None:
+    def send(self, message: bytes | None, buffers: Sequence[pickle.PickleBuffer] = ()) -> None:
+        """Send what is `unsent`, then `message`. Only an end that blocks can send `buffers`."""
+        if message is not None:
+            self.unsent += _HEADER.pack(len(message), len(buffers))
+            for buffer in buffers:
+                self.unsent += struct.pack("<Q", len(buffer.raw()))
+            self.unsent += message
         try:
             while self.unsent:
                 del self.unsent[: self.socket.send(self.unsent, _NO_SIGNAL)]
         except BlockingIOError:
             pass
+        for buffer in buffers:  # Neither end makes a copy of these.
+            self.socket.sendall(buffer.raw(), _NO_SIGNAL)
 
     def receive(self) -> list[Any]:
         """Read once, and return the messages that are now complete, which may be none."""
@@ -65,7 +63,7 @@ class Channel:
         else:
             self._partial += self._chunk[:count]
         messages = []
-        while self._message or self._begin_message():
+        while self._message or (self._partial and self._begin_message()):
             while self._unfilled and self._partial:
                 count = min(len(self._unfilled[0]), len(self._partial))
                 self._unfilled[0][:count] = self._partial[:count]
@@ -73,8 +71,8 @@ class Channel:
                 self._filled(count)
             if self._unfilled or self._message is None:
                 break
-            message, self._message = self._message, None
-            messages.append(loads(*message))
+            (data, buffers), self._message = self._message, None
+            messages.append(pickle.loads(data, buffers=buffers))
         return messages
 
     def _begin_message(self) -> bool:

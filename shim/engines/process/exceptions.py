@@ -6,7 +6,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from shim.errors import LoadingError, annotate
-from shim.memory.serialization import dumps, loads
+from shim.memory.serialization import dumps
 
 
 class ExceptionWrapper(NamedTuple):
@@ -38,17 +38,17 @@ def wrap(error: BaseException, where: str) -> ExceptionWrapper:
     )
 
 
-def unwrap(failure: ExceptionWrapper) -> BaseException:
+def unwrap(wrapped: ExceptionWrapper) -> BaseException:
     """Return the exception, with its own type and attributes where that can be done."""
     for attempt in (_unpickled, _reassembled):
         with contextlib.suppress(Exception):
-            error = attempt(failure)
+            error = attempt(wrapped)
             break
     else:
         error = LoadingError(
-            f"A worker raised {failure.name}, a class that cannot be pickled: {failure.message}"
+            f"A worker raised {wrapped.name}, a class that cannot be pickled: {wrapped.message}"
         )
-    annotate(error, failure.note)
+    annotate(error, wrapped.note)
     return error
 
 
@@ -66,25 +66,25 @@ def _pickled(value: object) -> bytes | None:
 def _load(data: bytes | None) -> Any:
     if data is None:
         raise pickle.UnpicklingError
-    return loads(data)
+    return pickle.loads(data)
 
 
-def _unpickled(failure: ExceptionWrapper) -> BaseException:
-    error = _load(failure.whole)
+def _unpickled(wrapped: ExceptionWrapper) -> BaseException:
+    error = _load(wrapped.whole)
     # Unpickling calls the class with its args, which garbles one that builds its own message.
-    if not isinstance(error, BaseException) or str(error) != failure.message:
+    if not isinstance(error, BaseException) or str(error) != wrapped.message:
         raise pickle.UnpicklingError
     return error
 
 
-def _reassembled(failure: ExceptionWrapper) -> BaseException:
-    cls = _load(failure.cls)
-    args = tuple(map(_load, failure.args))
+def _reassembled(wrapped: ExceptionWrapper) -> BaseException:
+    cls = _load(wrapped.cls)
+    args = tuple(map(_load, wrapped.args))
     error: BaseException = cls.__new__(cls, *args)
     object.__setattr__(error, "args", args)
     if isinstance(error, OSError):
         OSError.__init__(error, *args)
-    for name, data in failure.attributes.items():
+    for name, data in wrapped.attributes.items():
         with contextlib.suppress(Exception):
             vars(error)[name] = _load(data)
     return error

@@ -17,6 +17,7 @@ from typing import Any
 
 from shim.engines.process import exceptions, open_files, parent_death, signals, worker_loop
 from shim.engines.process.channel import Channel
+from shim.engines.process.messages import WorkerConfig
 from shim.engines.process.status import WorkerStatus
 from shim.errors import LoadingError
 from shim.fetch import phases
@@ -31,20 +32,20 @@ _live: "weakref.WeakSet[WorkerProcess]" = weakref.WeakSet()
 
 
 class _InFile:
-    """Pickles a contract into a file. Under fork, nothing is pickled.
+    """Pickles a worker's config into a file. Under fork, nothing is pickled.
 
     Through multiprocessing's own pipe, a large dataset blocks the training process for ever if
     the worker dies while reading it.
     """
 
-    def __init__(self, contract: worker_loop.WorkerConfig, files: contextlib.ExitStack) -> None:
-        self.contract, self._files = contract, files
+    def __init__(self, config: WorkerConfig, files: contextlib.ExitStack) -> None:
+        self.config, self._files = config, files
 
     def __reduce__(self) -> tuple[Any, ...]:
         if os.name != "posix":
-            return _InFile, (self.contract, None)
+            return _InFile, (self.config, None)
         file = self._files.enter_context(open(unnamed_file(0), "w+b"))  # noqa: SIM115
-        reduction.dump(self.contract, file)
+        reduction.dump(self.config, file)
         file.seek(0)
         return _from_file, (reduction.DupFd(file.fileno()),)
 
@@ -66,11 +67,11 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def _run(packed: _InFile, index: int, links: worker_loop.WorkerHandles, collects: bool) -> None:
+def _run(packed: _InFile, index: int, handles: worker_loop.WorkerHandles, collects: bool) -> None:
     gc.freeze()
     if collects:
         gc.enable()
-    worker_loop.main(packed.contract, index, links)
+    worker_loop.main(packed.config, index, handles)
 
 
 class WorkerProcess:
@@ -79,34 +80,34 @@ class WorkerProcess:
     def __init__(
         self,
         context: Any,
-        contract: worker_loop.WorkerConfig,
+        config: WorkerConfig,
         index: int,
         arena: Arena | None,
-        board: WorkerStatus,
+        status: WorkerStatus,
     ) -> None:
-        board.cell(index)[0] = phases.NOT_STARTED
+        status.slot(index)[0] = phases.NOT_STARTED
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         read_end, self._death_pipe = multiprocessing.Pipe(duplex=False)
         method, holders = (
             context.get_start_method(),
-            (contract.config.dataset, contract.config.collate_fn),
+            (config.fetch.dataset, config.fetch.collate_fn),
         )
         to_reopen = open_files.being_read(*holders) if method == "fork" else []
-        links = worker_loop.WorkerHandles(
-            theirs, read_end, arena, board, to_reopen, signals.to_survive()
+        handles = worker_loop.WorkerHandles(
+            theirs, read_end, arena, status, to_reopen, signals.to_survive()
         )
         files = contextlib.ExitStack()
-        arguments = (_InFile(contract, files), index, links, gc.isenabled())
+        arguments = (_InFile(config, files), index, handles, gc.isenabled())
         self._process = context.Process(target=_run, args=arguments, daemon=True)
         _live.add(self)
         with theirs, read_end, files:
             try:
-                self._start(method, links.signals)
+                self._start(method, handles.signals)
             except BaseException as error:
                 self.disown()
                 if isinstance(error, pickle.PicklingError | AttributeError | TypeError):
-                    raise _unpicklable(contract, error) from error
+                    raise _unpicklable(config, error) from error
                 raise
             self.pid: int = self._process.pid
             parent_death.arm(read_end, self.pid)
@@ -123,7 +124,7 @@ class WorkerProcess:
             except (EOFError, ConnectionError):
                 if not self._has_a_server:
                     raise
-                process.start()  # The task's signal has ended the server, and this starts another.
+                process.start()  # The job's signal has ended the server, and this starts another.
         process.name = str(process.name)
         stdlib_multiprocessing.terminate_by_killing(process)
 
@@ -176,9 +177,8 @@ class WorkerProcess:
         stdlib_multiprocessing.disown(self._process)
 
 
-def _unpicklable(contract: worker_loop.WorkerConfig, error: Exception) -> LoadingError:
-    config = contract.config
-    parts = {"collate_fn": config.collate_fn, "worker_init_fn": contract.init_fn}
+def _unpicklable(config: WorkerConfig, error: Exception) -> LoadingError:
+    parts = {"collate_fn": config.fetch.collate_fn, "worker_init_fn": config.init_fn}
     name = next(
         (name for name, part in parts.items() if not exceptions.can_pickle(part)), "dataset"
     )

@@ -22,7 +22,7 @@ class MemoryMeter:
         self._interval = 0.01  # It grows, so that short runs are watched and long ones pay little.
 
     def growth(self) -> int:
-        """Return how much it has grown, or 0 if that is no news. Call this once it is `due`."""
+        """Return how much it has grown, or 0 if that is too little. Call this once it is `due`."""
         import resource
 
         now = time.perf_counter()

@@ -1,77 +1,46 @@
 """Which worker pool an iterator gets. A loader keeps at most one between epochs."""
 
-import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
 
-from shim.engines.process.blocks import BlockAllocator
-from shim.engines.process.worker_loop import WorkerConfig
 from shim.engines.process.workers import WorkerPool
-from shim.memory.pool import Pool
-from shim.sampling.seeds import mix
-
-
-class Owner(Protocol):
-    def vacate(self) -> bool:
-        """Give up the worker pool, if the rest of the epoch can be done by another."""
+from shim.engines.scheduler import Scheduler
 
 
 class PersistentWorkers:
-    """Persistent workers go to the newest iterator, as in torch. An older one gets its own."""
+    """They go to the newest iterator, as in torch. An older one gets its own."""
 
-    def __init__(self, pool: Callable[[], Pool], lend_small: bool) -> None:
-        self._pool, self._lend_small = pool, lend_small
+    def __init__(self) -> None:
         self._kept: WorkerPool | None = None
-        self._tenant: Callable[[], Owner | None] = lambda: None
-        self._hired = 0
-
-    def hire(
-        self, contract: WorkerConfig, context: Any, tenant: Owner, is_newest: bool
-    ) -> WorkerPool:
-        if not contract.persistent:
-            return WorkerPool(contract, context, BlockAllocator(self._pool(), self._lend_small))
-        holder = self._tenant()
-        if holder is not None and self.has_workers and not (is_newest and holder.vacate()):
-            return self._another(contract, context)
-        crew = self._kept
-        if crew is not None and crew.contract.count != contract.count:
-            crew.stop()
-        if crew is None or crew.stopped:
-            crew = self._kept = self._another(contract, context)
-        self._tenant = weakref.ref(tenant)
-        return crew
-
-    def _another(self, contract: WorkerConfig, context: Any) -> WorkerPool:
-        if self._hired:
-            # torch draws one base seed for a persistent loader, and its draws must not repeat.
-            base_seed = mix(contract.base_seed, self._hired) >> 2
-            contract = dataclasses.replace(contract, base_seed=base_seed)
-        self._hired += 1
-        return WorkerPool(contract, context, BlockAllocator(self._pool(), self._lend_small))
 
     @property
     def has_workers(self) -> bool:
-        return self._kept is not None and not self._kept.stopped
+        return self._kept is not None and not self._kept.is_stopped
 
-    def keeps(self, crew: WorkerPool) -> bool:
-        return crew is self._kept
+    @property
+    def _owner(self) -> Scheduler | None:
+        return self._kept.owner() if self._kept and self._kept.owner else None
 
-    def dismiss_idle(self) -> None:
-        if self._tenant() is None:
-            self.close()
+    def acquire(self, scheduler: Scheduler, new_pool: Callable[[], WorkerPool]) -> WorkerPool:
+        owner, is_newest = self._owner, scheduler.thread is None
+        if owner is not None and not (is_newest and owner.hand_over_engine()):
+            return new_pool()
+        pool = self._kept
+        if pool is not None and pool.config.count != scheduler.num_workers:
+            pool.close(abort=True)
+        if pool is None or pool.is_stopped:
+            pool = self._kept = new_pool()
+        pool.is_persistent, pool.owner = True, weakref.ref(scheduler)
+        return pool
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """End the kept workers: now, or else when the iterator that has them is done."""
-        self.dismiss_idle()
-        self._kept, self._hired = None, 0
-
-    def hand_back(self, crew: WorkerPool) -> None:
-        if crew is self._kept:
-            self._tenant = lambda: None
-        else:
-            crew.stop()
-
-    def close(self) -> None:
         if self._kept is not None:
-            self._kept.stop()
+            self._kept.is_persistent = False
+            if self._owner is None:
+                self._kept.close(abort=True)
+        self._kept = None
+
+    def stop_if_idle(self) -> None:
+        if self._owner is None:
+            self.stop()

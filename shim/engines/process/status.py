@@ -6,10 +6,8 @@ import mmap
 import os
 import signal
 import time
-from typing import Any
 
 from shim.fetch import phases
-from shim.fetch.phases import activity
 from shim.memory.arena import Arena
 
 _SLOT = 64  # A cache line for each worker.
@@ -25,8 +23,8 @@ class WorkerStatus:
         arena = Arena.create(size, True)
         self._arena = arena if arena and arena.size == size and arena.reserve(0, size) else None
 
-    def cell(self, worker: int) -> Any:
-        """Item 0 is the worker's step. Writing it costs no system call."""
+    def slot(self, worker: int) -> phases.Cell:
+        """Item 0 is the worker's phase. Writing it costs no system call."""
         if self._arena is None:
             return [phases.IDLE]
         return self._arena.view(0, self._arena.size)[worker * _SLOT :][:8].data.cast("q")
@@ -36,11 +34,8 @@ class WorkerStatus:
         if self._arena is not None and _DUMP is not None:
             faulthandler.register(_DUMP, self._arena.fileno())
 
-    def activity(self, worker: int, indices: Any, what: str) -> str:
-        return activity(self.cell(worker)[0], indices, what)
-
     def stack(self, worker: int, pid: int) -> str:
-        if self._arena is None or _DUMP is None or self.cell(worker)[0] == phases.NOT_STARTED:
+        if self._arena is None or _DUMP is None or self.slot(worker)[0] == phases.NOT_STARTED:
             return "Its Python stack is not available."
         fd = self._arena.fileno()
         # The worker's descriptor shares this offset.

@@ -6,305 +6,245 @@ See Note [Worker protocol] and Note [No deadlock].
 import contextlib
 import dataclasses
 import os
+import pickle
 import selectors
 import sys
+import weakref
+from array import array
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from shim import interrupts
-from shim.engines.process import exceptions, handle, worker_loop
-from shim.engines.process.blocks import BlockAllocator, PendingTask
+from shim.engines.base import PendingTask
+from shim.engines.process import exceptions, handle
+from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.handle import WorkerProcess
+from shim.engines.process.messages import NeedBlock, RunTask, StartEpoch, UseBlock, WorkerConfig
 from shim.engines.process.status import WorkerStatus
+from shim.engines.scheduler import Scheduler
 from shim.engines.streams.replay import ReplayLog
 from shim.errors import LoadingError
 from shim.fetch import phases
-from shim.fetch.map import describe_task
-from shim.fetch.result import ResultKind
-from shim.fetch.stream_state import ReaderState
+from shim.fetch.result import FetchResult, ResultKind
 from shim.memory.serialization import dumps
-from shim.sampling.plan import BatchTask
-from shim.sampling.seeds import mix
+from shim.sampling.base_seed import BaseSeed
 
 # poll, unlike epoll, has no kernel object that a fork would share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
 
-class Shift(NamedTuple):
-    """One epoch's terms."""
-
-    start: worker_loop.EpochConfig
-    max_restarts: int
-    on_restart: Callable[[str], None]
-
-
 @dataclasses.dataclass(slots=True)
 class _WorkerSlot:
-    """One worker's place, which outlasts the process."""
+    """One worker's number and tasks, which outlast its process."""
 
     index: int
     process: WorkerProcess | None = None
     queue: deque[PendingTask] = dataclasses.field(default_factory=deque)
-    log: ReplayLog = dataclasses.field(
-        default_factory=lambda: ReplayLog(ReaderState(), ReaderState())
-    )
+    log: ReplayLog | None = None  # For a stream.
     has_read: bool = False  # A process that died here had got as far as the dataset.
-    lost: str = ""  # What became of the last process that died here.
+    death: str = ""  # What became of the last process that died here.
 
 
 class WorkerPool:
-    """The workers start with the first epoch, and serve one epoch at a time."""
+    """An `Engine`. The workers start with the first epoch, and serve one epoch at a time."""
 
     def __init__(
-        self, contract: worker_loop.WorkerConfig, context: Any, stores: BlockAllocator
+        self, config: WorkerConfig, context: Any, base_seed: BaseSeed, blocks: BlockAllocator
     ) -> None:
-        self.contract, self.stores = contract, stores
-        self.stopped = False
-        self.is_handling = False  # An interrupt at this point may leave a message half handled.
-        self._context = context
+        self.config = dataclasses.replace(config, base_seed=base_seed.issue())
+        self.collect, self.cancel = blocks.collect, blocks.cancel
+        self.is_stopped = self.is_busy = self.is_persistent = False
+        self.owner: weakref.ref[Scheduler] | None = None  # Of a persistent pool, during an epoch.
+        self.prefetched: list[PendingTask] = []  # See Note [Warm start].
+        self.prefetched_for: object = None
+        self.max_restarts = self._deaths = 0
+        self.on_restart: Callable[[str], None]
+        self._context, self._base_seed, self._blocks = context, base_seed, blocks
         self._pid = os.getpid()
-        self._posts = [_WorkerSlot(index) for index in range(contract.count)]
+        self._slots = [_WorkerSlot(index) for index in range(config.count)]
         self._selector = _Selector()
-        self._board = WorkerStatus(contract.count)
-        self._replaced = self._deaths = 0
-        self._shift: Shift
-        self._ahead: list[PendingTask] = []
-        self._guess: bytes | None = None
+        self._status = WorkerStatus(config.count)
 
-    def start_ahead(self, shift: Shift, tickets: list[PendingTask]) -> None:
-        """Begin an epoch that nobody has asked for yet. See Note [Head start]."""
-        self.begin(shift)
-        self._ahead, self._guess = tickets, _snapshot([ticket.task for ticket in tickets])
-        for ticket in tickets:
-            self.submit(ticket)
+    @property
+    def is_healthy(self) -> bool:
+        return all(slot.process and slot.process.is_alive() for slot in self._slots)
 
-    def claim(self, shift: Shift, tasks: list[BatchTask]) -> list[PendingTask] | None:
-        """Return the tasks of `start_ahead`, if they are just these tasks and all is well."""
-        tickets = self._ahead
-        if not tickets or shift.start != self._shift.start:
-            return None
-        if self._guess is None or self._guess != _snapshot(tasks):
-            return None
-        if not all(post.process and post.process.is_alive() for post in self._posts):
-            return None
-        self._shift = shift
-        self.pump(0)
-        if any(ticket.error for ticket in tickets):
-            return None  # The cause may have passed since.
-        self._ahead = []
-        return tickets
-
-    def _drop_ahead(self) -> None:
-        while self._ahead:
-            self.stores.abandon(self._ahead.pop())
-
-    def begin(self, shift: Shift) -> None:
-        self._drop_ahead()
-        for post in self._posts:
-            if post.process is not None and not post.process.is_alive():
-                shift.on_restart(f"{self._bury(post)}. It has been restarted.")
-        if self.contract.config.is_stream and any(post.lost for post in self._posts):
+    def start_epoch(self, epoch: StartEpoch) -> None:
+        self._cancel_prefetched()
+        for slot in self._slots:
+            if slot.process is not None and not slot.process.is_alive():
+                self.on_restart(f"{self._reap(slot)}. It has been restarted.")
+        if epoch.starts and any(slot.death for slot in self._slots):
             # Workers split a stream by keeping their copies of it in step, so all start afresh.
-            for post in self._posts:
-                if post.process is not None:
-                    self._bury(post)
-                post.lost = ""
-            self.contract = self._with_new_draws()
-        self._shift, self._deaths = shift, 0
-        for post in self._posts:
-            if post.process is None:
-                self._hire(post, same_draws=not post.lost)
-            place = shift.start.places[post.index]
-            post.log = ReplayLog(place, place, shard=shift.start.shard)
-            self._send(post, (worker_loop.EPOCH, shift.start, None))
+            for slot in self._slots:
+                if slot.process is not None:
+                    self._reap(slot)
+                slot.death = ""
+            self.config = dataclasses.replace(self.config, base_seed=self._base_seed.issue())
+        self._epoch, self._deaths = epoch, 0
+        for slot in self._slots:
+            if slot.process is None:
+                self._start(slot, same_draws=not slot.death)
+            if epoch.starts:
+                start = epoch.starts[slot.index]
+                slot.log = ReplayLog(start, start, shard=epoch.shard)
+            self._send(slot, dumps(epoch))
 
-    def _with_new_draws(self) -> worker_loop.WorkerConfig:
-        """Unseeded, a successor with the same seed would repeat the dead worker's draws."""
-        self._replaced += 1
-        base_seed = mix(self.contract.base_seed, "restart", self._replaced) >> 2
-        return dataclasses.replace(self.contract, base_seed=base_seed)
+    def _cancel_prefetched(self) -> None:
+        while self.prefetched:
+            self.cancel(self.prefetched.pop())
 
-    def _hire(self, post: _WorkerSlot, same_draws: bool) -> None:
-        contract = self.contract if same_draws else self._with_new_draws()
-        arena = self.stores.pool.arena
-        post.process = WorkerProcess(self._context, contract, post.index, arena, self._board)
-        self._selector.register(post.process.channel.socket, _READ, post)
+    def _start(self, slot: _WorkerSlot, same_draws: bool) -> None:
+        config, arena = self.config, self._blocks.pool.arena
+        if not same_draws:
+            config = dataclasses.replace(config, base_seed=self._base_seed.issue())
+        slot.process = WorkerProcess(self._context, config, slot.index, arena, self._status)
+        self._selector.register(slot.process.channel.socket, _READ, slot)
 
-    def submit(self, ticket: PendingTask) -> None:
-        post = self._posts[ticket.worker]
-        if not post.log.place.active:
-            ticket.reply, ticket.done = ([dumps(None)], ResultKind.END), True
+    def submit(self, pending: PendingTask) -> None:
+        slot, task = self._slots[pending.worker], pending.task
+        if slot.log and not slot.log.reached.active:
+            pending.result = FetchResult(ResultKind.END)
             return
-        if post.process is None:
-            ticket.error, ticket.is_fatal, ticket.done = LoadingError(post.lost), True, True
+        if slot.process is None:
+            error = LoadingError(slot.death)
+            pending.result = FetchResult(ResultKind.ERROR, error, counts=False, is_fatal=True)
             return
-        self.stores.assign(ticket)
+        self._blocks.assign(pending)
         try:
-            message = dumps((worker_loop.JOB, tuple(ticket.task), ticket.extent))
-        except Exception as error:
+            # Ours is slower, and only needed where there may be tensors.
+            pickled = pickle.dumps if type(task.indices) is array else dumps
+            message = pickled(RunTask(task, pending.block.extent if pending.block else None))
+        except Exception as cause:
             interrupts.pass_on()
-            ticket.error = LoadingError(
-                f"The sampler's indices cannot be pickled, so no worker can get them: {error}"
-            )
-            self.stores.finish(ticket)
+            text = f"The sampler's indices cannot be pickled, so no worker can get them: {cause}"
+            self._blocks.finish(pending, FetchResult(ResultKind.ERROR, LoadingError(text)))
             return
-        post.queue.append(ticket)
-        self._send(post, message)
+        slot.queue.append(pending)
+        self._send(slot, message)
 
-    def _send(self, post: _WorkerSlot, message: bytes | tuple[Any, ...]) -> None:
-        assert post.process is not None
-        channel = post.process.channel
+    def _send(self, slot: _WorkerSlot, message: bytes) -> None:
+        assert slot.process is not None
+        channel = slot.process.channel
         # A death shows when we read, after any replies that the worker had sent.
         with contextlib.suppress(ConnectionError):
-            channel.send(message if isinstance(message, bytes) else dumps(message))
+            channel.send(message)
         if channel.unsent:
-            self._selector.modify(channel.socket, _READ | _WRITE, post)
+            self._selector.modify(channel.socket, _READ | _WRITE, slot)
 
-    def pump(self, seconds: float, urgent: PendingTask | None = None) -> None:
-        """Exchange messages, waiting up to `seconds` for one. `urgent` must not wait for memory."""
-        if self.stores.needs:
-            self._handle([], urgent)
-        if events := self._selector.select(seconds):
-            self._handle(events, urgent)
-        elif seconds:
-            # A dead worker's socket stays open if a process that it forked lives on.
-            for post in self._posts:
-                if post.process is not None and not post.process.is_alive():
-                    self.is_handling = True
-                    self._on_death(post)
-                    self.is_handling = False
-
-    def _handle(
-        self, events: list[tuple[selectors.SelectorKey, int]], urgent: PendingTask | None
-    ) -> None:
-        self.is_handling = True
+    def poll(self, seconds: float, needed: PendingTask | None) -> None:
+        """Exchange messages, waiting up to `seconds` for one. `needed` must not wait for memory."""
+        if self._blocks.needs:
+            self._give_blocks(needed)
+        events = self._selector.select(seconds)
         for key, mask in events:
+            self.is_busy = True  # An interrupt now may leave a message half handled.
             self._exchange(key.data, mask)
-        if self.stores.needs:
-            for ticket in self.stores.answered(urgent):
-                self._send(self._posts[ticket.worker], (worker_loop.BLOCK, ticket.extent))
-        self.is_handling = False
+        if self._blocks.needs:
+            self._give_blocks(needed)
+        self.is_busy = False
+        # A dead worker's socket stays open if a process that it forked lives on.
+        for slot in self._slots if seconds and not events else ():
+            if slot.process is not None and not slot.process.is_alive():
+                self.is_busy = True
+                self._on_death(slot)
+                self.is_busy = False
 
-    def _exchange(self, post: _WorkerSlot, mask: int) -> None:
-        assert post.process is not None
-        channel = post.process.channel
+    def _give_blocks(self, needed: PendingTask | None) -> None:
+        self.is_busy = True
+        for pending in self._blocks.answered(needed):
+            message = UseBlock(pending.block.extent if pending.block else None)
+            self._send(self._slots[pending.worker], dumps(message))
+        self.is_busy = False
+
+    def _exchange(self, slot: _WorkerSlot, mask: int) -> None:
+        assert slot.process is not None
+        channel = slot.process.channel
         if mask & _WRITE:
             with contextlib.suppress(ConnectionError):
-                channel.flush()
+                channel.send(None)
             if not channel.unsent:
-                self._selector.modify(channel.socket, _READ, post)
+                self._selector.modify(channel.socket, _READ, slot)
         try:
             messages = channel.receive() if mask & _READ else []
         except ConnectionError:
-            self._on_death(post)
+            self._on_death(slot)
             return
         for message in messages:
-            self._on_message(post, message)
+            if isinstance(message, NeedBlock):
+                self._blocks.needs[slot.queue[0]] = message.size
+                continue
+            pending = slot.queue.popleft()
+            if message.kind is ResultKind.ERROR:
+                message.value = exceptions.unwrap(message.value)
+            if slot.log and not pending.is_cancelled:
+                slot.log.extend(pending.task, message)
+            self._blocks.finish(pending, message)
 
-    def _on_message(self, post: _WorkerSlot, message: tuple[Any, ...]) -> None:
-        if message[0] == worker_loop.NEED:
-            self.stores.needs[post.queue[0]] = message[1]
-            return
-        ticket = post.queue.popleft()
-        kind, info = ResultKind.ERROR, None
-        if message[0] == worker_loop.DONE:
-            ticket.reply = message[1:]
-            kind, info = message[2], message[5]
-        else:
-            ticket.error, ticket.is_fatal = (
-                exceptions.unwrap(message[1]),
-                message[0] == worker_loop.BROKEN,
-            )
-            ticket.counts = message[2]
-        if self.contract.config.is_stream and not ticket.abandoned:
-            post.log.extend(ticket.task, ResultKind(kind), info)
-        self.stores.finish(ticket)
-
-    def _on_death(self, post: _WorkerSlot) -> None:
-        undone = [ticket for ticket in post.queue if not ticket.abandoned]
-        message, shift = self._bury(post), self._shift
+    def _on_death(self, slot: _WorkerSlot) -> None:
+        undone = [pending for pending in slot.queue if not pending.is_cancelled]
+        text = self._reap(slot)
         self._deaths += 1
-        if not post.log.place.active:
-            shift.on_restart(f"{message}. Its stream had already ended.")
-        elif self._deaths > shift.max_restarts:
-            post.lost = (
-                f"{message}. That is death {self._deaths} in this epoch, and max_restarts is "
-                f"{shift.max_restarts}. If it is always this sample, load it with num_workers=0."
+        if slot.log and not slot.log.reached.active:
+            self.on_restart(f"{text}. Its stream had already ended.")
+        elif self._deaths > self.max_restarts:
+            slot.death = (
+                f"{text}. That is death {self._deaths} in this epoch, and max_restarts is "
+                f"{self.max_restarts}. If it is always this sample, load it with num_workers=0."
             )
-        else:
-            self._restart(post)
-            shift.on_restart(f"{message}. It has been restarted, and its batches are being redone.")
-        for ticket in undone:
-            ticket.error = None
-            self.submit(ticket)
+        else:  # See Note [Replaying a stream].
+            slot.has_read |= self._status.slot(slot.index)[0] != phases.NOT_STARTED
+            self._start(slot, same_draws=slot.log is not None)
+            self._send(slot, dumps(self._epoch._replace(log=slot.log if slot.has_read else None)))
+            self.on_restart(f"{text}. It has been restarted, and its batches are being redone.")
+        for pending in undone:
+            pending.error = None
+            self.submit(pending)
 
-    def _bury(self, post: _WorkerSlot) -> str:
+    def _reap(self, slot: _WorkerSlot) -> str:
         """Clear up after a dead worker, and say what became of it."""
-        dead = post.process
+        dead = slot.process
         assert dead is not None
         self._selector.unregister(dead.channel.socket)
         handle.end([dead], handle.BUSY_GRACE_SECONDS)
-        message = (  # It begins as torch's does, which programs match.
+        slot.process = None
+        slot.death = (  # It begins as torch's does, which programs match.
             f"DataLoader worker (pid(s) {dead.pid}) exited unexpectedly: "
-            f"worker {post.index} {dead.cause_of_death()}"
+            f"worker {slot.index} {dead.cause_of_death()} while {self._activity(slot)}"
         )
-        post.process, post.lost = None, f"{message} while {self._activity(post)}"
-        while post.queue:
-            self.stores.free(post.queue.pop())
-        return post.lost
+        while slot.queue:
+            self._blocks.free(slot.queue.pop())
+        return slot.death
 
-    def _restart(self, post: _WorkerSlot) -> None:
-        """See Note [Replaying a stream]."""
-        is_stream = self.contract.config.is_stream
-        has_read = is_stream and (
-            post.has_read or self._board.cell(post.index)[0] != phases.NOT_STARTED
-        )
-        post.has_read = has_read
-        self._hire(post, same_draws=is_stream)
-        self._send(post, (worker_loop.EPOCH, self._shift.start, post.log if has_read else None))
+    def _activity(self, slot: _WorkerSlot) -> str:
+        task = slot.queue[0].task if slot.queue else None
+        return self.config.fetch.activity(self._status.slot(slot.index)[0], task)
 
-    def _activity(self, post: _WorkerSlot) -> str:
-        if not post.queue:
-            return self._board.activity(post.index, None, "a batch")
-        config, task = self.contract.config, post.queue[0].task
-        indices = task.indices if config.batched and not config.is_stream else None
-        return self._board.activity(post.index, indices, describe_task(config, task))
+    def explain_stall(self, worker: int) -> str:
+        slot = self._slots[worker]
+        if slot.process is None:
+            return slot.death
+        pid, activity = slot.process.pid, self._activity(slot)
+        return f"Worker {worker} (pid {pid}) is {activity}. {self._status.stack(worker, pid)}"
 
-    def explain_stall(self, index: int) -> str:
-        post = self._posts[index]
-        if post.process is None:
-            return post.lost
-        pid = post.process.pid
-        return (
-            f"Worker {index} (pid {pid}) is {self._activity(post)}. {self._board.stack(index, pid)}"
-        )
-
-    def stop(self) -> None:
-        if self.stopped or self._pid != os.getpid():
+    def close(self, abort: bool) -> None:
+        self.owner = None
+        if self.is_stopped or self._pid != os.getpid() or (self.is_persistent and not abort):
             return
-        self.stopped = True
-        self._drop_ahead()
-        busy = any(post.queue for post in self._posts)
-        processes = [post.process for post in self._posts if post.process is not None]
+        self.is_stopped = True
+        self._cancel_prefetched()
+        busy = any(slot.queue for slot in self._slots)
+        processes = [slot.process for slot in self._slots if slot.process is not None]
         handle.end(processes, handle.BUSY_GRACE_SECONDS if busy else handle.IDLE_GRACE_SECONDS)
         # Only now can nobody be writing to these blocks.
-        for post in self._posts:
-            post.process = None
-            while post.queue:
-                self.stores.free(post.queue.pop())
+        for slot in self._slots:
+            slot.process = None
+            while slot.queue:
+                self._blocks.free(slot.queue.pop())
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit, the workers have been ended already, and this module's names may be gone.
-        if not is_exiting() and hasattr(self, "_board"):
-            self.stop()
-
-
-def _snapshot(tasks: list[BatchTask]) -> bytes | None:
-    """Indices may be the sampler's own arrays, which it can refill in place."""
-    try:
-        return b"".join([dumps(tuple(task)) for task in tasks])
-    except Exception:
-        interrupts.pass_on()
-        return None
+        if not is_exiting() and hasattr(self, "_status"):
+            self.close(abort=True)

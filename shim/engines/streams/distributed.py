@@ -4,6 +4,7 @@ import collections
 import contextlib
 import datetime
 import os
+import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -13,9 +14,10 @@ import torch.distributed as dist
 
 from shim.batches.padding import blanked
 from shim.batches.walk import map_leaves
+from shim.engines.base import NOT_READY, Source, Stage
 from shim.errors import LoadingError, OptionsError
-from shim.fetch.result import FetchResult, ResultKind, Source, Stage
-from shim.memory.serialization import dumps, loads
+from shim.fetch.result import FetchResult, ResultKind
+from shim.memory.serialization import dumps
 from shim.options import LastBatch
 from shim.patches import torch_distributed
 from shim.sampling import plan, sharding
@@ -24,7 +26,7 @@ _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _times_used: collections.Counter[str] = collections.Counter()
 # A rank that never joins must end in an error. torch's default for NCCL is the same.
 _PATIENCE = datetime.timedelta(minutes=10)
-# How many batches a rank may fall behind another that has the same share.
+# How many batches a rank may fall behind another that has the same shard.
 _KEPT_STEPS = 4096
 
 
@@ -40,13 +42,13 @@ def check_same_order(key: str, first_units: Any) -> None:
     if torch_distributed.first_value(name, ours) != ours:
         raise OptionsError(
             "partition=True, but the processes have shuffled this epoch differently, so their "
-            "shares would overlap. Give them all the same seed: draws differ by rank anyway. "
+            "shards would overlap. Give them all the same seed: draws differ by rank anyway. "
             "They must also build their partitioned loaders in the same order."
         )
 
 
 class Peers(Protocol):
-    """The ranks that have the shares of one stream. Each method gives a value for each share."""
+    """The ranks that have the shards of one stream. Each method gives a value for each shard."""
 
     def gather(self, value: object) -> list[Any]: ...
 
@@ -54,7 +56,7 @@ class Peers(Protocol):
 
 
 def peers_of(shard: sharding.Shard, key: str) -> Peers | None:
-    """Return None if the other shares are not in this process group. `key` names the epoch."""
+    """Return None if the other shards are not in this process group. `key` names the epoch."""
     group = sharding.process_group()
     if shard.world == 1 or group is None or group.world % shard.world:
         return None
@@ -96,7 +98,7 @@ class _World:
 
 
 class _Subgroup:
-    """Several ranks have each share, and any of them speaks for it, through the store.
+    """Several ranks have each shard, and any of them speaks for it, through the store.
 
     A collective would need them all, and a pipeline's middle stages read no data.
     """
@@ -110,7 +112,7 @@ class _Subgroup:
         with _together():
             store.set(keys[rank], dumps(value))
             store.wait(keys, _PATIENCE)
-            values = list(map(loads, store.multi_get(keys)))
+            values = list(map(pickle.loads, store.multi_get(keys)))
             if self._step >= _KEPT_STEPS:
                 store.delete_key(f"{self._name}/{self._step - _KEPT_STEPS}/{rank}")
         self._step += 1
@@ -143,16 +145,15 @@ class PartitionedStream(Stage):
         self._last: FetchResult | None = None
         self._is_first = True
 
-    def take(self) -> FetchResult:
+    def take(self, wait: bool = True) -> FetchResult:
+        if not wait and (self._peers or not self._is_decided):
+            return NOT_READY
         if not self._is_decided:
             self._peers, self._is_decided = self._decide(), True
-        result = self._source.take()
+        result = self._source.take(wait)
         if self._peers is None or result.kind is ResultKind.EMPTY:
             return result
         return self._agree(self._peers, result)
-
-    def take_if_ready(self) -> FetchResult | None:
-        return self._source.take_if_ready() if self._is_decided and not self._peers else None
 
     def _agree(self, peers: Peers, result: FetchResult) -> FetchResult:
         flags = peers.gather_flags(result.kind is not ResultKind.END)

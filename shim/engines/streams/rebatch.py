@@ -3,28 +3,31 @@
 from typing import Any
 
 from shim import interrupts
+from shim.engines.base import NOT_READY, Source, Stage
 from shim.engines.streams.tasks import StreamTasks
 from shim.fetch.iterable import IterableFetcher
-from shim.fetch.result import FetchResult, ResultKind, Source, Stage
+from shim.fetch.result import FetchResult, ResultKind
 from shim.sampling.plan import BatchTask, DropReporter
 
 
-class RegroupedSource(Stage):
+class RebatchedSource(Stage):
     """Full batches pass through. Loose rows are collated here, as soon as there are enough.
 
     Joining rows, not finished batches, is what makes this right for a collate_fn that pads.
     """
 
     def __init__(
-        self, source: Source, fetcher: IterableFetcher, book: StreamTasks, size: int
+        self, source: Source, fetcher: IterableFetcher, tasks: StreamTasks, size: int
     ) -> None:
         super().__init__(source)
-        self._fetcher, self._book, self._size = fetcher, book, size
+        self._fetcher, self._tasks, self._size = fetcher, tasks, size
         self._rows: list[Any] = []
         self._joined = 0
 
-    def take(self) -> FetchResult:
-        shard = self._book.shard
+    def take(self, wait: bool = True) -> FetchResult:
+        if not wait:
+            return NOT_READY
+        shard = self._tasks.shard
         step = self._size * (shard.world if shard else 1)
         while len(self._rows) < step:
             result = self._source.take()
@@ -35,7 +38,7 @@ class RegroupedSource(Stage):
             elif result.kind is ResultKind.END and self._rows:
                 break
             else:
-                result.mark = None  # It knows nothing of the rows that are waiting here.
+                result.stream_state = None  # It knows nothing of the rows that are waiting here.
                 return result
         rows, self._rows = self._rows[:step], self._rows[step:]
         self._joined += 1
@@ -44,8 +47,7 @@ class RegroupedSource(Stage):
         except Exception as error:
             interrupts.pass_on()
             return FetchResult(ResultKind.ERROR, error)
-        self._book.count(result)
-        result.told().notices = tuple(self._fetcher.notices)
+        self._tasks.count_drops(result)
         return result
 
     def close(self) -> None:
@@ -72,10 +74,12 @@ class ReplayedSource(Stage):
         self._reporter = reporter
         self._error: FetchResult | None = None
 
-    def take(self) -> FetchResult:
-        result = self._source.take()
+    def take(self, wait: bool = True) -> FetchResult:
         if self._left <= 0:
-            return result
+            return self._source.take(wait)
+        if not wait:
+            return NOT_READY
+        result = self._source.take()
         if result.kind is ResultKind.END:
             self._left = 0
             if self._error is not None:  # It was new, and has ended the stream.
@@ -97,6 +101,3 @@ class ReplayedSource(Stage):
             "may repeat some and miss others. Pass a seed, or give the dataset state_dict and "
             "load_state_dict."
         )
-
-    def take_if_ready(self) -> FetchResult | None:
-        return None if self._left > 0 else self._source.take_if_ready()

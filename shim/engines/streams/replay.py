@@ -1,4 +1,4 @@
-"""Bringing a new reader to a place in its stream: a saved one, or where a dead worker was.
+"""Bringing a new reader to a position in its stream: a saved one, or where a dead worker was.
 
 Note [Replaying a stream]
 Each reply carries a checksum of all the batches so far, and a successor must arrive at it too.
@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from shim import interrupts
 from shim.errors import LoadingError
+from shim.fetch.config import FetchConfig
 from shim.fetch.iterable import IterableFetcher, has_state_methods
-from shim.fetch.map import FetchConfig
-from shim.fetch.result import ResultKind, StreamInfo, place_after
+from shim.fetch.result import FetchResult, ResultKind, state_after
 from shim.fetch.stream_state import ReaderState, Snapshot
 from shim.memory.packing import SerializedBatch
 from shim.memory.serialization import dumps
@@ -43,18 +43,18 @@ class ReplayLog:
     """The tasks that one worker has answered in this epoch."""
 
     origin: ReaderState
-    place: ReaderState
-    older: Snapshot | None = None  # The one before `place.snapshot`.
+    reached: ReaderState
+    older: Snapshot | None = None  # The one before `reached.snapshot`.
     shard: Shard | None = None
     probed: bool = False
 
-    def extend(self, task: BatchTask, kind: ResultKind, info: StreamInfo | None) -> None:
+    def extend(self, task: BatchTask, result: FetchResult) -> None:
         if task.position == PROBE:
             self.probed = True
             return
-        if info is not None and info.snapshot is not None:
-            self.older = self.place.snapshot
-        self.place, self.shard = place_after(self.place, kind, info), task.indices
+        if result.info is not None and result.info.snapshot is not None:
+            self.older = self.reached.snapshot
+        self.reached, self.shard = state_after(self.reached, result), task.indices
 
 
 class Replayed(NamedTuple):
@@ -70,22 +70,22 @@ def replay(
     total, has_ended, error = start.checksum if start else 0, False, None
     for position in range(start.taken if start else 0, taken):
         try:
-            made = reader.make(BatchTask(position, shard))
-            has_ended = made.kind is ResultKind.END
-            total = checksum(total, SerializedBatch(made.value)) if sums else 0
+            result = reader.fetch(BatchTask(position, shard))
+            has_ended = result.kind is ResultKind.END
+            total = checksum(total, SerializedBatch(result.value)) if sums else 0
         except Exception as caught:
             interrupts.pass_on()
             error = caught  # The caller has probably had it already.
     return Replayed(total, has_ended, error)
 
 
-def resume(reader: IterableFetcher, place: ReaderState, shard: Shard | None) -> None:
-    """Bring a reader that was opened at `place.snapshot` to `place`, which was saved."""
-    replayed = replay(reader, place.snapshot, place.taken, shard, sums=bool(place.checksum))
+def resume(reader: IterableFetcher, reached: ReaderState, shard: Shard | None) -> None:
+    """Bring a reader that was opened at `reached.snapshot` to `reached`, which was saved."""
+    replayed = replay(reader, reached.snapshot, reached.taken, shard, sums=bool(reached.checksum))
     if replayed.has_ended and replayed.error is not None:
         raise replayed.error
-    if replayed.has_ended or (place.checksum and replayed.checksum != place.checksum):
-        reader.notices.append(
+    if replayed.has_ended or (reached.checksum and replayed.checksum != reached.checksum):
+        reader.warn(
             "From its own state, the stream has not repeated the rows that the loader's state was "
             "saved after, so this epoch may repeat some and miss others. Make its state_dict cover "
             "its buffers and generators."
@@ -99,7 +99,7 @@ def restore_from_log(
     seeded: bool,
 ) -> IterableFetcher:
     """Return a reader at the end of `log`, or raise if there can be none."""
-    origin, goal = log.origin.snapshot, log.place
+    origin, goal = log.origin.snapshot, log.reached
     # A snapshot with no batch after it could not be checked.
     recent = [each for each in (goal.snapshot, log.older) if each and each.taken < goal.taken]
     is_unanswered = goal.taken == log.origin.taken
@@ -111,7 +111,7 @@ def restore_from_log(
         reader = open_at(start)
         if log.probed and start is origin:
             with contextlib.suppress(Exception):
-                reader.make(BatchTask(PROBE))
+                reader.fetch(BatchTask(PROBE))
         return reader, replay(reader, start, taken, log.shard, sums=True)
 
     def dry_run() -> tuple[int, bool]:
@@ -131,7 +131,7 @@ def restore_from_log(
     if first == second and (seeded or not is_empty):
         reader, replayed = attempt(origin, goal.taken)
         if is_empty:
-            reader.notices.append(
+            reader.warn(
                 "A restarted worker has found its stream empty. If the rows come from a source "
                 "that reading uses up, such as a queue, the dead worker may have taken some."
             )

@@ -1,0 +1,55 @@
+"""What the training process and a worker send each other.
+
+Note [Worker protocol]
+The training process sends `StartEpoch`, then a `RunTask` for each batch. The worker answers every
+task, in order, with a `FetchResult`. Its value is the batch's parts, or an `ExceptionWrapper`. If
+the batch does not fit its block, the worker first sends `NeedBlock` and waits for `UseBlock`, which
+names a larger block, or none: then the bytes go through the socket. A worker exits when its socket
+closes.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shim.engines.streams.replay import ReplayLog
+from shim.fetch.config import FetchConfig
+from shim.fetch.stream_state import ReaderState
+from shim.sampling.plan import BatchTask
+from shim.sampling.seeds import EpochSeed
+from shim.sampling.sharding import Shard
+
+Extent = tuple[int, int]  # A block's offset and size.
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerConfig:
+    """What all the workers of a loader are given when they start."""
+
+    fetch: FetchConfig
+    init_fn: Callable[[int], None] | None
+    is_tuned: bool  # The dataset may have been written for no workers.
+    count: int = 0
+    base_seed: int = 0
+
+
+class StartEpoch(NamedTuple):
+    seed: EpochSeed | None
+    worker_epoch: int | None  # The epoch to pass to the dataset's set_epoch, if any.
+    # The rest is for a stream.
+    starts: list[ReaderState] | None = None  # One for each worker.
+    shard: Shard | None = None  # That of the tasks which led there.
+    log: ReplayLog | None = None  # Of the dead worker that this one replaces.
+
+
+class RunTask(NamedTuple):
+    task: BatchTask
+    block: Extent | None
+
+
+class NeedBlock(NamedTuple):
+    size: int
+
+
+class UseBlock(NamedTuple):
+    block: Extent | None

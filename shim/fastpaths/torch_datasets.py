@@ -1,0 +1,103 @@
+"""torch's datasets that are made of others."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from shim.batches.walk import leaves, map_leaves
+from shim.fastpaths.base import (
+    Context,
+    Example,
+    Indices,
+    Kernel,
+    Records,
+    Unsupported,
+    as_indices,
+    dataset_rule,
+    locate,
+    unknown,
+)
+from shim.memory.allocate import Allocate, empty, no_memory
+
+# Each part of a ConcatDataset that a batch touches costs about as much as this many rows.
+_ROWS_FOR_A_PART = 8
+
+
+def _part(dataset: object, context: Context) -> Kernel:
+    kernel = context.compile("dataset", dataset)
+    if isinstance(kernel.schema, Records):
+        raise unknown("dataset", dataset)
+    return kernel
+
+
+@dataset_rule("torch.utils.data.TensorDataset", "torch.utils.data.StackDataset")
+def side_by_side(dataset: object, context: Context) -> Kernel:
+    is_stack = isinstance(dataset, data.StackDataset)
+    base, name = (data.StackDataset, "datasets") if is_stack else (data.TensorDataset, "tensors")
+    context.require_unmodified(dataset, base, name)
+    context.guard(parts := getattr(dataset, name))
+    if isinstance(parts, dict):
+        named = {key: _part(part, context) for key, part in parts.items()}
+        schema = {key: kernel.schema for key, kernel in named.items()}
+        return Kernel(lambda *args: {key: each.run(*args) for key, each in named.items()}, schema)
+    runs, schemas = zip(*(_part(part, context) for part in parts), strict=True)
+    return Kernel(lambda *args: [run(*args) for run in runs], list(schemas))
+
+
+@dataset_rule("torch.utils.data.Subset")
+def subset(dataset: data.Subset[object], context: Context) -> Kernel:
+    context.require_unmodified(dataset, data.Subset, "dataset", "indices")
+    inner = context.compile("dataset", dataset.dataset)
+    rows: Any = dataset.indices  # Not a copy, since the caller may shuffle it in place.
+    if type(rows) not in (list, tuple, range, np.ndarray, torch.Tensor):
+        raise Unsupported(f"a Subset's indices are a {type(rows).__name__}")
+    rows = np.asarray(rows) if isinstance(rows, torch.Tensor) else rows
+
+    def run(indices: Indices, allocate: Allocate) -> Any:
+        if isinstance(rows, np.ndarray):
+            return inner.run(as_indices(rows[indices]), allocate)
+        chosen = operator.itemgetter(*indices.tolist())(rows)
+        return inner.run(as_indices(chosen if len(indices) > 1 else [chosen]), allocate)
+
+    return Kernel(run, inner.schema)
+
+
+@dataset_rule("torch.utils.data.ConcatDataset")
+def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
+    context.require_unmodified(dataset, data.ConcatDataset, "datasets", "cumulative_sizes")
+    if len(dataset.datasets) > max(_ROWS_FOR_A_PART, context.batch_size // _ROWS_FOR_A_PART):
+        raise Unsupported(f"{len(dataset.datasets)} parts are too many for batches of this size")
+    context.guard(dataset.datasets)
+    context.guard(dataset.cumulative_sizes)
+    parts = [_part(part, context) for part in dataset.datasets]
+    if len({repr(part.schema) for part in parts}) > 1:  # Unlike ==, this sees the order of keys.
+        raise Unsupported("the parts of a ConcatDataset differ in type or shape")
+    starts = np.array([0, *dataset.cumulative_sizes], np.int64)
+
+    def run(indices: Indices, allocate: Allocate) -> Any:
+        owners, local = locate(indices, starts)
+        numbers = np.unique(owners).tolist()
+        if len(numbers) == 1:
+            return parts[numbers[0]].run(local, allocate)
+        places = {number: np.flatnonzero(owners == number) for number in numbers}
+        pieces = [parts[number].run(local[place], no_memory) for number, place in places.items()]
+        order = torch.from_numpy(np.concatenate([*places.values()]).argsort())
+        columns = zip(*map(leaves, pieces), strict=True)
+
+        def join(first: torch.Tensor) -> torch.Tensor:
+            out = empty(first.dtype, (len(indices), *first.shape[1:]), allocate)
+            return torch.index_select(torch.cat(next(columns)), 0, order, out=out)
+
+        return map_leaves(join, pieces[0])
+
+    return Kernel(run, parts[0].schema)
+
+
+def examples() -> Iterator[Example]:
+    table = data.TensorDataset(torch.arange(30.0).view(10, 3), torch.arange(10))
+    yield data.ConcatDataset([table, data.Subset(table, [7, 0, 7])]), None
+    yield data.StackDataset(left=table, right=table), None

@@ -1,0 +1,118 @@
+"""What the fetchers of map-style and iterable datasets share: seeding, collating and timing."""
+
+import abc
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, TypeVar
+
+from torch.utils.data import default_collate
+
+from shim import interrupts
+from shim.batches.moving import plain_leaves
+from shim.batches.padding import mask_for, with_mask
+from shim.batches.walk import check_depth
+from shim.errors import BatchError, annotate
+from shim.fetch import phases
+from shim.fetch.config import FetchConfig
+from shim.fetch.result import Diagnostics, FetchResult, ResultKind
+from shim.fetch.seeding import HeldGenerators
+from shim.memory.allocate import Allocate, Stacker, no_memory
+from shim.patches import torch_data
+from shim.sampling.epochs import dataset_targets, restore_epoch
+from shim.sampling.plan import BatchTask
+from shim.sampling.seeds import EpochSeed
+
+T = TypeVar("T")
+
+
+class Fetcher(abc.ABC):
+    """Does tasks for one epoch. The same code runs inline and in a worker."""
+
+    can_reread = False  # A task can be done twice, and its dataset is seeded for each batch.
+    error_counts = True  # After `fetch` has raised: whether that has used up the task's rows.
+
+    def __init__(
+        self,
+        config: FetchConfig,
+        seed: EpochSeed | None,
+        worker: int | None = None,
+        phase: phases.Cell | None = None,
+    ) -> None:
+        self._config, self._seed, self._worker = config, seed, worker
+        self._phase = [phases.IDLE] if phase is None else phase
+        self.diagnostics = Diagnostics()  # These go with the next result.
+        self._reported_reason: str | None = None
+        self._fallback_reason = config.fallback_reason or ""
+        self._loaded_at = 0.0
+        self._stacker = Stacker(promote_dtypes=worker is None or config.promote_dtypes)
+        self._collate_fn = config.collate_fn
+        self._may_hide_tensors = False
+        if config.collate_fn is default_collate:
+            self._collate_fn = torch_data.default_collate_with(self._stacker)
+            # It puts the rows of a registered type into objects of that type.
+            self._may_hide_tensors = config.is_page_locked and worker is None
+        self._held: HeldGenerators | None = None  # Found for the first batch that needs a seed.
+        # Inline, another loader over the same dataset may have set another epoch.
+        self._epoch_targets = (
+            list(dataset_targets(config.dataset)) if seed and worker is None else []
+        )
+
+    @abc.abstractmethod
+    def _fetch(self, task: BatchTask) -> FetchResult: ...
+
+    def fetch(self, task: BatchTask, allocate: Allocate = no_memory) -> FetchResult:
+        """Default collation takes its memory from `allocate`."""
+        self._stacker.allocate, self._phase[0] = allocate, phases.READING
+        if self._epoch_targets and self._seed is not None:
+            restore_epoch(self._epoch_targets, self._seed.epoch)
+        started = perf_counter()
+        try:
+            result = self._fetch(task)
+        except Exception as error:
+            interrupts.pass_on()
+            # A stream's rows until then go into its next batch.
+            self.error_counts = self.can_reread or self._phase[0] != phases.READING
+            annotate(error, f"Raised while {self._config.activity(self._phase[0], task)}.")
+            raise
+        finally:
+            self._stacker.allocate = no_memory
+        ended = perf_counter()
+        loaded_at = self._loaded_at if self._loaded_at > started else ended
+        result.load_seconds, result.collate_seconds = loaded_at - started, ended - loaded_at
+        if self._fallback_reason != self._reported_reason and result.kind is ResultKind.BATCH:
+            self._reported_reason = self.diagnostics["fallback_reason"] = self._fallback_reason
+        if self.diagnostics:
+            result.diagnostics, self.diagnostics = self.diagnostics, Diagnostics()
+        return result
+
+    def warn(self, text: str) -> None:
+        self.diagnostics.setdefault("warnings", []).append(text)
+
+    def _seeded(self, purpose: tuple[int | str, ...], work: Callable[[], T]) -> T:
+        if self._seed is None:
+            return work()
+        if self._held is None:
+            # See Note [Generators of a stream].
+            roots = {"dataset": self._config.dataset} if self.can_reread else {}
+            self._held = HeldGenerators(roots | {"collate_fn": self._config.collate_fn}, self.warn)
+        # A stream's generators run on from batch to batch, so collation must not disturb them.
+        restores = self._worker is None or not self.can_reread
+        return self._held.call(self._seed.own(*purpose), work, restores, self.can_reread)
+
+    def _collate(self, samples: Any, rows: int, padded: int) -> FetchResult:
+        self._phase[0], self._loaded_at = phases.COLLATING, perf_counter()
+        given = list(samples) if padded and isinstance(samples, list) else None
+        if self._may_hide_tensors and plain_leaves(samples[0]) is None:
+            self._stacker.allocate = no_memory
+        try:
+            batch = self._collate_fn(samples)
+        except RecursionError:
+            try:
+                check_depth(samples)
+            except BatchError as error:
+                raise error from None  # Not with a thousand frames of recursion.
+            raise
+        check_depth(batch)
+        if self._config.mask_key is not None:
+            batch = with_mask(batch, self._config.mask_key, mask_for(rows, padded, given, samples))
+        return FetchResult(ResultKind.BATCH, batch, rows, padded)

@@ -1,0 +1,50 @@
+"""What a fetcher is given."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from shim.fastpaths.compiler import FastPath
+from shim.fetch import phases
+from shim.options import LastBatch
+from shim.sampling.plan import BatchTask
+
+
+@dataclasses.dataclass(frozen=True)
+class FetchConfig:
+    """How rows become a batch."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    is_stream: bool
+    batched: bool
+    mask_key: str | None  # None: no mask.
+    last_batch: LastBatch
+    max_skipped: int | None  # None: a sample that raises is an error.
+    ranks_in_lockstep: bool  # Other ranks count on this one to yield every batch.
+    batch_size: int
+    # With a size, a worker reads that many rows at a time, and returns them uncollated unless
+    # they make a full batch.
+    worker_chunk_size: int | None = None
+    read_by_all: bool = False  # Every rank may be reading these same rows, to keep a part.
+    # Workers stack as torch does without any, if batches must not depend on where they are made.
+    promote_dtypes: bool = False
+    fallback_reason: str | None = None  # Why no fast path is to be tried.
+    keeps_dataset: bool = False  # The same copies of the dataset serve the next epoch.
+    is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
+    checked_paths: set[str] = dataclasses.field(default_factory=set)  # See FastPath.
+
+    def describe(self, task: BatchTask) -> str:
+        if self.is_stream:
+            return f"batch {max(task.position, 0)} of its stream"
+        return (phases.samples_name if self.batched else phases.sample_name)(task.indices)
+
+    def activity(self, phase: int, task: BatchTask | None) -> str:
+        if task is None:
+            return phases.activity(phase, None, "a batch")
+        return phases.activity(phase, task.indices, self.describe(task))
+
+    def fast_path(self) -> FastPath | None:
+        if self.fallback_reason is not None:
+            return None
+        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.checked_paths)

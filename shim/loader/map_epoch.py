@@ -1,0 +1,142 @@
+"""One epoch of a map-style dataset."""
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from shim import interrupts
+from shim.engines.auto import fork_safety
+from shim.engines.auto.source import AutoSource
+from shim.engines.auto.tuner import Tuner
+from shim.engines.base import MapTasks, Source
+from shim.engines.inline import InlineEngine
+from shim.engines.process import warm_start
+from shim.engines.process.messages import StartEpoch
+from shim.fetch.map import MapFetcher
+from shim.loader import resume
+from shim.loader.epoch import Epoch
+from shim.loader.resources import Resources
+from shim.loader.spec import LoaderSpec, length_of
+from shim.loader.tracker import PositionTracker
+from shim.options import DataLoaderMode, LastBatch
+from shim.patches import accelerate
+from shim.reporting.recorder import EpochRecorder
+from shim.sampling import epochs, generators, plan, samplers
+from shim.sampling.plan import BatchTask
+from shim.sampling.position import OrderDraws, Position
+from shim.sampling.seeds import EpochSeed, WorkerInit
+from shim.stats import Stats
+
+
+class MapEpoch(Epoch):
+    def open(self, resources: Resources, worker_epoch: int | None) -> Source:
+        spec, seed, pool = self.spec, self.seed, resources.pool
+        reason = None if spec.batched else "batch_size is None"
+        fetch = self._fetch_config(
+            resources, reason if spec.options.fast_paths else "fast_paths=False"
+        )
+        tasks, epoch = MapTasks(self.tasks()), StartEpoch(seed, worker_epoch)
+        engines = self._engines(
+            resources, fetch, epoch, lambda: InlineEngine(MapFetcher(fetch, seed), pool)
+        )
+        scheduler = self._scheduler(tasks, engines)
+        if (
+            seed
+            and spec.persistent_workers
+            and not spec.skipped
+            and samplers.can_dry_run(spec.sampler)
+        ):
+            following = Position(seed.epoch + 1, substream=seed.substream)
+            planner = functools.partial(_dry_run, weakref.ref(self.loader), spec, following)
+            scheduler.on_idle = functools.partial(warm_start.prefetch_next_epoch, planner)
+        if not spec.is_tuned:
+            return self._replayed(self._started(scheduler))
+        needs_workers = self.loader.timeout or spec.options.mode is not DataLoaderMode.SYNC
+        least = int(bool(needs_workers) or not _only_seeds(engines.config.init_fn))
+        tuner = resources.tuner = resources.tuner or Tuner(spec.num_workers, least)
+        tuner.batches_to_a_start = None if spec.persistent_workers else length_of(spec.sampler)
+        return self._replayed(AutoSource(scheduler, tuner, engines, self.recorder.on_engine))
+
+    def tasks(self) -> Iterator[BatchTask]:
+        """Those that are still to be delivered."""
+        spec, start, seed, recorder = self.spec, self.start, self.seed, self.recorder
+        begin: Callable[[], Iterator[BatchTask]]
+        if spec.own_shard is not None or start.earlier:
+            # It lasts as long as the epoch, so it must not hold the loader.
+            arguments = start.earlier, recorder, self._order_check(), seed is not None
+            begin = functools.partial(spec.shard_plan().tasks, *arguments)
+        else:
+            policy = spec.options.last_batch
+            begin = functools.partial(plan.tasks, spec.sampler, spec.batched, policy, recorder)
+        if seed is not None and spec.synchronized_generator:
+            generators.reseed(spec.synchronized_generator, seed.shared("order") | 1 << 62)
+        if seed is not None:
+            begin = functools.partial(plan.seeded, begin, spec.sampler, seed)
+        elif spec.skipped:
+            begin = functools.partial(plan.lazily, begin)
+
+        order = self.order = OrderDraws(spec.sampler_generators(), seed is not None, start.draws)
+        # A sampler may draw when it is started, so this is torch's sequence, step for step.
+        tasks = order.run("start", begin)
+        if self._draw_base_seed() and spec.num_workers:
+            tasks = order.run("start", begin)
+        if (tail := accelerate.shard_tail(spec.sampler)) is not None:
+            tasks = _with_shard_tail(tasks, tail, spec, recorder)
+        is_masked = spec.last_batch is LastBatch.PAD and spec.own_shard is None
+        if is_masked and (last := samplers.batch_ending_in_a_repeat(spec.sampler)) is not None:
+            tasks = (t._replace(padded=t.padded + 1) if t.position == last else t for t in tasks)
+        tasks, first = order.watch(tasks), resume.first_cursor(start, spec)
+        if first.batches or first.ahead:
+            return plan.resumed(tasks, first.batches, first.ahead, start.last_indices, recorder)
+        return tasks
+
+
+def _dry_run(
+    watched: weakref.ref[DataLoader[Any]], spec: LoaderSpec, start: Position, count: int
+) -> tuple[EpochSeed, list[BatchTask]] | None:
+    """A `NextEpochPlanner`, which moves no sampler or generator. See Note [Warm start]."""
+    loader = watched()
+    # Through shared memory, the caller can still change what the workers' datasets give.
+    if loader is None or fork_safety.holds_shared_state(spec.dataset, loader.collate_fn):
+        return None
+    own = {"loader": loader.generator, "framework": spec.synchronized_generator}
+    held = spec.sampler_generators() | {name: each for name, each in own.items() if each}
+    spec = dataclasses.replace(spec, sampler=samplers.clone(spec.sampler))
+    unused = EpochRecorder(Stats(), None, False, None, set(), 0)
+    try:
+        with generators.preserved(held):
+            for sampler in epochs.epoch_targets(spec.sampler, None):
+                sampler.set_epoch(start.epoch)
+            epoch = MapEpoch(loader, spec, start, PositionTracker(), unused, None)
+            return epoch.seed and (epoch.seed, list(itertools.islice(epoch.tasks(), count)))
+    except Exception:
+        interrupts.pass_on()
+        return None  # If it is real, it is raised when that epoch starts.
+
+
+def _only_seeds(init_fn: object) -> bool:
+    """Whether the dataset can do without this `worker_init_fn`."""
+    function = init_fn.func if isinstance(init_fn, functools.partial) else init_fn
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    is_frameworks = package in ("transformers", "lightning", "lightning_fabric")
+    return init_fn is None or type(function) is WorkerInit or is_frameworks
+
+
+def _with_shard_tail(
+    tasks: Iterator[BatchTask],
+    tail: accelerate.ShardTail,
+    spec: LoaderSpec,
+    recorder: EpochRecorder,
+) -> Iterator[BatchTask]:
+    """Count the rows that accelerate drops to even out the ranks, and mask those it repeats."""
+    if tail.is_dropped:
+        recorder.drop(len(spec.shard.of(tail.rows)), of_any_rank=tail.rows)
+    masks = spec.last_batch is LastBatch.PAD and not tail.is_dropped
+    for task in tasks:
+        is_tail = masks and task.position == tail.position
+        yield task._replace(padded=len(task.indices) - tail.own_rows) if is_tail else task

@@ -1,0 +1,80 @@
+"""One epoch of an iterable dataset."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from shim.engines.base import Engine, Source
+from shim.engines.process.messages import StartEpoch
+from shim.engines.scheduler import Scheduler
+from shim.engines.streams import distributed
+from shim.engines.streams.inline import InlineStreamEngine
+from shim.engines.streams.rebatch import RebatchedSource
+from shim.engines.streams.tasks import StreamTasks
+from shim.fetch.iterable import IterableFetcher
+from shim.fetch.result import ResultKind
+from shim.loader.epoch import Epoch
+from shim.loader.passes import StreamPasses
+from shim.loader.resources import Resources
+from shim.loader.spec import LoaderSpec
+from shim.options import DataLoaderMode
+from shim.sampling.plan import PROBE, BatchTask
+
+
+class StreamEpoch(Epoch):
+    def open(self, resources: Resources, worker_epoch: int | None) -> Source:
+        spec, seed, pool, passes = self.spec, self.seed, resources.pool, self.tracker.passes
+        tasks, saved = passes.tasks, self.start.stream if self.start.is_mid_epoch else None
+        assert tasks is not None
+        self._draw_base_seed()
+        fetch = self._fetch_config(resources, "the dataset is iterable")
+        if spec.options.mode is DataLoaderMode.ASYNC_REBATCHED and spec.num_workers:
+            chunk = spec.batch_size and (spec.options.rebatched_worker_size or spec.batch_size)
+            fetch = dataclasses.replace(fetch, worker_chunk_size=chunk)
+        tasks.reporter, when = self.recorder, passes.when_to_snapshot(spec, self.start)
+        if saved is not None and saved["dealt"]:
+            tasks.shard = spec.own_shard
+
+        def inline() -> Engine:
+            return InlineStreamEngine(IterableFetcher(fetch, seed), pool, tasks, when)
+
+        epoch = StartEpoch(seed, worker_epoch, tasks.starts_to_load(), tasks.shard)
+        scheduler = self._scheduler(tasks, self._engines(resources, fetch, epoch, inline))
+        source: Source = self._started(scheduler)
+        if fetch.worker_chunk_size is not None:
+            source = RebatchedSource(source, IterableFetcher(fetch, seed), tasks, fetch.batch_size)
+        if spec.stream_is_partitioned:
+            decide = functools.partial(_decide, spec, scheduler, tasks, saved, passes, self._key)
+            source = distributed.PartitionedStream(
+                source, decide, fetch.last_batch, fetch.mask_key, self.recorder
+            )
+        return self._replayed(source)
+
+
+def _decide(
+    spec: LoaderSpec,
+    scheduler: Scheduler,
+    tasks: StreamTasks,
+    saved: dict[str, Any] | None,
+    passes: StreamPasses,
+    key: str,
+) -> distributed.Peers | None:
+    """Settle whether we shard a stream's rows. Return the ranks that must agree on its end."""
+    peers = distributed.peers_of(spec.shard, f"{key}/{spec.options.seed}")
+    is_sharded = not spec.stream_shards_itself
+    if saved is not None:
+        is_sharded = saved["dealt"]
+    elif is_sharded and peers is not None:
+        probe = scheduler.run_first(BatchTask(PROBE))
+        if probe.kind is ResultKind.ERROR:
+            raise probe.value
+        is_sharded = len(set(peers.gather(probe.info and probe.info.digest))) == 1
+        if not is_sharded:
+            tasks.reporter.notify(
+                "This stream begins differently on each rank, so it is taken to be sharded "
+                "already, and is not split again. If that is so, give the dataset `rank` and "
+                "`world_size` attributes: len(loader) is then right from the start. If not, make "
+                "its first rows the same on all ranks."
+            )
+    passes.is_sharded, tasks.shard = is_sharded, spec.own_shard if is_sharded else None
+    return None if is_sharded else peers

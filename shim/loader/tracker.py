@@ -1,0 +1,192 @@
+"""The one owner of a loader's position: its epoch, its batch and its workers' base seed."""
+
+import dataclasses
+import weakref
+from typing import Any
+
+import torch
+
+from shim.fetch import stream_state
+from shim.loader import checkpoint, resume
+from shim.loader.passes import StreamPasses
+from shim.loader.progress import Progress
+from shim.loader.spec import LoaderSpec
+from shim.patches import torch_data
+from shim.sampling import epochs, generators
+from shim.sampling.base_seed import BaseSeed
+from shim.sampling.epochs import EpochChoice, EpochCounter
+from shim.sampling.position import OrderDraws, Position
+
+
+class PositionTracker:
+    """The position is the first of these that there is.
+
+    1. A state that has been loaded, until a loop starts from it.
+    2. That of the loop which is under way: the one that last gave a batch. A loop may take a look
+       at its own loader, with `next(iter(loader))`. That counts only until its iterator is dropped.
+    3. The start of an epoch whose iterator is being made.
+    4. That of the latest loop, if it was left unfinished.
+    5. The start of the next epoch.
+    """
+
+    def __init__(self) -> None:
+        self.counter = EpochCounter()
+        self.passes = StreamPasses()
+        self.base_seed: BaseSeed | None = None
+        self.loaded: Position | None = None
+        self.latest: Progress | None = None
+        self._starting: Position | None = None
+        self._identity: checkpoint.Identity | None = None
+
+    @property
+    def _running(self) -> Progress | None:
+        latest = self.latest
+        if latest is None or (latest.is_open and latest.steps_given):
+            return latest
+        return None if latest.steps_given else _open_outer(latest)
+
+    @property
+    def _pending_resume(self) -> Position | None:
+        last = self.latest
+        # Frameworks make iterators that they never read, which must not use up a resume.
+        return last.start if last and last.start.has_begun and not last.was_read else self.loaded
+
+    def set_epoch(self, epoch: int, spec: LoaderSpec) -> None:
+        pending, last = self._pending_resume, self.latest
+        self.loaded = pending if pending and pending.has_begun and pending.epoch == epoch else None
+        if not (last and last.is_open and last.start.epoch == epoch):
+            self.latest = None
+        self._starting = None
+        self.counter.choose(epoch, spec.targets())
+
+    def catch_up(self, epoch: int) -> None:
+        """Be at no earlier epoch than a trainer that is starting this one."""
+        pending, last = self._pending_resume, self.latest
+        if pending is not None and pending.epoch < epoch:
+            self.loaded = self.latest = None
+        own = last.start.epoch if last and not last.was_read else self.counter.upcoming
+        self.counter.upcoming = max(own, epoch)
+
+    def begin(self, spec: LoaderSpec) -> tuple[Position, EpochChoice]:
+        """Return where a new loop starts. Until `follow`, its epoch stays the next one."""
+        targets, pending, seeded = (
+            spec.targets(),
+            self._pending_resume,
+            spec.options.seed is not None,
+        )
+        if pending is not None:
+            self.counter.upcoming = pending.epoch
+        authoritative = spec.host if spec.host and (spec.skipped or spec.host.skips) else None
+        choice = self.counter.begin(targets, seeded, authoritative)
+        start = self._epoch_start(choice.epoch, spec, epochs.target_epochs(targets))
+        if pending is not None and pending.has_begun and _is_same_epoch(pending, start, seeded):
+            start = dataclasses.replace(start, draws=pending.draws, base_seed=pending.base_seed)
+            start = pending if pending.is_mid_epoch else start
+        self._starting = start = self.passes.begin(start, spec) if spec.is_stream else start
+        self._identity = None
+        return start, choice
+
+    def _epoch_start(self, epoch: int, spec: LoaderSpec, targets: list[int | None]) -> Position:
+        held = {} if spec.is_stream else spec.sampler_generators()
+        return Position(
+            epoch,
+            world_size=spec.shard.world,
+            rank=spec.rank,
+            presharded=spec.given_shard is not None,
+            target_epochs=targets,
+            substream=self.counter.substream,
+            draws={"before": generators.encoded(generators.states(held))},
+        )
+
+    def choose_base_seed(
+        self, start: Position, spec: LoaderSpec, generator: torch.Generator | None
+    ) -> bool:
+        """For an epoch with no seed. Return whether it has drawn one, as torch would now."""
+        if start.has_begun and (saved := start.base_seed) is not None:
+            # The unbroken run drew long ago. A replay needs its draws, and anything else new ones.
+            is_replayed = spec.is_stream and stream_state.keeps_draws(start.stream)
+            is_new = start.is_mid_epoch and not is_replayed
+            self.base_seed = BaseSeed.resumed(saved, start.batches) if is_new else BaseSeed(saved)
+            return False
+        if spec.persistent_workers and self.base_seed is not None:
+            return False
+        self.base_seed = BaseSeed(torch_data.draw_base_seed(generator))
+        return True
+
+    def new_progress(self, start: Position, spec: LoaderSpec, order: OrderDraws | None) -> Progress:
+        workers = spec.num_workers if spec.is_stream else None
+        base_seed = self.base_seed.value if self.base_seed else None
+        return Progress(
+            dataclasses.replace(start, base_seed=base_seed, workers=workers),
+            resume.first_cursor(start, spec),
+            spec.rank,
+            order,
+            self.passes.state_store(),
+            spec.reader and spec.reader.lag,
+        )
+
+    def follow(self, progress: Progress) -> None:
+        """The loop has its iterator."""
+        self.counter.count(progress.start.next_epoch or progress.start.epoch + 1)
+        progress.outer = None if (running := self._running) is None else weakref.ref(running)
+        self.latest = progress
+        self.loaded = self._starting = None
+
+    def close(self, progress: Progress) -> None:
+        progress.is_open, outer = False, _open_outer(progress)
+        if self.latest is progress and outer and outer.steps_given > progress.steps_given:
+            self.latest = outer
+
+    def state_dict(self, spec: LoaderSpec) -> dict[str, Any]:
+        self.passes.saves_states = True
+        position = self.loaded or self._within_an_epoch(spec) or self._next_start(spec)
+        # accelerate asks for the state at every batch, and a length can be slow to find.
+        if self._identity is None or not (spec.is_stream or spec.host):
+            self._identity = spec.identity
+        return checkpoint.encode(self._identity, position)
+
+    def _within_an_epoch(self, spec: LoaderSpec) -> Position | None:
+        progress = self._running
+        if progress is None and self._starting is not None:
+            return self._starting
+        if (progress := progress or self.latest) is None:
+            return None
+        position = progress.position(spec.host.batches_per_step if spec.host else 1)
+        if position is None or self.counter.upcoming <= position.epoch + 1:
+            return position
+        return dataclasses.replace(position, next_epoch=self.counter.upcoming)
+
+    def _next_start(self, spec: LoaderSpec) -> Position:
+        epoch, targets = self.counter.upcoming, epochs.target_epochs(spec.targets())
+        # A framework counts the epoch only after it has asked for this state.
+        start = self._epoch_start(epoch, spec, [epoch, *targets[1:]] if spec.host else targets)
+        base_seed = self.base_seed.value if self.base_seed else None
+        return dataclasses.replace(start, base_seed=base_seed, stream=self.passes.next_start(spec))
+
+    def load_state_dict(self, state: object, spec: LoaderSpec) -> None:
+        position, targets = (
+            resume.fitted(checkpoint.decode(state, spec.identity), spec),
+            spec.targets(),
+        )
+        self.passes.load(position)
+        self.counter.set_substream(position.substream)
+        has_own = spec.options.seed is None and len(position.target_epochs) == len(targets)
+        self.counter.resume(position.epoch, targets, position.target_epochs if has_own else None)
+        if not position.is_mid_epoch and not spec.is_stream:
+            generators.restore(spec.sampler_generators(), position.draws.get("before", {}))
+        if spec.persistent_workers and position.base_seed is not None:
+            # torch's persistent loader draws this once in its life, and the run has done so.
+            self.base_seed = BaseSeed.resumed(position.base_seed, position.epoch)
+        self.loaded, self._starting, self.latest, self._identity = position, None, None, None
+
+
+def _open_outer(progress: Progress) -> Progress | None:
+    outer = progress.outer() if progress.outer else None
+    return outer if outer is not None and outer.is_open else None
+
+
+def _is_same_epoch(loaded: Position, start: Position, seeded: bool) -> bool:
+    """False if the caller has asked for another epoch since the state was loaded."""
+    if not seeded and len(start.target_epochs) == len(loaded.target_epochs):
+        return start.target_epochs == loaded.target_epochs
+    return start.epoch == loaded.epoch
