@@ -1,12 +1,12 @@
-"""Asking the call stack which framework code is building or reading a loader.
+"""Noticing on the call stack that a framework is at work, whenever it was imported.
 
-Unlike a patch, this needs no undoing, holds for any subclass, and does not care when the framework
-was imported.
+The stack cannot show that a loader is a function's result, so callers check the objects as well.
 """
 
 import inspect
 from collections.abc import Container, Iterator
 from types import FrameType
+from typing import Any
 
 
 def calls_to(names: Container[str], package: str = "") -> Iterator[FrameType]:
@@ -23,3 +23,9 @@ def calls_to(names: Container[str], package: str = "") -> Iterator[FrameType]:
 def first_argument(frame: FrameType) -> object:
     code = frame.f_code
     return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+
+
+def arguments(frame: FrameType) -> dict[str, Any]:
+    """The present values of the function's parameters, and none of its other variables."""
+    found = inspect.getargvalues(frame)
+    return {name: found.locals.get(name) for name in found.args}

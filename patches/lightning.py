@@ -22,24 +22,24 @@ _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _STATES = "dataloader_shim_states"
 
 
-class Reader(NamedTuple):
+class FitLoopInfo(NamedTuple):
     """A Lightning Trainer that is starting an epoch of a training loader."""
 
     trainer: Any
     # A checkpoint from the end of an epoch is resumed without the loader's state.
     epoch: int
     # How many batches it has in hand: it reads one ahead from a loader that has no length.
-    lag: Callable[[], int]
+    read_ahead: Callable[[], int]
 
 
 class Caller(NamedTuple):
-    """What is known of the Lightning code that is starting a loop, if that is who it is."""
+    """What is known of the Lightning code that is starting a loop."""
 
     device: torch.device | None = None
-    reader: Reader | None = None
+    fit_loop: FitLoopInfo | None = None
 
 
-def caller() -> Caller:
+def caller() -> Caller | None:
     for package in filter(sys.modules.__contains__, _PACKAGES):
         fetcher = None
         for frame in call_stack.calls_to(
@@ -53,10 +53,14 @@ def caller() -> Caller:
             elif fetcher is not None and hasattr(owner, "trainer"):
                 versions.require(package, (2, 2), 3)
                 trainer, loop = owner.trainer, owner.trainer.fit_loop
-                reader = Reader(trainer, loop.epoch_progress.current.processed, _lag(fetcher))
+                fit_loop = FitLoopInfo(
+                    trainer, loop.epoch_progress.current.processed, _read_ahead(fetcher)
+                )
                 is_training = loop._data_fetcher is fetcher
-                return Caller(_plain(trainer.strategy.root_device), reader if is_training else None)
-    return Caller()
+                return Caller(
+                    _plain(trainer.strategy.root_device), fit_loop if is_training else None
+                )
+    return None
 
 
 def _plain(device: torch.device) -> torch.device | None:
@@ -64,7 +68,7 @@ def _plain(device: torch.device) -> torch.device | None:
     return device if device.type in ("cpu", "cuda", "mps", "xpu") else None
 
 
-def _lag(fetcher: Any) -> Callable[[], int]:
+def _read_ahead(fetcher: Any) -> Callable[[], int]:
     watched = weakref.ref(fetcher)
     return lambda: len(getattr(watched(), "batches", ()))
 
@@ -106,9 +110,3 @@ def take_saved_state(trainer: Any, loader: object, is_only_ours: Callable[[Any],
     if any(remaining):
         setattr(loop._combined_loader_states_to_load, _STATES, remaining)
     return state if loop.restarting else None
-
-
-def is_sampler_wrapper(sampler: object) -> bool:
-    """Whether this deals a sampler's indices out just as DistributedSampler does a dataset's."""
-    cls = type(sampler)
-    return cls.__name__ == "DistributedSamplerWrapper" and cls.__module__.startswith("lightning")

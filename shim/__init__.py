@@ -17,6 +17,8 @@ from shim.backends.current import (
     use_cs,
 )
 from shim.errors import OptionsError, ShimError
+from shim.integrations import lightning as _lightning  # noqa: F401
+from shim.integrations import poptorch as _poptorch  # noqa: F401
 from shim.integrations.adopt import adopt
 from shim.integrations.cerebras import to_cerebras_dataloader
 from shim.loader.dataloader import DeviceDataLoader

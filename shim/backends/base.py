@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from shim.backends.placer import Placer, PlacerRequest
+from shim.backends.plain import PlainPlacer
 from shim.errors import BackendError, MissingSdkError, OptionsError
 from shim.options import check_device
 from shim.options.backend_names import BackendType, Named
@@ -73,6 +75,14 @@ class Backend(Named):
     is_xla = property(lambda self: self.backend_type is BackendType.XLA)
     is_ipu = property(lambda self: self.backend_type is BackendType.IPU)
     is_csx = property(lambda self: self.backend_type is BackendType.CSX)
+
+    @classmethod
+    def _require(cls) -> None:
+        """Raise if its SDK is not installed."""
+
+    @classmethod
+    def _placer(cls, request: PlacerRequest) -> Placer:
+        return PlainPlacer(request.device)
 
     def close(self) -> None:
         """Stop being the process's backend, so that another can be made."""

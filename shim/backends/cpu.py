@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from shim.backends.base import Backend, device_of
-from shim.backends.placer import Placer, Transform
+from shim.backends.placer import Placer, PlacerRequest, Transform
 from shim.options.backend_names import BackendType
 from shim.patches import torch_data
 from shim.patches.torch_threads import call_on_one_thread
@@ -15,6 +15,12 @@ from shim.patches.torch_threads import call_on_one_thread
 
 class CpuBackend(Backend):
     name = backend_type = BackendType.CPU
+
+    @classmethod
+    def _placer(cls, request: PlacerRequest) -> Placer:
+        if request.pin_for is None or request.pin_for == "mps":
+            return Placer(request.device)
+        return PinningPlacer(request.device, request.pin_for, request.has_workers)
 
 
 class PinningPlacer(Placer):

@@ -1,4 +1,4 @@
-"""Cerebras: static shapes, a restartable cstorch loader, and the debug arguments file."""
+"""Cerebras: its backend, and the debug arguments file."""
 
 import importlib
 import os
@@ -11,7 +11,6 @@ import torch
 
 from shim.backends.base import Backend, Folder, require_sdk
 from shim.errors import BackendError, OptionsError
-from shim.options import LastBatch, Settings
 from shim.options.backend_names import BackendType
 
 
@@ -51,6 +50,10 @@ class CsxBackend(Backend):
             )
         super().__init__(artifact_dir or theirs.artifact_dir)
 
+    @classmethod
+    def _require(cls) -> None:
+        require()
+
     @property
     def artifact_dir(self) -> Path:
         return Path(cstorch().backend().artifact_dir)
@@ -79,18 +82,6 @@ class CsxBackend(Backend):
     @property
     def cluster_config(self) -> Any:
         return cstorch().backend().cluster_config
-
-
-def with_static_shapes(settings: Settings) -> Settings:
-    policy = settings.options.last_batch
-    if policy is LastBatch.KEEP:
-        raise OptionsError(
-            "last_batch='keep' gives a short batch, which backend='csx' cannot run. "
-            "Use 'drop' or 'pad'."
-        )
-    if policy is None and settings.for_training is False:
-        return Settings(settings.options.replace(last_batch="pad"), False)
-    return settings._replace(for_training=True) if policy is None else settings
 
 
 def get_default_inis() -> dict[str, bool | int]:

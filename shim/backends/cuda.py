@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shim.backends.base import Backend
-from shim.backends.placer import Placer, Transform
+from shim.backends.placer import Placer, PlacerRequest, Transform
 from shim.batches.moving import HOLDS_NO_TENSOR, map_movable, move_object
 from shim.batches.walk import map_leaves
 from shim.options.backend_names import BackendType
@@ -33,6 +33,10 @@ _SINGLE_COPIES, _SMALL_BYTES = 8, 16 << 10
 class GpuBackend(Backend):
     name = backend_type = BackendType.GPU
     device_type = "cuda"
+
+    @classmethod
+    def _placer(cls, request: PlacerRequest) -> Placer:
+        return CudaPlacer(request.device, pin_objects=request.pin_for is not None)
 
 
 class CudaPageLock:

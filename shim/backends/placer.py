@@ -1,13 +1,20 @@
 """What the loader needs from a device."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from shim.memory.pool import PageLock
 
 Transform = Callable[[Any], Any]
+
+
+class PlacerRequest(NamedTuple):
+    device: torch.device
+    pin_for: str | None  # For `pin_memory=True`: the type of the accelerator.
+    has_workers: bool
+    vendor: object
 
 
 class Placer:

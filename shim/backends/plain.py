@@ -1,6 +1,7 @@
 """Any other torch device, such as MPS or XPU: a non-blocking copy on the current stream."""
 
 from collections import deque
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -12,13 +13,10 @@ from shim.batches.moving import map_movable, move_object
 _MAX_IN_FLIGHT = 8
 
 
-def fits(tensor: torch.Tensor, device: torch.device) -> bool:
-    return device.type != "mps" or tensor.dtype not in (torch.float64, torch.complex128)
-
-
 class PlainPlacer(Placer):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, stay_on_host: Container[torch.dtype] = ()) -> None:
         super().__init__(device)
+        self._stay_on_host = stay_on_host
         self._module: Any = getattr(torch, device.type, None)
         # A copy may still be reading its source, so the block must not go back to the pool yet.
         self._sources: deque[Any] = deque()
@@ -32,7 +30,7 @@ class PlainPlacer(Placer):
         def copy(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return move_object(leaf, self.device)
-            if not fits(leaf, self.device):
+            if leaf.dtype in self._stay_on_host:
                 return leaf
             held.append(leaf)
             return leaf.to(self.device, non_blocking=True)

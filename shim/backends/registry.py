@@ -1,38 +1,26 @@
 """From `backend` and `device` to a `Backend`, a torch device and its placer."""
 
 import warnings
-from collections.abc import Callable, Mapping
 
 import torch
 
-from shim.backends import base, csx, ipu, xla
+from shim.backends import base
 from shim.backends.base import Backend
-from shim.backends.cpu import CpuBackend, PinningPlacer
-from shim.backends.cuda import CudaPlacer, GpuBackend
-from shim.backends.placer import Placer
-from shim.backends.plain import PlainPlacer
-from shim.errors import BackendError, OptionsTypeError
+from shim.backends.cpu import CpuBackend
+from shim.backends.csx import CsxBackend
+from shim.backends.cuda import GpuBackend
+from shim.backends.ipu import IpuBackend
+from shim.backends.mps import MpsBackend
+from shim.backends.placer import Placer, PlacerRequest
+from shim.backends.xla import XlaBackend
+from shim.backends.xpu import XpuBackend
+from shim.errors import BackendError
 from shim.options import Options, backend_names
 from shim.options.backend_names import BackendType
 
 _ACCELERATORS = ("cuda", *backend_names.PLAIN)
-
-
-class MpsBackend(Backend):
-    name = device_type = "mps"
-
-
-class XpuBackend(Backend):
-    name = device_type = "xpu"
-
-
-_BUILT_IN: tuple[type[Backend], ...] = (CpuBackend, GpuBackend, MpsBackend, XpuBackend)
-_VENDORS: dict[type[Backend], Callable[[], None]] = {
-    xla.XlaBackend: xla.require,
-    ipu.IpuBackend: ipu.require,
-    csx.CsxBackend: csx.require,
-}
-_CLASSES: dict[str, type[Backend]] = {cls.name: cls for cls in (*_BUILT_IN, *_VENDORS)}
+_BUILT_IN = (CpuBackend, GpuBackend, MpsBackend, XpuBackend, XlaBackend, IpuBackend, CsxBackend)
+_CLASSES: dict[str, type[Backend]] = {cls.name: cls for cls in _BUILT_IN}
 
 
 def class_of(name: str) -> type[Backend]:
@@ -78,8 +66,7 @@ def check(options: Options) -> None:
         base.checked_index(kind, kind, options.device)
         return
     cls = class_of(chosen) if isinstance(chosen, str) else type(chosen)
-    if cls in _VENDORS:
-        _VENDORS[cls]()
+    cls._require()
     base.checked_index(
         chosen if isinstance(chosen, str) else chosen.name, cls.device_type, options.device
     )
@@ -133,17 +120,13 @@ def current_device(options: Options, frameworks: torch.device | None = None) -> 
     return (cls() if device is None else cls(device=device)).torch_device
 
 
+def class_for(device: torch.device) -> type[Backend]:
+    return next((cls for cls in _CLASSES.values() if cls.device_type == device.type), Backend)
+
+
 def placer_for(device: torch.device, pin_memory: bool, has_workers: bool, vendor: object) -> Placer:
-    if device.type == "cuda":
-        return CudaPlacer(device, pin_objects=pin_memory)
-    if device.type == "xla":
-        if not (
-            vendor is None or isinstance(vendor, Mapping) or ipu.is_poptorch(vendor, "Options")
-        ):
-            raise OptionsTypeError(f"vendor={vendor!r} is not a dict of MpDeviceLoader's keywords.")
-        return xla.XlaPlacer(device, vendor if isinstance(vendor, Mapping) else {})
-    if device.type != "cpu":
-        return PlainPlacer(device)
-    if pin_memory and (kind := _usable_accelerator()) is not None and kind != "mps":
-        return PinningPlacer(device, kind, has_workers)
-    return Placer(device)
+    pin_for = (
+        (_usable_accelerator() if device.type == "cpu" else device.type) if pin_memory else None
+    )
+    request = PlacerRequest(device, pin_for, has_workers, vendor)
+    return class_for(device)._placer(request)  # noqa: SLF001

@@ -11,16 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shim.backends import ipu
 from shim.backends.base import Backend, Device, Folder, require_sdk
-from shim.backends.placer import Placer, Transform
+from shim.backends.placer import Placer, PlacerRequest, Transform
 from shim.batches.moving import map_movable, move_object
-from shim.errors import OptionsError
+from shim.errors import OptionsError, OptionsTypeError
 from shim.options.backend_names import BackendType
 from shim.patches import torch_xla as xla_patches
-
-
-def require() -> None:
-    require_sdk("torch_xla", "backend='xla'", "Install the torch_xla that matches your torch.")
 
 
 class XlaBackend(Backend):
@@ -28,8 +25,21 @@ class XlaBackend(Backend):
     device_type = "xla"
 
     def __init__(self, artifact_dir: Folder = None, device: Device = None) -> None:
-        require()
+        self._require()
         super().__init__(artifact_dir, device)
+
+    @classmethod
+    def _require(cls) -> None:
+        require_sdk("torch_xla", "backend='xla'", "Install the torch_xla that matches your torch.")
+
+    @classmethod
+    def _placer(cls, request: PlacerRequest) -> Placer:
+        vendor = request.vendor
+        if vendor is None or ipu.is_poptorch(vendor, "Options"):
+            vendor = {}
+        if not isinstance(vendor, Mapping):
+            raise OptionsTypeError(f"vendor={vendor!r} is not a dict of MpDeviceLoader's keywords.")
+        return XlaPlacer(request.device, vendor)
 
     @property
     def torch_device(self) -> torch.device:

@@ -16,7 +16,8 @@ from shim.errors import OptionsError, annotate
 from shim.options import DataLoaderMode, Options, Settings
 from shim.reporting.report import ScopeReport
 from shim.sampling import sharding
-from shim.scopes import stack
+from shim.scopes import on_construct, stack
+from shim.scopes.on_construct import TakeoverRequest
 
 # A launcher that starts every rank sets one of these first.
 _LAUNCHED = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -38,10 +39,11 @@ def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
     record = ScopeReport()
     if not stack.is_disabled():
         registry.check(options)
+        on_construct.watch.hold()
         stack.cover_the_process(Settings(options), record)
-        stack.integrations.append(_refuse_to_run_the_script_twice)
+        on_construct.HOOKS.append(_refuse_to_run_the_script_twice)
         if not any(name in os.environ for name in _LAUNCHED):
-            stack.integrations.append(_warn_of_other_ranks)
+            on_construct.HOOKS.append(_warn_of_other_ranks)
     return functools.partial(_report, record, report, os.getpid())
 
 
@@ -57,7 +59,7 @@ def explain(error: BaseException, options: Options) -> None:
         )
 
 
-def _refuse_to_run_the_script_twice(request: stack.TakeoverRequest) -> None:
+def _refuse_to_run_the_script_twice(request: TakeoverRequest) -> None:
     """A worker is outside the scope, so nothing would stop it from doing the whole training."""
     options = request.settings.options
     adds_workers = options.num_workers not in (None, 0, "auto")
@@ -69,7 +71,7 @@ def _refuse_to_run_the_script_twice(request: stack.TakeoverRequest) -> None:
         )
 
 
-def _warn_of_other_ranks(request: stack.TakeoverRequest) -> None:
+def _warn_of_other_ranks(request: TakeoverRequest) -> None:
     if sharding.this_process().world > 1:
         warnings.warn(
             "This script has started other ranks itself. They are outside the scope, so their "

@@ -7,10 +7,11 @@ from torch.utils.data import DataLoader
 from shim.backends import registry
 from shim.errors import TakeoverError, TargetError
 from shim.integrations import hf_trainer
-from shim.loader.dataloader import link, take_over
+from shim.integrations.accelerate import attach
+from shim.loader.dataloader import take_over
 from shim.options import Options, Settings, from_arguments
 from shim.patches import accelerate, transformers
-from shim.scopes import stack
+from shim.scopes import on_construct, stack
 
 T = TypeVar("T")
 
@@ -40,16 +41,15 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
     try:
         _adopt_loader(loader, target if is_prepared else None, settings)
     except TakeoverError as error:
-        stack.refuse(loader, str(error), settings.options.strict, list(stack.open_entries()))
+        on_construct.refuse(loader, str(error), settings.options.strict, list(stack.open_entries()))
     return target
 
 
-def _adopt_loader(loader: Any, prepared: Any, settings: Settings) -> None:
+def _adopt_loader(loader: DataLoader[Any], prepared: object, settings: Settings) -> None:
     runtime = take_over(loader, settings)
     if settings.options.seed is not None and runtime.tracker.counter.substream:
         runtime.tracker.counter.leave_numbering()
         take_over(loader, settings)  # Its class has the number too.
     if prepared is not None:
-        link(loader, prepared)
-        assert runtime.host is not None
-        runtime.host.remember(runtime.tracker.state_dict(runtime.spec(loader)))
+        attach(runtime, prepared)
+        runtime.adapter.on_state_loaded(lambda: runtime.tracker.state_dict(runtime.spec(loader)))

@@ -1,12 +1,15 @@
-"""Turning one of our loaders into the kind that cstorch's DataExecutor takes."""
+"""Cerebras: static shapes, and the kind of loader that cstorch's DataExecutor takes."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from shim.backends import csx
+from torch.utils.data import DataLoader
+
+from shim.backends import csx, registry
 from shim.errors import OptionsError, TargetError
-from shim.loader.dataloader import is_ours, runtime_of, take_over
-from shim.options import Options, Settings
+from shim.loader.dataloader import TAKEOVER_RULES, is_ours, runtime_of, take_over
+from shim.options import LastBatch, Options, Settings
+from shim.options.backend_names import BackendType
 
 
 def to_cerebras_dataloader(loader: Any) -> Any:
@@ -61,3 +64,20 @@ class _Restartable:
     def deaggregate_state_dict(self, aggregated_state_dict: Any, strict: bool = True) -> Any:
         states = aggregated_state_dict["streamers"]
         return states[self._streamer % len(states)]
+
+
+def _with_static_shapes(loader: DataLoader[Any], settings: Settings) -> Settings:
+    if registry.type_of(settings.options) is not BackendType.CSX:
+        return settings
+    policy = settings.options.last_batch
+    if policy is LastBatch.KEEP:
+        raise OptionsError(
+            "last_batch='keep' gives a short batch, which backend='csx' cannot run. "
+            "Use 'drop' or 'pad'."
+        )
+    if policy is None and settings.for_training is False:
+        return Settings(settings.options.replace(last_batch="pad"), False)
+    return settings._replace(for_training=True) if policy is None else settings
+
+
+TAKEOVER_RULES.append(_with_static_shapes)

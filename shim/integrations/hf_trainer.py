@@ -1,131 +1,160 @@
 """The Hugging Face Trainer: a role for each of its loaders, resuming, and its logs.
 
 Note [Meeting a Trainer]
-However its scope came about, a loader that a Trainer builds is recognised on the call stack. That
+A trainer that has not been adopted is first noticed on the call stack, as it builds a loader. That
 one trainer then gets a few methods of its own. They stay if it was adopted, or if the scope was in
 one of its `get_*_dataloader` methods. A scope around the trainer's calls removes them at its end.
+
+Such a method may also build a helper loader, say to count the labels. Which one is its result is
+not known until it returns, so all get the role's policy, and only the result its name.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from shim.backends import current
 from shim.integrations import hf_evaluation
+from shim.loader import adapter
 from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
 from shim.loader.runtime import Runtime
 from shim.options import LastBatch, Options, Settings, batch_factor
 from shim.patches import accelerate
 from shim.patches import transformers as hf
-from shim.reporting.report import ScopeReport
+from shim.reporting.report import LoaderReport, ScopeReport
 from shim.sampling.series import ScopeEpochs
-from shim.scopes import stack
+from shim.scopes import on_construct, stack
+from shim.scopes.on_construct import TakeoverRequest
 from shim.scopes.scope import Scope
 from shim.stats import Stats
 
 _PAD = "pad in prediction_step"
 _LOADER_METHODS = hf.TRAINING_METHODS + hf.EVALUATION_METHODS
+_NAMES = {True: "training loader", False: "evaluation loader"}  # By whether it is for training.
+# The trainer that is building a loader, and the method that it was asked for.
+_building: ContextVar[tuple[object, str] | None] = ContextVar("shim.trainer", default=None)
 
 
 class TrainerLoaders:
     """`trainer.shim`: what the trainer's loaders have done."""
 
-    def __init__(self, record: ScopeReport) -> None:
-        self._record = record
+    def __init__(self, report: ScopeReport) -> None:
+        self._report = report
 
     @property
     def loaders(self) -> list[DeviceDataLoader[Any]]:
-        return self._record.loaders
+        return self._report.loaders
 
     def report(self) -> str:
-        return str(self._record)
+        return str(self._report)
 
 
-class _Link:
+class _TrainerState:
     """What is kept for one trainer."""
 
     def __init__(self) -> None:
-        self.record = ScopeReport()
+        self.report = ScopeReport()
         self.patches = hf.InstancePatches()
-        self.adopted = Settings(Options())
+        self.adopted: Settings | None = None
+        # For each role: the loaders that its latest call has built, and their classes' names.
+        self.built: dict[bool, list[tuple[LoaderReport, str]]] = {True: [], False: []}
         self.is_temporary: bool | None = None  # None while the trainer has no method of ours.
         self.undo_resuming: Callable[[], None] | None = None
         self.training: Stats | None = None
         self.logged_at = self.logged_wait = 0.0
 
+    def give_role(self, is_training: bool, stats: Stats) -> None:
+        """The loader that has these `stats` is the method's result."""
+        if any(report.stats is stats for report, _ in self.built[is_training]):
+            for report, name in self.built[is_training]:
+                report.name = _NAMES[is_training] if report.stats is stats else name
+            if is_training and self.training is not stats:
+                self.training, self.logged_wait = stats, 0.0
 
-def _link(trainer: Any) -> _Link:
-    link: _Link | None = vars(trainer).get("_shim_link")
-    if link is None:
-        link = vars(trainer)["_shim_link"] = _Link()
-        vars(trainer).setdefault("shim", TrainerLoaders(link.record))
-    return link
+    def note_result(self, is_training: bool, loader: object) -> None:
+        if is_ours(base := accelerate.base_of(loader)):
+            self.give_role(is_training, runtime_of(base).stats)
 
 
-def adopt(trainer: Any, settings: Settings) -> None:
+def _state_of(trainer: object) -> _TrainerState:
+    state: _TrainerState | None = vars(trainer).get("_shim_link")
+    if state is None:
+        state = vars(trainer)["_shim_link"] = _TrainerState()
+        vars(trainer).setdefault("shim", TrainerLoaders(state.report))
+    return state
+
+
+def adopt(trainer: object, settings: Settings) -> None:
     hf.check_version()
-    link = _link(trainer)
-    link.adopted = link.adopted.merged_with(settings)
-    _attach(trainer, link)
-    link.is_temporary = False
-    for function in (get_train_dataloader, get_eval_dataloader, get_test_dataloader):
-        link.patches.add(trainer, function.__name__, function)
+    state = _state_of(trainer)
+    state.adopted = state.adopted.merged_with(settings) if state.adopted else settings
+    _attach(trainer, state)
+    state.is_temporary = False
     hf.forget_loaders(trainer)
 
 
-def _attach(trainer: Any, link: _Link) -> None:
+def _attach(trainer: Any, state: _TrainerState) -> None:
     current.offer_to(trainer)
-    for function in (get_resumed_dataloader, evaluation_loop, log):
-        link.patches.add(trainer, function.__name__, function)
-    if not hasattr(type(trainer), "get_resumed_dataloader") and link.undo_resuming is None:
-        link.undo_resuming = hf.around_resuming(
+    loaders = get_train_dataloader, get_eval_dataloader, get_test_dataloader, get_resumed_dataloader
+    for function in (*loaders, evaluation_loop, log):
+        state.patches.add(trainer, function.__name__, function)
+    if not hasattr(type(trainer), "get_resumed_dataloader") and state.undo_resuming is None:
+        state.undo_resuming = hf.around_resuming(
             trainer, functools.partial(Scope, Settings(Options()))
         )
 
 
 def _detach(trainer: Any, entry: stack.ScopeEntry) -> None:
-    link = _link(trainer)
-    if not link.is_temporary or entry.method in _LOADER_METHODS or hf.building():
-        link.is_temporary = False
+    state = _state_of(trainer)
+    if (
+        not state.is_temporary
+        or entry.method in _LOADER_METHODS
+        or _building.get()
+        or hf.building()
+    ):
+        state.is_temporary = False
         return
-    link.patches.undo(trainer)
-    if link.undo_resuming is not None:
-        link.undo_resuming()
-    link.undo_resuming, link.is_temporary = None, None
+    state.patches.undo(trainer)
+    if state.undo_resuming is not None:
+        state.undo_resuming()
+    state.undo_resuming, state.is_temporary = None, None
 
 
-def _on_loader(request: stack.TakeoverRequest) -> None:
+def _on_construct(request: TakeoverRequest) -> None:
     """See Note [Meeting a Trainer]."""
-    if (found := hf.building()) is None:
+    if (found := _building.get() or hf.building()) is None:
         return
     hf.check_version()
     trainer, method = found
-    link = _link(trainer)
-    if link.is_temporary is None:
-        link.is_temporary = True
-        _attach(trainer, link)
+    state = _state_of(trainer)
+    if state.is_temporary is None:
+        state.is_temporary = True
+        _attach(trainer, state)
         request.entries[-1].cleanups.append(functools.partial(_detach, trainer))
 
     is_training = method in hf.TRAINING_METHODS
     settings, pads = _for_role(request, is_training)
     request.settings = settings
-    request.name = "training loader" if is_training else "evaluation loader"
-    request.records.append(link.record)
+    own_name, request.name = request.name, _NAMES[is_training]
+    request.reports.append(state.report)
     # The Trainer says which training epoch it is. Every evaluation should see the same rows.
     request.scope_epochs = ScopeEpochs()
 
-    def then(runtime: Runtime) -> None:
+    def then(runtime: Runtime, report: LoaderReport) -> None:
         if pads:
             runtime.tags.add(_PAD)
-        if is_training and link.training is not runtime.stats:
-            link.training, link.logged_wait = runtime.stats, 0.0
-            link.logged_at = time.perf_counter()
+        if is_training and state.training is not runtime.stats:
+            state.logged_at = time.perf_counter()
+        state.built[is_training].append((report, own_name))
+        state.give_role(is_training, runtime.stats)  # Until the result is known, the latest has it.
 
-    request.then = then
+    request.then.append(then)
 
 
-def _for_role(request: stack.TakeoverRequest, is_training: bool) -> tuple[Settings, bool]:
+def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[Settings, bool]:
     """Return the loader's settings, and whether evaluation batches are to be padded."""
     options, role = request.settings
     policy = options.last_batch
@@ -146,41 +175,52 @@ def _for_role(request: stack.TakeoverRequest, is_training: bool) -> tuple[Settin
     return Settings(options.replace(last_batch=policy), False), pads
 
 
-stack.integrations.append(_on_loader)
+on_construct.HOOKS.append(_on_construct)
+adapter.SEEDING_PACKAGES.add("transformers")
 
 
-def _in_scope(trainer: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    link = _link(trainer)
-    with Scope(link.adopted):
-        return link.patches.original(trainer, name)(*args, **kwargs)
+def _build(trainer: Any, name: str, scope: Settings | None, *args: Any, **kwargs: Any) -> Any:
+    """Call a `get_*_dataloader` method. Where one calls another, the outermost sets the role."""
+    state, outer, is_training = _state_of(trainer), _building.get(), name in hf.TRAINING_METHODS
+    is_outermost = outer is None or outer[0] is not trainer
+    if is_outermost and name != "get_resumed_dataloader":
+        state.built[is_training].clear()
+    token = _building.set((trainer, name) if is_outermost else outer)
+    try:
+        with Scope(scope) if scope else contextlib.nullcontext():
+            loader = state.patches.original(trainer, name)(*args, **kwargs)
+    finally:
+        _building.reset(token)
+    if is_outermost:
+        state.note_result(is_training, loader)
+    return loader
 
 
 def get_train_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
-    return _in_scope(self, "get_train_dataloader", *args, **kwargs)
+    return _build(self, "get_train_dataloader", _state_of(self).adopted, *args, **kwargs)
 
 
 def get_eval_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
-    return _in_scope(self, "get_eval_dataloader", *args, **kwargs)
+    return _build(self, "get_eval_dataloader", _state_of(self).adopted, *args, **kwargs)
 
 
 def get_test_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
-    return _in_scope(self, "get_test_dataloader", *args, **kwargs)
+    return _build(self, "get_test_dataloader", _state_of(self).adopted, *args, **kwargs)
 
 
 def get_resumed_dataloader(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    if not is_ours(accelerate.base_of(dataloader)):
-        original = _link(self).patches.original(self, "get_resumed_dataloader")
-        return original(dataloader, *args, **kwargs)
-    return _in_scope(self, "get_resumed_dataloader", dataloader, *args, **kwargs)
+    scope = Settings(Options()) if is_ours(accelerate.base_of(dataloader)) else None
+    return _build(self, "get_resumed_dataloader", scope, dataloader, *args, **kwargs)
 
 
 def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    link, base = _link(self), accelerate.base_of(dataloader)
+    state, base = _state_of(self), accelerate.base_of(dataloader)
     loop = functools.partial(
-        link.patches.original(self, "evaluation_loop"), dataloader, *args, **kwargs
+        state.patches.original(self, "evaluation_loop"), dataloader, *args, **kwargs
     )
     if not is_ours(base):
         return loop()
+    state.note_result(False, base)
     runtime, started = runtime_of(base), time.perf_counter()
     if runtime.options.seed is not None and hf.keeps_loader(self, dataloader):
         DeviceDataLoader.set_epoch(base, 0)  # As a new loader would.
@@ -191,21 +231,22 @@ def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> An
         prefix = kwargs.get("metric_key_prefix", args[3] if len(args) > 3 else "eval")
         return hf_evaluation.run(self, loop, size if _PAD in runtime.tags else 0, prefix)
     finally:
-        link.logged_at += time.perf_counter() - started  # This was not training time.
+        state.logged_at += time.perf_counter() - started  # This was not training time.
         if not hf.keeps_loader(self, dataloader):
             runtime.close()
             accelerate.forget(self.accelerator, dataloader)
 
 
 def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
-    link = _link(self)
-    stats, now = link.training, time.perf_counter()
+    state = _state_of(self)
+    state.note_result(True, self.callback_handler.train_dataloader)
+    stats, now = state.training, time.perf_counter()
     if stats is not None and "loss" in logs:
-        elapsed = now - link.logged_at
+        elapsed = now - state.logged_at
         logs["data_wait_share"] = round(
-            min((stats.wait_seconds - link.logged_wait) / elapsed, 1), 4
+            min((stats.wait_seconds - state.logged_wait) / elapsed, 1), 4
         )
-        link.logged_at, link.logged_wait = now, stats.wait_seconds
+        state.logged_at, state.logged_wait = now, stats.wait_seconds
     elif stats is not None and logs.get("train_runtime"):
         logs["data_wait_share"] = round(min(stats.wait_seconds / logs["train_runtime"], 1), 4)
-    return link.patches.original(self, "log")(logs, *args, **kwargs)
+    return state.patches.original(self, "log")(logs, *args, **kwargs)

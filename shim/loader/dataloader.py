@@ -6,22 +6,23 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
 
-from shim.backends import csx, ipu, registry
+from shim.backends import registry
 from shim.errors import TakeoverError
 from shim.loader import lineage, overrides, subclass
 from shim.loader.call_site import construction_site
 from shim.loader.runtime import Runtime
 from shim.loader.spec import combined_size
 from shim.options import Options, Settings, from_arguments, integer
-from shim.options.backend_names import BackendType
-from shim.patches import accelerate, torch_data, torch_iterators
+from shim.patches import torch_data, torch_iterators
 from shim.reporting.report import LoaderReport
 from shim.stats import Stats
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
-_RUNTIME = "_shim_runtime"
+RUNTIME = "_shim_runtime"
 _OWN_SEED = "_shim_has_own_seed"
+# For vendors. Each refuses a loader, takes it over, or returns the settings to go on with.
+TAKEOVER_RULES: list[Callable[[DataLoader[Any], Settings], Runtime | Settings]] = []
 
 
 class _soft_property(Generic[T]):
@@ -46,11 +47,11 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
             vars(self)[_OWN_SEED] = True
         super().__init__(dataset, *args, **kwargs)
         vars(self).pop(_OWN_SEED, None)
-        if options is not None or _RUNTIME not in vars(self):
+        if options is not None or RUNTIME not in vars(self):
             take_over(self, own)
 
     def __shim_init__(self) -> None:
-        if _RUNTIME not in vars(self):
+        if RUNTIME not in vars(self):
             take_over(self, Settings(Options()))
 
     @_soft_property
@@ -118,7 +119,7 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
 
     def __getstate__(self) -> Any:
         state = super().__getstate__()
-        own = {_RUNTIME: runtime_of(self).copy_for(self)} | torch_iterators.WITHOUT_HANDLE
+        own = {RUNTIME: runtime_of(self).copy_for(self)} | torch_iterators.WITHOUT_HANDLE
         return (state[0] | own, state[1]) if isinstance(state, tuple) else state | own  # type: ignore[operator]
 
 
@@ -133,25 +134,17 @@ DeviceDataLoader.__init__.__signature__ = _signature()  # type: ignore[attr-defi
 
 
 def runtime_of(loader: Any) -> Runtime:
-    runtime: Runtime = vars(loader)[_RUNTIME]
+    runtime: Runtime = vars(loader)[RUNTIME]
     return runtime
 
 
 def is_ours(loader: object) -> bool:
-    return _RUNTIME in getattr(loader, "__dict__", ())
+    return RUNTIME in getattr(loader, "__dict__", ())
 
 
 def brings_its_seed(loader: Any) -> bool:
     """For a loader that is being built: whether its class or its own options have the seed."""
     return _OWN_SEED in vars(loader) or subclass.is_generated(type(loader))
-
-
-def link(loader: Any, prepared: Any, shard: tuple[int, int] | None = None) -> None:
-    """Tie a loader to the accelerate wrapper that iterates over it."""
-    runtime = runtime_of(loader)
-    runtime.host = accelerate.PreparedLoader(
-        prepared, shard or (runtime.host and runtime.host.shard) or None
-    )
 
 
 def take_over(loader: Any, settings: Settings) -> Runtime:
@@ -161,69 +154,37 @@ def take_over(loader: Any, settings: Settings) -> Runtime:
     """
     if (reason := torch_data.obstacle(loader)) is not None:
         raise TakeoverError(reason)
-    is_poptorch = ipu.is_poptorch(loader, "DataLoader")
-    if is_poptorch and not subclass.is_generated(type(loader)):
-        raise TakeoverError("a poptorch.DataLoader applies its own options")
     settings = subclass.settings_of(type(loader)).merged_with(settings)
     registry.check(settings.options)
-    backend_type = registry.type_of(settings.options)
-    if backend_type is BackendType.IPU and not is_poptorch:
-        return _rebuild_for_ipu(loader, settings)
-    if backend_type is BackendType.CSX:
-        settings = csx.with_static_shapes(settings)
+    for rule in TAKEOVER_RULES:
+        if isinstance(outcome := rule(loader, settings), Runtime):
+            return outcome
+        settings = outcome
     runtime: Runtime | None
-    if (runtime := vars(loader).get(_RUNTIME)) is None:
+    if (runtime := vars(loader).get(RUNTIME)) is None:
         runtime = Runtime(construction_site(type(loader)))
         lineage.start(loader, runtime)
 
     asked = {name: getattr(loader, name) for name in overrides.ATTRIBUTES}
-    for name, (callers, ours) in runtime.changed.items():
-        if asked[name] is ours:
-            asked[name] = callers
+    for name, (user_value, overridden) in runtime.changed.items():
+        if asked[name] is overridden:
+            asked[name] = user_value
     attributes = overrides.applied(asked, settings.resolved())
 
     try:
         cls = subclass.subclass_for(
-            _bases(type(loader)), settings, runtime.tracker.counter.substream
+            bases_of(type(loader)), settings, runtime.tracker.counter.substream
         )
         torch_data.become(loader, cls)
     except TypeError as error:
         raise TakeoverError(f"its class cannot be extended ({error})") from error
-    torch_data.overwrite(loader, **attributes, **{_RUNTIME: runtime})
+    torch_data.overwrite(loader, **attributes, **{RUNTIME: runtime})
     changed = {name: (asked[name], v) for name, v in attributes.items() if v is not asked[name]}
     runtime.configure(settings, changed)
     return runtime
 
 
-def _rebuild_for_ipu(loader: Any, settings: Settings) -> Runtime:
-    """Run poptorch's constructor on `loader`. Its call to torch's reaches ours on the way."""
-    from shim.backends.ipu_loader import IpuDataLoader
-
-    cls, before = type(loader), dict(vars(loader))
-    for name, (callers, _) in getattr(before.get(_RUNTIME), "changed", {}).items():
-        torch_data.overwrite(loader, **{name: callers})
-    try:
-        arguments = ipu.arguments(loader, settings.resolved())
-        policy = settings.options.last_batch
-        below = ipu.LEFT_TO_POPTORCH.replace(last_batch=policy if policy == "pad" else None)
-        own = [base for base in _bases(cls) if base is not DeviceDataLoader]
-        bases = (*own, IpuDataLoader, DeviceDataLoader)
-        torch_data.become(
-            loader, subclass.subclass_for(bases, settings.merged_with(Settings(below, False)))
-        )
-        torch_data.reset(loader)
-        vars(loader).pop(_RUNTIME, None)
-        IpuDataLoader.__init__(loader, **arguments)
-        loader.__shim_init__()
-    except BaseException:
-        torch_data.become(loader, cls)
-        vars(loader).clear()
-        vars(loader).update(before)
-        raise
-    return runtime_of(loader)
-
-
-def _bases(cls: type) -> tuple[type, ...]:
+def bases_of(cls: type) -> tuple[type, ...]:
     if subclass.is_generated(cls):
         return cls.__bases__
     if issubclass(cls, DeviceDataLoader):

@@ -6,9 +6,10 @@ from typing import Any
 
 from shim.loader import subclass
 from shim.loader.runtime import Runtime
-from shim.patches import accelerate, torch_data
+from shim.patches import torch_data
 from shim.sampling import epochs, samplers, sharding
 from shim.sampling.series import Group, Order, ScopeEpochs, Series
+from shim.sampling.traits import traits_of
 
 # Lightning copies a loader by calling its class. These keys, the ids of a class and a dataset, are
 # all that such a copy has in common with its source.
@@ -71,7 +72,7 @@ def _order_of(sampler: Any) -> Order:
 
 def _shard_of(loader: Any, runtime: Runtime) -> sharding.Shard:
     given = sharding.samplers_shard(torch_data.index_sampler(loader))
-    if accelerate.is_stream_shard(loader.dataset):
+    if traits_of(loader.dataset).is_stream_shard:
         given = sharding.declared_shard(loader.dataset)
     options = runtime.options
     if given is None and options.partition:

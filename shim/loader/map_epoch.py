@@ -19,17 +19,18 @@ from shim.engines.process import warm_start
 from shim.engines.process.messages import StartEpoch
 from shim.fetch.map import MapFetcher
 from shim.loader import resume
+from shim.loader.adapter import SEEDING_PACKAGES
 from shim.loader.epoch import Epoch
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec, length_of
 from shim.loader.tracker import PositionTracker
 from shim.options import DataLoaderMode, LastBatch
-from shim.patches import accelerate
 from shim.reporting.recorder import EpochRecorder
 from shim.sampling import epochs, generators, plan, samplers
 from shim.sampling.plan import BatchTask
 from shim.sampling.position import OrderDraws, Position
 from shim.sampling.seeds import EpochSeed, WorkerInit
+from shim.sampling.traits import ShardTail, traits_of
 from shim.stats import Stats
 
 
@@ -85,7 +86,7 @@ class MapEpoch(Epoch):
         tasks = order.run("start", begin)
         if self._draw_base_seed() and spec.num_workers:
             tasks = order.run("start", begin)
-        if (tail := accelerate.shard_tail(spec.sampler)) is not None:
+        if (tail := traits_of(spec.sampler).shard_tail(spec.sampler)) is not None:
             tasks = _with_shard_tail(tasks, tail, spec, recorder)
         is_masked = spec.last_batch is LastBatch.PAD and spec.own_shard is None
         if is_masked and (last := samplers.batch_ending_in_a_repeat(spec.sampler)) is not None:
@@ -123,17 +124,16 @@ def _only_seeds(init_fn: object) -> bool:
     """Whether the dataset can do without this `worker_init_fn`."""
     function = init_fn.func if isinstance(init_fn, functools.partial) else init_fn
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    is_frameworks = package in ("transformers", "lightning", "lightning_fabric")
-    return init_fn is None or type(function) is WorkerInit or is_frameworks
+    return init_fn is None or type(function) is WorkerInit or package in SEEDING_PACKAGES
 
 
 def _with_shard_tail(
     tasks: Iterator[BatchTask],
-    tail: accelerate.ShardTail,
+    tail: ShardTail,
     spec: LoaderSpec,
     recorder: EpochRecorder,
 ) -> Iterator[BatchTask]:
-    """Count the rows that accelerate drops to even out the ranks, and mask those it repeats."""
+    """Count the rows that a framework drops to even out the ranks, and mask those it repeats."""
     if tail.is_dropped:
         recorder.drop(len(spec.shard.of(tail.rows)), of_any_rank=tail.rows)
     masks = spec.last_batch is LastBatch.PAD and not tail.is_dropped

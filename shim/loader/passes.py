@@ -50,10 +50,8 @@ class StreamPasses:
         return start
 
     def when_to_snapshot(self, spec: LoaderSpec, start: Position) -> Snapshots:
-        if spec.reader is not None:
-            return Snapshots.IF_DUE
-        if spec.host:
-            return Snapshots.WHEN_ASKED_IF_DUE
+        if spec.adapter.snapshots is not Snapshots.WHEN_ASKED:
+            return spec.adapter.snapshots
         is_unknown = self._is_later_pass and start.stream is None and self._may_ask(spec)
         return Snapshots.FIRST if is_unknown else Snapshots.WHEN_ASKED
 

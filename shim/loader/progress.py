@@ -37,7 +37,7 @@ class Progress:
     rank: int
     order: OrderDraws | None
     store_stream: Callable[[StreamState | None], dict[str, Any] | None] | None
-    read_ahead: Callable[[], int] | None  # How many batches a framework has in hand.
+    read_ahead: Callable[[], int]  # See FrameworkAdapter.
     given: tuple[Cursor | None, Cursor | None] = (None, None)  # The latest, and the one before.
     outer: "weakref.ref[Progress] | None" = None  # The loop that this one was started in.
     was_read: bool = False
@@ -67,7 +67,7 @@ class Progress:
     def position(self, batches_per_step: int) -> Position | None:
         """Return None once the caller has seen the epoch end."""
         cursor, last = self.given[0], self._last_step
-        # accelerate's dispatcher also asks within a step, having asked at the step's start.
+        # A framework may also ask within a step, having asked at the step's start.
         is_within = last and cursor and 0 < cursor.batches - last.batches < batches_per_step
         if self.is_finished or not is_within:
             last = self._last_step = self._position(batches_per_step)
@@ -75,7 +75,7 @@ class Progress:
 
     def _position(self, batches_per_step: int) -> Position | None:
         given = self.given
-        lag = min(self.read_ahead(), 1) if self.read_ahead and given[0] else 0
+        lag = min(self.read_ahead(), 1) if given[0] else 0
         if self.is_finished and not lag:
             return None
         start = dataclasses.replace(self.start, draws=self.order.saved() if self.order else {})

@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from shim import interrupts
-from shim.backends import current, registry
+from shim.backends import registry
 from shim.errors import OptionsError
+from shim.loader.adapter import DETECTORS, NO_FRAMEWORK
 from shim.loader.iterator import BatchIterator, RollingIterator
 from shim.loader.map_epoch import MapEpoch
 from shim.loader.resources import Resources
@@ -20,7 +21,7 @@ from shim.loader.spec import LoaderSpec
 from shim.loader.stream_epoch import StreamEpoch
 from shim.loader.tracker import PositionTracker
 from shim.options import LastBatch, Options, Settings, batch_factor
-from shim.patches import accelerate, lightning, torch_data
+from shim.patches import torch_data
 from shim.reporting.recorder import EpochRecorder
 from shim.sampling import epochs, samplers
 from shim.sampling.position import Position
@@ -39,11 +40,10 @@ class Runtime:
         self.options = Options()
         # For each attribute that the options changed: the caller's value, and ours.
         self.changed: dict[str, tuple[Any, Any]] = {}
-        self.host: accelerate.PreparedLoader | None = None
-        self.had_generator = False  # The sampler's generator is known to be the caller's.
+        self.adapter = NO_FRAMEWORK  # That of a framework's wrapper. It is false once that is gone.
         # What an integration wants to know again when it next meets this loader, or its rebuild.
         self.tags: set[str] = set()
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
@@ -60,7 +60,7 @@ class Runtime:
         kept = {
             k: v
             for k, v in vars(self).items()
-            if k not in ("host", "tracker", "_resources", "_iterators")
+            if k not in ("adapter", "tracker", "_resources", "_iterators")
         }
         return kept | {"clock": self.tracker.counter, "_loaded": self.tracker.loaded}
 
@@ -78,8 +78,7 @@ class Runtime:
     def inherit_from(self, source: "Runtime") -> None:
         """Count as the same loader as `source`, of which a framework has made this copy."""
         self.site, self.stats, self.tags = source.site, source.stats, source.tags
-        self.had_generator, self.host = source.had_generator, source.host
-        self._warned = source._warned  # noqa: SLF001
+        self.adapter, self.warned = source.adapter, source.warned
 
     def close(self) -> None:
         for iterator in list(self._iterators):
@@ -94,7 +93,7 @@ class Runtime:
         self.tracker.base_seed = None
 
     def spec(self, loader: DataLoader[Any]) -> LoaderSpec:
-        return LoaderSpec.of(loader, self.options, self.host, self.had_generator)
+        return LoaderSpec.of(loader, self.options, self.adapter or NO_FRAMEWORK, self.tags)
 
     def length(self, loader: DataLoader[Any]) -> int:
         spec, rows = self.spec(loader), None
@@ -104,20 +103,16 @@ class Runtime:
 
     def load_state_dict(self, loader: DataLoader[Any], state: object) -> None:
         self.tracker.load_state_dict(state, spec := self.spec(loader))
-        if spec.host:
-            spec.host.remember(self.tracker.state_dict(spec))
+        spec.adapter.on_state_loaded(functools.partial(self.tracker.state_dict, spec))
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator[Any]:
         _check_arguments(loader)
         interrupts.note_handlers()
-        device, reader = lightning.caller()
-        spec, tracker = dataclasses.replace(self.spec(loader), reader=reader), self.tracker
-        if reader is not None:
-            current.offer_to(reader.trainer)
-            if state := lightning.take_saved_state(reader.trainer, loader, _has_only_our_state):
-                self.load_state_dict(loader, state)
-            tracker.catch_up(reader.epoch)
-        resources = self._resources_for(loader, self.host.device if self.host else device)
+        spec, tracker = self.spec(loader), self.tracker
+        for detect in DETECTORS if spec.adapter is NO_FRAMEWORK else ():
+            spec = dataclasses.replace(spec, adapter=detect() or spec.adapter)
+        spec.adapter.before_epoch(loader, tracker)
+        resources = self._resources_for(loader, spec.adapter.device())
         start, choice = tracker.begin(spec)
         recorder = self._recorder(loader, spec, start)
         recorder.checked_paths = resources.checked_paths
@@ -163,7 +158,7 @@ class Runtime:
             spec.batch_size,
             must_yield,
             warning,
-            self._warned,
+            self.warned,
             options.max_skipped,
             torch_data.promised_length(loader),
         )
@@ -173,11 +168,6 @@ class Runtime:
                 "all ranks get the same rows. To split them, pass process_id and num_processes."
             )
         return recorder
-
-
-def _has_only_our_state(loader: object) -> bool:
-    method = getattr(type(loader), "state_dict", None)
-    return getattr(method, "__module__", None) == "shim.loader.dataloader"
 
 
 def _check_arguments(loader: DataLoader[Any]) -> None:

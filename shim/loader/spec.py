@@ -5,14 +5,16 @@ from collections.abc import Sized
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from shim.loader.adapter import FrameworkAdapter
 from shim.loader.checkpoint import Identity
 from shim.options import LastBatch, Options
-from shim.patches import accelerate, hf_datasets, lightning, torch_data
+from shim.patches import hf_datasets, torch_data
 from shim.sampling import epochs, generators, plan, samplers, sharding
 from shim.sampling.shard_plan import ShardPlan
 from shim.sampling.sharding import SINGLE_PROCESS, Shard
+from shim.sampling.traits import traits_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,35 +23,30 @@ class LoaderSpec:
     dataset: Any
     is_stream: bool
     sampler: Any  # It yields one item for each batch.
-    skipped: int  # Batches that accelerate's skip_first_batches leaves out.
+    skipped: int  # Batches that a framework's sampler leaves out.
     batched: bool
     batch_size: int | None
     last_batch: LastBatch
     process: Shard
     own_shard: Shard | None  # Set if it is for us to partition.
     given_shard: Shard | None  # Set if the sampler or a framework has done so.
-    host: accelerate.PreparedLoader | None
-    synchronized_generator: torch.Generator | None  # accelerate's, which a seed decides.
+    adapter: FrameworkAdapter
+    synchronized_generator: torch.Generator | None
     num_workers: int
     persistent_workers: bool
-    reader: lightning.Reader | None = None
 
     @classmethod
     def of(
-        cls,
-        loader: Any,
-        options: Options,
-        host: accelerate.PreparedLoader | None,
-        had_generator: bool,
+        cls, loader: DataLoader[Any], options: Options, adapter: FrameworkAdapter, tags: set[str]
     ) -> "LoaderSpec":
         dataset = loader.dataset
         is_stream = isinstance(dataset, IterableDataset)
-        sampler, skipped = accelerate.without_skip(torch_data.index_sampler(loader))
+        sampler, skipped = samplers.without_skip(torch_data.index_sampler(loader))
         process = sharding.this_process(options)
         given = sharding.samplers_shard(sampler)
-        if accelerate.is_stream_shard(dataset):
+        if traits_of(dataset).is_stream_shard:
             given = sharding.declared_shard(dataset)
-        elif host and is_stream:
+        elif adapter.shards_rows and is_stream:
             given = process
         # Such attributes are often just left at their defaults.
         if given == SINGLE_PROCESS and not _is_one_replica(sampler, options, process):
@@ -64,10 +61,10 @@ class LoaderSpec:
             combined_size(loader),
             options.last_batch or (LastBatch.DROP if loader.drop_last else LastBatch.KEEP),
             process,
-            process if options.partition and given is None and not host else None,
+            process if options.partition and given is None and not adapter.shards_rows else None,
             given,
-            host or None,
-            host.shuffler(had_generator) if host and not is_stream else None,
+            adapter,
+            None if is_stream else adapter.synchronized_generator(tags),
             loader.num_workers,
             loader.persistent_workers,
         )
@@ -106,7 +103,7 @@ class LoaderSpec:
     def stream_is_read_by_all(self) -> bool:
         """Whether each rank may be reading the same rows, so that all must draw alike."""
         is_ours_to_split = self.stream_is_partitioned and not self.stream_shards_itself
-        return is_ours_to_split or accelerate.is_stream_shard(self.dataset)
+        return is_ours_to_split or traits_of(self.dataset).is_stream_shard
 
     @property
     def rank(self) -> int:
@@ -120,8 +117,7 @@ class LoaderSpec:
         if self.is_stream:
             known = sharding.declared_shard(self.dataset) or hf_datasets.node_shard(self.dataset)
             known = None if known == SINGLE_PROCESS else known
-        if known is None and self.host:
-            known = self.host.shard
+        known = known or self.adapter.shard()
         return known[0] if known and known[1] < self.process.world else self.process.rank
 
     def shard_plan(self) -> ShardPlan:
@@ -131,7 +127,10 @@ class LoaderSpec:
 
     def targets(self) -> list[Any]:
         """All that has `set_epoch`, the most trusted first."""
-        return [*filter(None, [self.host]), *epochs.epoch_targets(self.sampler, self.dataset)]
+        return [
+            *filter(None, [self.adapter.epoch_target()]),
+            *epochs.epoch_targets(self.sampler, self.dataset),
+        ]
 
     def sampler_generators(self) -> dict[str, Any]:
         """The generators that the order may come from, other than the global ones."""

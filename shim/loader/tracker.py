@@ -8,6 +8,7 @@ import torch
 
 from shim.fetch import stream_state
 from shim.loader import checkpoint, resume
+from shim.loader.adapter import NO_FRAMEWORK
 from shim.loader.passes import StreamPasses
 from shim.loader.progress import Progress
 from shim.loader.spec import LoaderSpec
@@ -76,7 +77,8 @@ class PositionTracker:
         )
         if pending is not None:
             self.counter.upcoming = pending.epoch
-        authoritative = spec.host if spec.host and (spec.skipped or spec.host.skips) else None
+        is_skipping = spec.skipped or spec.adapter.skips_batches()
+        authoritative = spec.adapter.epoch_target() if is_skipping else None
         choice = self.counter.begin(targets, seeded, authoritative)
         start = self._epoch_start(choice.epoch, spec, epochs.target_epochs(targets))
         if pending is not None and pending.has_begun and _is_same_epoch(pending, start, seeded):
@@ -122,7 +124,7 @@ class PositionTracker:
             spec.rank,
             order,
             self.passes.state_store(),
-            spec.reader and spec.reader.lag,
+            spec.adapter.read_ahead,
         )
 
     def follow(self, progress: Progress) -> None:
@@ -140,8 +142,8 @@ class PositionTracker:
     def state_dict(self, spec: LoaderSpec) -> dict[str, Any]:
         self.passes.saves_states = True
         position = self.loaded or self._within_an_epoch(spec) or self._next_start(spec)
-        # accelerate asks for the state at every batch, and a length can be slow to find.
-        if self._identity is None or not (spec.is_stream or spec.host):
+        # A framework may ask for the state at every batch, and a length can be slow to find.
+        if self._identity is None or not (spec.is_stream or spec.adapter is not NO_FRAMEWORK):
             self._identity = spec.identity
         return checkpoint.encode(self._identity, position)
 
@@ -151,7 +153,7 @@ class PositionTracker:
             return self._starting
         if (progress := progress or self.latest) is None:
             return None
-        position = progress.position(spec.host.batches_per_step if spec.host else 1)
+        position = progress.position(spec.adapter.batches_per_step())
         if position is None or self.counter.upcoming <= position.epoch + 1:
             return position
         return dataclasses.replace(position, next_epoch=self.counter.upcoming)
@@ -159,7 +161,8 @@ class PositionTracker:
     def _next_start(self, spec: LoaderSpec) -> Position:
         epoch, targets = self.counter.upcoming, epochs.target_epochs(spec.targets())
         # A framework counts the epoch only after it has asked for this state.
-        start = self._epoch_start(epoch, spec, [epoch, *targets[1:]] if spec.host else targets)
+        targets = [epoch, *targets[1:]] if spec.adapter.epoch_target() else targets
+        start = self._epoch_start(epoch, spec, targets)
         base_seed = self.base_seed.value if self.base_seed else None
         return dataclasses.replace(start, base_seed=base_seed, stream=self.passes.next_start(spec))
 

@@ -13,7 +13,7 @@ from shim.stats import Stats
 FORMAT = 1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class LoaderReport:
     """One loader: its stats if it was taken over, or else the reason why not."""
 
@@ -75,15 +75,13 @@ class ScopeReport:
 
     def __init__(self) -> None:
         self._rows: list[_Row] = []
-        # For the latest loader from each place. A program may build one for each epoch.
+        # For the latest loader with each key. A program may build one for each epoch.
         self._stand_ins: dict[Hashable, DroppedLoader] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ScopeReport, ()
 
-    def add(
-        self, entry: LoaderReport, loader: Any, place: Hashable, options: object = None
-    ) -> None:
+    def add(self, entry: LoaderReport, loader: Any, key: Hashable, options: object = None) -> None:
         if entry.stats is None:
             self._rows.append(_Row(entry, None))
             return
@@ -91,7 +89,7 @@ class ScopeReport:
             k: v for k, v in vars(loader).items() if isinstance(v, int | float | str | None)
         }
         plain |= {"options": options, "combined_batch_size": loader.combined_batch_size}
-        self._stand_ins[place] = DroppedLoader(entry, plain)
+        self._stand_ins[key] = DroppedLoader(entry, plain)
         for row in self._rows:
             if row.entry.stats is entry.stats:  # A framework's copy stands in for the original.
                 row.loader = weakref.ref(loader)

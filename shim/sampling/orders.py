@@ -12,9 +12,10 @@ import torch
 from torch.utils import data
 
 from shim import interrupts
-from shim.patches import accelerate, torch_data
+from shim.patches import torch_data
 from shim.sampling import samplers
 from shim.sampling.seeds import call_with_torch_seed
+from shim.sampling.traits import traits_of
 
 Run = npt.NDArray[Any] | range
 # It yields an epoch's indices in runs, and makes each draw at the moment that the sampler would.
@@ -88,7 +89,7 @@ def _order_of(sampler: Any) -> Order | None:
         order = _sequential
     elif cls is data.DistributedSampler:
         order = _distributed
-    elif cls is data.RandomSampler or accelerate.is_seedable_sampler(sampler):
+    elif cls is data.RandomSampler or traits_of(sampler).reseeds_itself:
         if sampler.replacement or (sampler.generator and sampler.generator.device.type != "cpu"):
             return None
         order = _shuffled if cls is data.RandomSampler else _reseeded

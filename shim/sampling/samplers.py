@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
-from shim.patches import accelerate, lightning
+from shim.sampling.traits import traits_of
 
 # Frameworks wrap a sampler in a few layers. The bound ends a chain that refers to itself.
 _MAX_LAYERS = 16
@@ -88,6 +88,14 @@ def layers(sampler: Any) -> Iterator[Any]:
         sampler = getattr(sampler, "sampler", None) if inner is None else inner
 
 
+def without_skip(sampler: Any) -> tuple[Any, int]:
+    """Take off the layers that only skip the first batches, and say how many they skip."""
+    count = 0
+    while (skipped := traits_of(sampler).skipped) is not None:
+        sampler, count = sampler.batch_sampler, count + skipped(sampler)
+    return sampler, count
+
+
 def clone(sampler: Any) -> Any:
     """Return a chain of shallow copies, whose counters can move without the originals'."""
     clones = [copy.copy(layer) for layer in layers(sampler)]
@@ -108,7 +116,7 @@ def batch_ending_in_a_repeat(batch_sampler: Any) -> int | None:
     """The position of the batch to which a DistributedSampler adds a row, to even out the ranks."""
     sampler = batch_sampler.sampler if is_regular(batch_sampler) else None
     is_torchs = getattr(type(sampler), "__iter__", None) is data.DistributedSampler.__iter__
-    if sampler is None or not (is_torchs or lightning.is_sampler_wrapper(sampler)):
+    if sampler is None or not (is_torchs or traits_of(sampler).is_distributed):
         return None
     last = sampler.num_samples - 1
     is_repeat = sampler.rank + last * sampler.num_replicas >= len(sampler.dataset)
@@ -146,8 +154,7 @@ def can_dry_run(sampler: Any) -> bool:
     return all(
         is_regular(layer)
         or type(layer) in (*_DRAW_FROM_TORCH_ALONE, JoinedBatchSampler, range, list, tuple)
-        or accelerate.is_seedable_sampler(layer)
-        or accelerate.is_batch_shard(layer)
+        or traits_of(layer).can_dry_run
         for layer in layers(sampler)
     )
 

@@ -1,4 +1,4 @@
-"""Running a decorated function, of any kind, inside a entry."""
+"""Running a decorated function, of any kind, inside a scope."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
 
 from shim.errors import TargetError
-from shim.scopes import stack
+from shim.scopes import on_construct, stack
 
 # Takes the instance, or None for a plain function.
 NewEntry = Callable[[Any], stack.ScopeEntry]
@@ -36,11 +36,11 @@ class _Call:
         if self._entry is None:
             yield
             return
-        stack.watch.hold()
+        on_construct.watch.hold()
         try:
             yield
         finally:
-            stack.watch.release()
+            on_construct.watch.release()
 
     def close(self) -> None:
         if self._entry is not None:

@@ -10,7 +10,7 @@ from shim.loader.dataloader import DeviceDataLoader
 from shim.options import Options, Settings, flag, from_arguments, layered
 from shim.reporting.report import ScopeReport
 from shim.sampling.series import ScopeEpochs
-from shim.scopes import instance_options, stack
+from shim.scopes import instance_options, on_construct, stack
 from shim.scopes.decorator import decorate
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -21,7 +21,7 @@ class Scope:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._record = ScopeReport()
+        self._report = ScopeReport()
         self._scope_epochs = ScopeEpochs()
         self._entries: list[stack.ScopeEntry] = []
 
@@ -31,20 +31,20 @@ class Scope:
 
         One that the program has dropped has a stand-in, until its line has built a newer one.
         """
-        return self._record.loaders
+        return self._report.loaders
 
     def report(self) -> str:
         """For each loader built in the `with` block: what it did, or why it was left alone."""
-        return "dataloader-shim: off (SHIM_DISABLE)" if stack.is_disabled() else str(self._record)
+        return "dataloader-shim: off (SHIM_DISABLE)" if stack.is_disabled() else str(self._report)
 
     def __enter__(self) -> Self:
         if not stack.is_disabled():
             # A scope that only refines the one around it goes on with that one's epochs.
             refines = self._settings.options.seed is None and any(stack.open_entries())
             entry = stack.ScopeEntry(
-                self._settings, self._record, None if refines else self._scope_epochs
+                self._settings, self._report, None if refines else self._scope_epochs
             )
-            stack.watch.hold()
+            on_construct.watch.hold()
             self._entries.append(entry)
             stack.innermost.set(entry)
         return self
@@ -57,7 +57,7 @@ class Scope:
             self._entries.remove(entry)
             entry.close()
             stack.innermost.set(next(stack.open_entries(), None))
-            stack.watch.release()
+            on_construct.watch.release()
 
     def __call__(self, function: F) -> F:
         name = getattr(function, "__name__", "")

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 
 import shim
-from shim.backends import base, plain, registry
+from shim.backends import base, registry
 from shim.patches import torch_cuda
 from tests.memory.test_transport import Record, encoding
 from tests.support import Calls, Pair, eventually, flat, lists, make
@@ -152,7 +152,7 @@ def test_a_launched_process_that_has_chosen_no_gpu_gets_its_local_ranks(
 def test_on_mps_float64_stays_on_the_host(monkeypatch):
     to = torch.Tensor.to
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **__: to(tensor, "meta"))
-    batch = plain.PlainPlacer(torch.device("mps")).send(
+    batch = registry.placer_for(torch.device("mps"), False, False, None).send(
         [torch.ones(1), torch.ones(1).double()], None
     )
     assert [each.device.type for each in batch] == ["meta", "cpu"]

@@ -18,7 +18,7 @@ from tests.support import Noisy, flat, lists
 def poptorch(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent / "stand_in")
     yield importlib.import_module("poptorch")
-    for name in ("poptorch", "shim.backends.ipu_loader"):
+    for name in ("poptorch", "shim.integrations.poptorch_loader"):
         sys.modules.pop(name, None)
 
 

@@ -17,7 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, RandomSampler
 
-from shim.backends.plain import fits
+from shim.backends import mps
 from shim.batches.walk import leaves, map_leaves
 from shim.cli import demo
 from shim.cli.check import workloads
@@ -79,7 +79,8 @@ def _as_the_device_sees_it(device: torch.device, leaf: Any) -> Any:
     tensor = torch.from_numpy(tensor) if isinstance(tensor, np.ndarray) else tensor
     if not isinstance(tensor, torch.Tensor):
         return leaf
-    moved = tensor.to(device, non_blocking=True) if fits(tensor, device) else tensor
+    stays = device.type == "mps" and tensor.dtype in mps.STAY_ON_HOST
+    moved = tensor if stays else tensor.to(device, non_blocking=True)
     return type(leaf), moved.stride(), moved.clone()
 
 

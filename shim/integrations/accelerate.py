@@ -1,0 +1,166 @@
+"""accelerate: its prepared loaders, its samplers, and what `prepare` loses without a word."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from shim.engines.streams.inline import Snapshots
+from shim.loader.adapter import FrameworkAdapter
+from shim.loader.runtime import Runtime
+from shim.patches import accelerate, hf_datasets, torch_data
+from shim.reporting.report import LoaderReport
+from shim.sampling import samplers, sharding, traits
+from shim.sampling.sharding import Shard
+from shim.sampling.traits import ShardTail, Traits
+from shim.scopes import on_construct
+from shim.scopes.on_construct import TakeoverRequest
+
+_CALLERS_GENERATOR = "the sampler's generator is the caller's"
+# accelerate may give these samplers a generator, which a later loader would find in them.
+_without_generator: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class AccelerateAdapter(FrameworkAdapter):
+    """A prepared loader, as its base sees it."""
+
+    shards_rows = True
+    snapshots = Snapshots.WHEN_ASKED_IF_DUE
+
+    def __init__(self, prepared: object, shard: Shard | None) -> None:
+        self._prepared, self._shard = weakref.ref(prepared), shard
+
+    def __bool__(self) -> bool:
+        return self._prepared() is not None
+
+    def _get(self, name: str) -> Any:
+        return accelerate.attribute(self._prepared(), name)
+
+    @property
+    def epoch(self) -> object:
+        return self._get("iteration")
+
+    def set_epoch(self, epoch: int) -> None:
+        accelerate.set_epoch(self._prepared(), epoch)
+
+    def epoch_target(self) -> object:
+        return self
+
+    def shard(self) -> Shard | None:
+        return self._shard
+
+    def skips_batches(self) -> bool:
+        return bool(self._get("skip_batches"))
+
+    def device(self) -> torch.device | None:
+        if accelerate.is_dispatcher(self._prepared()):
+            return torch.device(self._get("state").device)
+        # It has no device if it was asked not to move batches.
+        is_shard = accelerate.is_shard(self._prepared())
+        return torch.device(self._get("device") or "cpu") if is_shard else None
+
+    def batches_per_step(self) -> int:
+        """A dispatcher reads a batch for each process, unless they split or share one."""
+        has_one = self._get("split_batches") or self._get("submesh_tp")
+        reads_more = accelerate.is_dispatcher(self._prepared()) and not has_one
+        return int(self._get("state").num_processes) if reads_more else 1
+
+    def synchronized_generator(self, tags: set[str]) -> torch.Generator | None:
+        generator: torch.Generator | None = self._get("synchronized_generator")
+        if generator is None or _CALLERS_GENERATOR in tags:
+            return None
+        if generator is self._get("base_dataloader").generator and not accelerate.is_on_xla():
+            return None  # On XLA it sets both.
+        # It leaves no other mark on its own than a seed of 63 random bits.
+        return generator if generator.initial_seed() >> 47 else None
+
+    def on_state_loaded(self, state_dict: Callable[[], dict[str, Any]]) -> None:
+        accelerate.set_state(self._prepared(), state_dict())
+
+
+def attach(runtime: Runtime, prepared: object, shard: tuple[int, int] | None = None) -> None:
+    """Tie a loader to the prepared one that iterates over it."""
+    runtime.adapter = AccelerateAdapter(
+        prepared, Shard(*shard) if shard else runtime.adapter.shard()
+    )
+
+
+def _on_construct(request: TakeoverRequest) -> None:
+    rebuild = accelerate.rebuild_of(loader := request.loader)
+    request.source = rebuild.source
+
+    def then(runtime: Runtime, report: LoaderReport) -> None:
+        if rebuild.wrapper is not None:
+            attach(runtime, rebuild.wrapper, rebuild.shard)
+            _warn_of_losses(rebuild)
+        elif rebuild.source is None and _has_callers_generator(loader):
+            runtime.tags.add(_CALLERS_GENERATOR)
+
+    request.then.append(then)
+
+
+def _has_callers_generator(loader: DataLoader[Any]) -> bool:
+    *_, sampler = samplers.layers(torch_data.index_sampler(loader))
+    if getattr(sampler, "generator", None) is not None:
+        return id(sampler) not in _without_generator
+    with contextlib.suppress(TypeError):  # A plain list cannot be watched, nor be given one.
+        _without_generator[id(sampler)] = sampler
+    return False
+
+
+def _warn_of_losses(rebuild: accelerate.Rebuild) -> None:
+    source = rebuild.source
+    if not isinstance(source, DataLoader) or rebuild.shard is None:
+        return
+    if (cls := _class_with_its_own_loop(type(source))) is not None:
+        warnings.warn(
+            f"accelerate's prepared loader is a plain DataLoader, so {cls.__name__}.__iter__ will "
+            "not run. Move that work into the dataset or collate_fn, or leave this loader out of "
+            "prepare().",
+            stacklevel=2,
+        )
+    if rebuild.shard[1] > 1 and (shards := _shards_of(source)) > 1:
+        warnings.warn(
+            f"This loader already has one of {shards} shards, and accelerate is splitting it "
+            f"between {rebuild.shard[1]} processes again, so most rows are never seen. Remove "
+            "your own sharding, or leave this loader out of prepare().",
+            stacklevel=2,
+        )
+
+
+def _class_with_its_own_loop(cls: type) -> type | None:
+    owner = next(base for base in cls.__mro__ if "__iter__" in vars(base))
+    return None if owner.__module__.partition(".")[0] in ("torch", "torchdata", "shim") else owner
+
+
+def _shards_of(loader: DataLoader[Any]) -> int:
+    shard = sharding.samplers_shard(torch_data.index_sampler(loader))
+    if isinstance(loader.dataset, IterableDataset):
+        stream = loader.dataset
+        return (sharding.declared_shard(stream) or hf_datasets.node_shard(stream) or (0, 1))[1]
+    return shard.world if shard else 1
+
+
+def _shard_tail(sampler: Any) -> ShardTail | None:
+    rows = getattr(sampler.batch_sampler, "sampler", None)
+    if not (sampler.batch_size and isinstance(rows, Sized)) or not isinstance(
+        sampler.batch_sampler, BatchSampler
+    ):
+        return None
+    size = sampler.batch_size // (sampler.num_processes if sampler.split_batches else 1)
+    position, tail = divmod(len(rows), size * sampler.num_processes)
+    own = min(max(tail - sampler.process_index * size, 0), size)
+    return ShardTail(position, tail, own, sampler.drop_last) if tail else None
+
+
+on_construct.HOOKS.append(_on_construct)
+traits.KNOWN |= {
+    "accelerate.data_loader.SeedableRandomSampler": Traits(can_dry_run=True, reseeds_itself=True),
+    "accelerate.data_loader.BatchSamplerShard": Traits(can_dry_run=True, shard_tail=_shard_tail),
+    "accelerate.data_loader.SkipBatchSampler": Traits(skipped=lambda each: each.skip_batches),
+    "accelerate.data_loader.IterableDatasetShard": Traits(is_stream_shard=True),
+}

@@ -1,0 +1,61 @@
+"""All that the core knows of frameworks. integrations/ has the implementations."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from shim.engines.streams.inline import Snapshots
+from shim.sampling.sharding import Shard
+
+if TYPE_CHECKING:
+    from shim.loader.tracker import PositionTracker
+
+# Each is asked, as a loop starts, whether its framework is what reads the loader.
+DETECTORS: "list[Callable[[], FrameworkAdapter | None]]" = []
+# Packages whose `worker_init_fn` does nothing but seed.
+SEEDING_PACKAGES: set[str] = set()
+
+
+class FrameworkAdapter:
+    """The framework that reads one loader. This default stands for none, and does nothing."""
+
+    shards_rows = False  # It splits the rows between ranks, so we must not.
+    snapshots = Snapshots.WHEN_ASKED  # When a stream's state is to be taken without workers.
+
+    def device(self) -> torch.device | None:
+        """Where it wants batches, unless the options say otherwise."""
+        return None
+
+    def shard(self) -> Shard | None:
+        """The data-parallel rank and size that it has worked out."""
+        return None
+
+    def epoch_target(self) -> object | None:
+        """Its own count of epochs, with `epoch` and `set_epoch`. It is trusted before others."""
+        return None
+
+    def skips_batches(self) -> bool:
+        """Whether it throws this epoch's first batches away, and so has chosen the epoch."""
+        return False
+
+    def synchronized_generator(self, tags: set[str]) -> torch.Generator | None:
+        """The generator that it gave the sampler so that ranks shuffle alike. A seed decides it."""
+        return None
+
+    def batches_per_step(self) -> int:
+        return 1
+
+    def read_ahead(self) -> int:
+        """How many batches it has in hand, which its loop has not had yet."""
+        return 0
+
+    def before_epoch(self, loader: DataLoader[Any], tracker: "PositionTracker") -> None:
+        """It may load a state now, or move the epoch on."""
+
+    def on_state_loaded(self, state_dict: Callable[[], dict[str, Any]]) -> None:
+        """The loader's state has changed, though no batch was read."""
+
+
+NO_FRAMEWORK = FrameworkAdapter()

@@ -1,0 +1,86 @@
+"""What happens to a loader that is built in a scope."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from shim.errors import TakeoverError
+from shim.loader import lineage, subclass
+from shim.loader.call_site import construction_site
+from shim.loader.dataloader import brings_its_seed, is_ours, runtime_of, take_over
+from shim.loader.runtime import Runtime
+from shim.options import Options, Settings
+from shim.patches import torch_data
+from shim.reporting.report import LoaderReport, ScopeReport
+from shim.sampling.series import ScopeEpochs
+from shim.scopes.stack import ScopeEntry, open_entries
+
+logger = logging.getLogger("shim")
+
+
+@dataclasses.dataclass
+class TakeoverRequest:
+    """How a new loader is to be taken over. Integrations may change it."""
+
+    loader: DataLoader[Any]
+    entries: list[ScopeEntry]
+    settings: Settings
+    name: str
+    reports: list[ScopeReport]
+    scope_epochs: ScopeEpochs
+    source: object = None  # The loader of which this is a framework's copy.
+    then: list[Callable[[Runtime, LoaderReport], None]] = dataclasses.field(default_factory=list)
+
+
+HOOKS: list[Callable[[TakeoverRequest], None]] = []
+
+
+def refuse(loader: object, reason: str, strict: bool, entries: list[ScopeEntry]) -> None:
+    """Make it known that `loader` stays as it is."""
+    report = LoaderReport(type(loader).__name__, construction_site(type(loader)), reason=reason)
+    logger.debug("%s.", report)
+    for entry in entries:
+        entry.report.add(report, loader, None)
+    if strict:
+        raise TakeoverError(f"{report}. Pass strict=False to let it run unchanged.")
+    warnings.warn(f"{report}. It runs unchanged, without your options.", stacklevel=2)
+
+
+def _built(loader: DataLoader[Any]) -> None:
+    if not (entries := list(open_entries())):
+        return
+    reports, name, entry = [entry.report for entry in entries], type(loader).__name__, entries[0]
+    request = TakeoverRequest(loader, entries, entry.settings, name, reports, entry.scope_epochs)
+    is_new = not brings_its_seed(loader)
+    try:
+        for hook in HOOKS:
+            hook(request)
+        source = runtime_of(request.source) if is_ours(request.source) else None
+        # A rebuild of one of ours keeps its own settings, whatever scope it happens in.
+        own = Settings(Options()) if subclass.is_generated(type(loader)) else request.settings
+        runtime = take_over(loader, source.settings if source else own)
+    except TakeoverError as error:
+        refuse(loader, str(error), request.settings.options.strict, entries)
+        return
+    if source is not None:
+        runtime.inherit_from(source)
+    report = LoaderReport(request.name, runtime.site, runtime.stats)
+    logger.debug("Took over the %s at %s, with %r.", report.name, report.site, runtime.options)
+    for callback in request.then:
+        callback(runtime, report)
+    key = lineage.join(loader, runtime, request.scope_epochs, request.name, source, is_new)
+    for each in request.reports:
+        each.add(report, loader, key, runtime.options)
+
+
+def _bypassed(loader: object) -> None:
+    if entries := list(open_entries()):
+        reason = "its constructor does not call DataLoader.__init__"
+        refuse(loader, reason, entries[0].settings.options.strict, entries)
+
+
+watch = torch_data.ConstructionWatch(_built, _bypassed)
