@@ -3,6 +3,7 @@
 The names in `__all__` are public. Every submodule is private.
 """
 
+from pkgutil import resolve_name as _resolve_name
 from typing import TYPE_CHECKING
 
 from shim import _compat  # noqa: F401
@@ -31,16 +32,19 @@ from shim.steps.config import update_dataclass_from_dict
 from shim.steps.executor import DataExecutor
 from shim.steps.summaries import SummaryReader, summarize_scalar, summarize_tensor
 
+# These import an optional library, so they wait until they are asked for.
+_LAZY = {
+    "SummaryWriter": "shim.steps.writer:SummaryWriter",
+    "_IpuDataLoader": "shim.integrations.poptorch_loader:IpuDataLoader",
+}
 if TYPE_CHECKING:
     from shim.steps.writer import SummaryWriter
 else:
 
     def __getattr__(name: str) -> type:
-        if name != "SummaryWriter":
+        if name not in _LAZY:
             raise AttributeError(f"module 'shim' has no attribute {name!r}")
-        from shim.steps.writer import SummaryWriter
-
-        return SummaryWriter
+        return _resolve_name(_LAZY[name])
 
 
 __version__ = "0.1.0"

@@ -1,23 +1,42 @@
-"""The module paths that pickles of release 0ad4d8c name."""
+"""Opening the unversioned pickles of release 0ad4d8c, which name its private modules."""
 
 import sys
 import types
+from typing import Any
 
-from shim.loader import checkpoint, dataloader, runtime, subclass
-from shim.options import backend_names
-from shim.sampling import epochs
-from shim.sampling.series import ScopeEpochs
+from shim import options
+from shim.loader import checkpoint, subclass
+from shim.loader.dataloader import DeviceDataLoader
+from shim.loader.runtime import Runtime
+from shim.options.backend_names import BackendType
+from shim.sampling.epochs import MarkedEpoch
+
+
+class _Attributes:
+    """Stands in for an object of which only the attributes are of any use."""
+
+
+class _Runtime:
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        clock, loaded = vars(old["clock"]), old["_loaded"]
+        new = {"format": 1, "warned": old["_warned"], "loaded": loaded and vars(loaded)}
+        new |= {"upcoming": clock["_next"], "is_chosen": clock["_chosen"], "substream": 0}
+        self.__class__ = Runtime  # type: ignore[assignment]
+        self.__setstate__(old | new | {"marked_targets": []})
+
+
+def _ipu_class(name: str) -> object:
+    return getattr(sys.modules["shim"], "_IpuDataLoader" if name == "IpuDataLoader" else "")
+
 
 _OLD_PATHS: dict[str, dict[str, object]] = {
-    "backend_types": {"BackendType": backend_names.BackendType},
-    "epoch": {"Memory": type("Memory", (), {})},
-    "loader": {"DeviceDataLoader": dataloader.DeviceDataLoader},
-    "runtime": {"Runtime": runtime.Runtime},
-    "sampling.epochs": {
-        "EpochClock": epochs.EpochCounter,
-        "Ledger": ScopeEpochs,
-        "_Ours": epochs.MarkedEpoch,
-    },
+    "backend_types": {"BackendType": BackendType},
+    "backends.ipu_loader": {"__getattr__": _ipu_class},
+    "epoch": {"Memory": _Attributes},
+    "loader": {"DeviceDataLoader": DeviceDataLoader},
+    "options": {"Settings": options.OptionsWithRole},
+    "runtime": {"Runtime": _Runtime},
+    "sampling.epochs": {"EpochClock": _Attributes, "Ledger": _Attributes, "_Ours": MarkedEpoch},
     "state": {"Identity": checkpoint.Identity},
     "variants": {"blank": subclass.new_empty_loader, "variant": subclass.subclass_for},
 }

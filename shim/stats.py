@@ -1,7 +1,10 @@
 """What a loader has done so far."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
+
+from shim.pickling import stored_as
 
 SLOWEST = 5  # How many samples the report names.
 OUTLIER_SECONDS = 0.01  # No quicker sample is worth a look.
@@ -61,3 +64,11 @@ class Stats:
     def __add__(self, other: "Stats") -> "Stats":
         mine = {name: value for name, value in vars(self).items() if name != "path"}
         return Stats(**{name: mine[name] + vars(other)[name] for name in mine}, path=self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (vars(self) | {"profile": dataclasses.asdict(self.profile)},)
+
+
+@stored_as("_stats")
+def _restore(fields: dict[str, Any]) -> Stats:
+    return Stats(profile=Profile(**fields.pop("profile")), **fields)

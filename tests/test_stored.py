@@ -1,5 +1,6 @@
 """What an earlier release stored still opens, and its seeds still give their batches."""
 
+import io
 import json
 import pickle
 
@@ -52,3 +53,21 @@ def test_pickled_options_and_classes_open():
 def test_a_lightning_checkpoint_resumes_in_the_middle_of_its_epoch(tmp_path):
     pytest.importorskip("lightning")
     assert stored.lightning_run(tmp_path, 15, FOLDER / "lightning.ckpt") == RUNS["lightning"][8:]
+
+
+def test_a_new_pickle_names_no_private_module():
+    class Recording(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    modules, values = set(), [shim.Options(**stored.OPTIONS), shim.WorkerInit(5)]
+    with shim.backend("cpu") as backend:
+        values.append(shim.Options(backend=backend))
+    for name, build in stored.LOADERS.items():
+        loader = build()
+        next(iter(loader))
+        loader.load_state_dict(RUNS[name]["state"])
+        values += [loader, type(loader), loader.stats]
+    Recording(io.BytesIO(pickle.dumps(values))).load()
+    assert {module for module in modules if module.startswith("shim")} == {"shim"}

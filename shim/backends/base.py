@@ -14,6 +14,7 @@ from shim.errors import BackendError, MissingSdkError, OptionsError
 from shim.options import check_device
 from shim.options.backend_names import BackendType, Named
 from shim.patches import torch_cuda
+from shim.pickling import stored_as
 
 Folder = str | os.PathLike[str] | None
 Device = torch.device | str | int | None
@@ -22,6 +23,7 @@ Device = torch.device | str | int | None
 claimed: list["Backend"] = []
 
 
+@stored_as("Backend")
 class Backend(Named):
     """Make one with `shim.backend`. A plug-in subclasses this and sets `device_type`."""
 

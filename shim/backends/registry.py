@@ -17,10 +17,13 @@ from shim.backends.xpu import XpuBackend
 from shim.errors import BackendError
 from shim.options import Options, backend_names
 from shim.options.backend_names import BackendType
+from shim.pickling import stored_as
 
 _ACCELERATORS = ("cuda", *backend_names.PLAIN)
 _BUILT_IN = (CpuBackend, GpuBackend, MpsBackend, XpuBackend, XlaBackend, IpuBackend, CsxBackend)
 _CLASSES: dict[str, type[Backend]] = {cls.name: cls for cls in _BUILT_IN}
+for _cls in _BUILT_IN:
+    stored_as(f"_{_cls.__name__}")(_cls)
 
 
 def class_of(name: str) -> type[Backend]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from shim.backends import registry
 from shim.engines.auto import fork_safety
 from shim.errors import OptionsError, annotate
-from shim.options import DataLoaderMode, Options, Settings
+from shim.options import DataLoaderMode, Options, OptionsWithRole
 from shim.reporting.report import ScopeReport
 from shim.sampling import sharding
 from shim.scopes import on_construct, stack
@@ -40,7 +40,7 @@ def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
     if not stack.is_disabled():
         registry.check(options)
         on_construct.watch.hold()
-        stack.cover_the_process(Settings(options), record)
+        stack.cover_the_process(OptionsWithRole(options), record)
         on_construct.HOOKS.append(_refuse_to_run_the_script_twice)
         if not any(name in os.environ for name in _LAUNCHED):
             on_construct.HOOKS.append(_warn_of_other_ranks)

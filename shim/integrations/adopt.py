@@ -9,7 +9,7 @@ from shim.errors import TakeoverError, TargetError
 from shim.integrations import hf_trainer
 from shim.integrations.accelerate import attach
 from shim.loader.dataloader import take_over
-from shim.options import Options, Settings, from_arguments
+from shim.options import Options, OptionsWithRole, from_arguments
 from shim.patches import accelerate, transformers
 from shim.scopes import on_construct, stack
 
@@ -21,7 +21,7 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
 
     Adopting it again changes the fields that are given, and keeps the others.
     """
-    settings = Settings(from_arguments(options, fields))
+    settings = OptionsWithRole(from_arguments(options, fields))
     if stack.is_disabled():
         return target
     if transformers.is_trainer(target):
@@ -45,7 +45,7 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
     return target
 
 
-def _adopt_loader(loader: DataLoader[Any], prepared: object, settings: Settings) -> None:
+def _adopt_loader(loader: DataLoader[Any], prepared: object, settings: OptionsWithRole) -> None:
     runtime = take_over(loader, settings)
     if settings.options.seed is not None and runtime.tracker.counter.substream:
         runtime.tracker.counter.leave_numbering()

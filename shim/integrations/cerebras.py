@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from shim.backends import csx, registry
 from shim.errors import OptionsError, TargetError
 from shim.loader.dataloader import TAKEOVER_RULES, is_ours, runtime_of, take_over
-from shim.options import LastBatch, Options, Settings
+from shim.options import LastBatch, Options, OptionsWithRole
 from shim.options.backend_names import BackendType
 
 
@@ -42,7 +42,7 @@ class _Restartable:
                 )
             self._streamer = cluster.get_streaming_rank()
             shard = {"process_id": self._streamer, "num_processes": cluster.num_streamers()}
-            take_over(loader, Settings(Options(partition=True, **shard)))
+            take_over(loader, OptionsWithRole(Options(partition=True, **shard)))
         return self
 
     def __iter__(self) -> Iterator[Any]:
@@ -66,7 +66,7 @@ class _Restartable:
         return states[self._streamer % len(states)]
 
 
-def _with_static_shapes(loader: DataLoader[Any], settings: Settings) -> Settings:
+def _with_static_shapes(loader: DataLoader[Any], settings: OptionsWithRole) -> OptionsWithRole:
     if registry.type_of(settings.options) is not BackendType.CSX:
         return settings
     policy = settings.options.last_batch
@@ -76,7 +76,7 @@ def _with_static_shapes(loader: DataLoader[Any], settings: Settings) -> Settings
             "Use 'drop' or 'pad'."
         )
     if policy is None and settings.for_training is False:
-        return Settings(settings.options.replace(last_batch="pad"), False)
+        return OptionsWithRole(settings.options.replace(last_batch="pad"), False)
     return settings._replace(for_training=True) if policy is None else settings
 
 

@@ -21,7 +21,7 @@ from shim.integrations import hf_evaluation
 from shim.loader import adapter
 from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
 from shim.loader.runtime import Runtime
-from shim.options import LastBatch, Options, Settings, batch_factor
+from shim.options import LastBatch, Options, OptionsWithRole, batch_factor
 from shim.patches import accelerate
 from shim.patches import transformers as hf
 from shim.reporting.report import LoaderReport, ScopeReport
@@ -58,7 +58,7 @@ class _TrainerState:
     def __init__(self) -> None:
         self.report = ScopeReport()
         self.patches = hf.InstancePatches()
-        self.adopted: Settings | None = None
+        self.adopted: OptionsWithRole | None = None
         # For each role: the loaders that its latest call has built, and their classes' names.
         self.built: dict[bool, list[tuple[LoaderReport, str]]] = {True: [], False: []}
         self.is_temporary: bool | None = None  # None while the trainer has no method of ours.
@@ -87,7 +87,7 @@ def _state_of(trainer: object) -> _TrainerState:
     return state
 
 
-def adopt(trainer: object, settings: Settings) -> None:
+def adopt(trainer: object, settings: OptionsWithRole) -> None:
     hf.check_version()
     state = _state_of(trainer)
     state.adopted = state.adopted.merged_with(settings) if state.adopted else settings
@@ -103,7 +103,7 @@ def _attach(trainer: Any, state: _TrainerState) -> None:
         state.patches.add(trainer, function.__name__, function)
     if not hasattr(type(trainer), "get_resumed_dataloader") and state.undo_resuming is None:
         state.undo_resuming = hf.around_resuming(
-            trainer, functools.partial(Scope, Settings(Options()))
+            trainer, functools.partial(Scope, OptionsWithRole(Options()))
         )
 
 
@@ -154,7 +154,7 @@ def _on_construct(request: TakeoverRequest) -> None:
     request.then.append(then)
 
 
-def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[Settings, bool]:
+def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[OptionsWithRole, bool]:
     """Return the loader's settings, and whether evaluation batches are to be padded."""
     options, role = request.settings
     policy = options.last_batch
@@ -168,18 +168,20 @@ def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[Settings, bo
     if is_training:
         # The Trainer would pass the mask to the model, and train on the filler.
         policy = None if policy is LastBatch.PAD and not is_aimed else policy
-        return Settings(options.replace(last_batch=policy), role), False
+        return OptionsWithRole(options.replace(last_batch=policy), role), False
     pads = policy is LastBatch.PAD
     if pads or (policy is LastBatch.DROP and not is_aimed):
         policy = None
-    return Settings(options.replace(last_batch=policy), False), pads
+    return OptionsWithRole(options.replace(last_batch=policy), False), pads
 
 
 on_construct.HOOKS.append(_on_construct)
 adapter.SEEDING_PACKAGES.add("transformers")
 
 
-def _build(trainer: Any, name: str, scope: Settings | None, *args: Any, **kwargs: Any) -> Any:
+def _build(
+    trainer: Any, name: str, scope: OptionsWithRole | None, *args: Any, **kwargs: Any
+) -> Any:
     """Call a `get_*_dataloader` method. Where one calls another, the outermost sets the role."""
     state, outer, is_training = _state_of(trainer), _building.get(), name in hf.TRAINING_METHODS
     is_outermost = outer is None or outer[0] is not trainer
@@ -209,7 +211,7 @@ def get_test_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def get_resumed_dataloader(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-    scope = Settings(Options()) if is_ours(accelerate.base_of(dataloader)) else None
+    scope = OptionsWithRole(Options()) if is_ours(accelerate.base_of(dataloader)) else None
     return _build(self, "get_resumed_dataloader", scope, dataloader, *args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from shim.errors import OptionsError, OptionsTypeError, TakeoverError
 from shim.loader import subclass
 from shim.loader.dataloader import RUNTIME, TAKEOVER_RULES, DeviceDataLoader, bases_of, runtime_of
 from shim.loader.runtime import Runtime
-from shim.options import DataLoaderMode, LastBatch, Options, Settings
+from shim.options import DataLoaderMode, LastBatch, Options, OptionsWithRole
 from shim.options.backend_names import BackendType
 from shim.patches import torch_data
 from shim.sampling import sharding
@@ -29,7 +29,7 @@ _LEFT_TO_POPTORCH = Options(
 )
 
 
-def _takeover_rule(loader: DataLoader[Any], settings: Settings) -> Runtime | Settings:
+def _takeover_rule(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime | OptionsWithRole:
     if not ipu.is_poptorch(loader, "DataLoader"):
         is_for_ipu = registry.type_of(settings.options) is BackendType.IPU
         return _rebuild(loader, settings) if is_for_ipu else settings
@@ -38,7 +38,7 @@ def _takeover_rule(loader: DataLoader[Any], settings: Settings) -> Runtime | Set
     return settings
 
 
-def _rebuild(loader: Any, settings: Settings) -> Runtime:
+def _rebuild(loader: Any, settings: OptionsWithRole) -> Runtime:
     """Run poptorch's constructor on `loader`. Its call to torch's reaches ours on the way."""
     from shim.integrations.poptorch_loader import IpuDataLoader
 
@@ -52,7 +52,8 @@ def _rebuild(loader: Any, settings: Settings) -> Runtime:
         own = [base for base in bases_of(cls) if base is not DeviceDataLoader]
         bases = (*own, IpuDataLoader, DeviceDataLoader)
         torch_data.become(
-            loader, subclass.subclass_for(bases, settings.merged_with(Settings(below, False)))
+            loader,
+            subclass.subclass_for(bases, settings.merged_with(OptionsWithRole(below, False))),
         )
         torch_data.reset(loader)
         vars(loader).pop(RUNTIME, None)

@@ -8,8 +8,10 @@ import torch
 
 from shim.batches.walk import map_leaves
 from shim.errors import StateError
+from shim.pickling import stored_as
 
 
+@stored_as("_IpuDataLoader")
 class IpuDataLoader(poptorch.DataLoader):  # type: ignore[misc]
     """In its async modes, poptorch runs the loader in another process, behind a ring buffer."""
 

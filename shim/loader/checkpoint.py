@@ -28,11 +28,13 @@ class Identity(NamedTuple):
     is_stream: bool
 
 
+def stored(position: Position) -> dict[str, Any]:
+    return {key: getattr(position, _FIELDS.get(key, key)) for key in _KEYS[FORMAT]}
+
+
 def encode(identity: Identity, position: Position) -> dict[str, Any]:
-    state = {"format": FORMAT, **identity._asdict()}
-    for key in _KEYS[FORMAT]:
-        value = getattr(position, _FIELDS.get(key, key))
-        state[key] = value if key == "stream" else copy.deepcopy(value)
+    own = copy.deepcopy(stored(position) | {"stream": None})  # A dataset's state may be large.
+    state = {"format": FORMAT, **identity._asdict(), **own, "stream": position.stream}
     return state | {"checksum": _checksum(state)}
 
 
@@ -76,8 +78,8 @@ def decode(state: object, identity: Identity) -> Position:
     return position_from(copy.deepcopy({key: state[key] for key in _KEYS[version]}))
 
 
-def position_from(stored: Mapping[str, Any]) -> Position:
-    return Position(**{_FIELDS.get(key, key): value for key, value in stored.items()})
+def position_from(values: Mapping[str, Any]) -> Position:
+    return Position(**{_FIELDS.get(key, key): value for key, value in values.items()})
 
 
 def require_equal(name: str, saved: object, ours: object, why: str = "") -> None:

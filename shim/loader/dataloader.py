@@ -12,8 +12,9 @@ from shim.loader import lineage, overrides, subclass
 from shim.loader.call_site import construction_site
 from shim.loader.runtime import Runtime
 from shim.loader.spec import combined_size
-from shim.options import Options, Settings, from_arguments, integer
+from shim.options import Options, OptionsWithRole, from_arguments, integer
 from shim.patches import torch_data, torch_iterators
+from shim.pickling import stored_as
 from shim.reporting.report import LoaderReport
 from shim.stats import Stats
 
@@ -22,7 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 RUNTIME = "_shim_runtime"
 _OWN_SEED = "_shim_has_own_seed"
 # For vendors. Each refuses a loader, takes it over, or returns the settings to go on with.
-TAKEOVER_RULES: list[Callable[[DataLoader[Any], Settings], Runtime | Settings]] = []
+TAKEOVER_RULES: list[Callable[[DataLoader[Any], OptionsWithRole], Runtime | OptionsWithRole]] = []
 
 
 class _soft_property(Generic[T]):
@@ -36,13 +37,14 @@ class _soft_property(Generic[T]):
         return self if loader is None else self._getter(loader)  # type: ignore[return-value]
 
 
+@stored_as("DeviceDataLoader")
 class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
     """A DataLoader that takes torch's arguments, in torch's order, plus the keyword `options`."""
 
     def __init__(
         self, dataset: Any, *args: Any, options: Options | None = None, **kwargs: Any
     ) -> None:
-        own = Settings(from_arguments(options, {}))
+        own = OptionsWithRole(from_arguments(options, {}))
         if own.options.seed is not None:
             vars(self)[_OWN_SEED] = True
         super().__init__(dataset, *args, **kwargs)
@@ -52,7 +54,7 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
 
     def __shim_init__(self) -> None:
         if RUNTIME not in vars(self):
-            take_over(self, Settings(Options()))
+            take_over(self, OptionsWithRole(Options()))
 
     @_soft_property
     def options(self) -> Options:
@@ -147,7 +149,7 @@ def brings_its_seed(loader: Any) -> bool:
     return _OWN_SEED in vars(loader) or subclass.is_generated(type(loader))
 
 
-def take_over(loader: Any, settings: Settings) -> Runtime:
+def take_over(loader: Any, settings: OptionsWithRole) -> Runtime:
     """Make `loader` a DeviceDataLoader, with `settings` over those that it has.
 
     If this raises, the loader is as it was.

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader
 
 from shim import interrupts
 from shim.backends import registry
-from shim.errors import OptionsError
+from shim.errors import OptionsError, StateError
+from shim.loader import checkpoint
 from shim.loader.adapter import DETECTORS, NO_FRAMEWORK
 from shim.loader.iterator import BatchIterator, RollingIterator
 from shim.loader.map_epoch import MapEpoch
@@ -20,15 +21,21 @@ from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec
 from shim.loader.stream_epoch import StreamEpoch
 from shim.loader.tracker import PositionTracker
-from shim.options import LastBatch, Options, Settings, batch_factor
+from shim.options import LastBatch, Options, OptionsWithRole, batch_factor
 from shim.patches import torch_data
+from shim.pickling import stored_as
 from shim.reporting.recorder import EpochRecorder
 from shim.sampling import epochs, samplers
 from shim.sampling.position import Position
 from shim.sampling.sharding import SINGLE_PROCESS
 from shim.stats import Stats
 
+_PICKLE_FORMAT = 1
+_PICKLED = ("site", "stats", "settings", "options", "changed", "tags", "warned", "marked_targets")
+_PICKLED_OF_COUNTER = ("upcoming", "is_chosen", "substream")
 
+
+@stored_as("_Runtime")
 class Runtime:
     """It reads the loader's attributes anew for each epoch, and never holds the loader."""
 
@@ -36,7 +43,7 @@ class Runtime:
         self.site = site
         self.stats = Stats()
         self.tracker = PositionTracker()
-        self.settings = Settings(Options())
+        self.settings = OptionsWithRole(Options())
         self.options = Options()
         # For each attribute that the options changed: the caller's value, and ours.
         self.changed: dict[str, tuple[Any, Any]] = {}
@@ -44,34 +51,34 @@ class Runtime:
         # What an integration wants to know again when it next meets this loader, or its rebuild.
         self.tags: set[str] = set()
         self.warned: set[str] = set()
+        self.marked_targets: list[object] = []  # In a copy: those whose epoch we had set.
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
     def copy_for(self, loader: DataLoader[Any]) -> "Runtime":
         """For a copy or a pickle of `loader`. It counts its own epochs, and has its own workers."""
-        epoch_targets = epochs.epoch_targets(torch_data.index_sampler(loader), loader.dataset)
-        twin = Runtime(self.site)
-        twin.__setstate__(self.__getstate__())
-        twin.stats = copy.deepcopy(self.stats)
-        twin.tracker.counter = self.tracker.counter.detached(epoch_targets)
+        twin = copy.copy(self)
+        targets = epochs.epoch_targets(torch_data.index_sampler(loader), loader.dataset)
+        twin.stats, twin.marked_targets = copy.deepcopy(self.stats), epochs.marked_among(targets)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {
-            k: v
-            for k, v in vars(self).items()
-            if k not in ("adapter", "tracker", "_resources", "_iterators")
-        }
-        return kept | {"clock": self.tracker.counter, "_loaded": self.tracker.loaded}
+        """Pickled loaders hold this. docs/internals.md has the rule for changing it."""
+        counter, loaded = self.tracker.counter, self.tracker.loaded
+        state = {"format": _PICKLE_FORMAT, "loaded": loaded and checkpoint.stored(loaded)}
+        state |= {name: getattr(self, name) for name in _PICKLED}
+        return state | {name: getattr(counter, name) for name in _PICKLED_OF_COUNTER}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Runtime(state["site"])))
-        self.tracker.counter, self.tracker.loaded = state.pop("clock"), state.pop("_loaded")
-        if self.tracker.loaded and "told" in (old := vars(self.tracker.loaded)):
-            old["target_epochs"] = old.pop("told")
-        vars(self).update((k, v) for k, v in state.items() if v is not None and k in vars(self))
+        if state["format"] > _PICKLE_FORMAT:
+            raise StateError("This loader was pickled by a later release. Upgrade dataloader-shim.")
+        vars(self).update(vars(Runtime("")), **{name: state[name] for name in _PICKLED})
+        vars(self.tracker.counter).update({name: state[name] for name in _PICKLED_OF_COUNTER})
+        self.tracker.loaded = state["loaded"] and checkpoint.position_from(state["loaded"])
+        epochs.mark_again(self.marked_targets)
+        self.marked_targets = []
 
-    def configure(self, settings: Settings, changed: dict[str, tuple[Any, Any]]) -> None:
+    def configure(self, settings: OptionsWithRole, changed: dict[str, tuple[Any, Any]]) -> None:
         self.settings, self.options, self.changed = settings, settings.resolved(), changed
         self._resources = self.tracker.base_seed = None
 

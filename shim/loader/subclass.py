@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from shim.options import Options, Settings
+from shim.options import Options, OptionsWithRole
+from shim.pickling import stored_as
 
 _BY_VALUE = (int, str, type(None), torch.device)
 # A key holds ids, not objects: a device_transform often refers back to the loader, and would keep
@@ -21,7 +22,8 @@ _BY_VALUE = (int, str, type(None), torch.device)
 _classes: weakref.WeakValueDictionary[Hashable, type] = weakref.WeakValueDictionary()
 
 
-def subclass_for(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> type:
+@stored_as("_loader_class")
+def subclass_for(bases: tuple[type, ...], settings: OptionsWithRole, substream: int = 0) -> type:
     """Return the subclass of `bases` that has `settings`, for the scope's loader `substream`."""
     fields = vars(settings.options).items()
     key = (
@@ -36,15 +38,15 @@ def subclass_for(bases: tuple[type, ...], settings: Settings, substream: int = 0
     return cls
 
 
-def settings_of(cls: type) -> Settings:
-    return getattr(cls, "_shim_settings", None) or Settings(Options())
+def settings_of(cls: type) -> OptionsWithRole:
+    return getattr(cls, "_shim_settings", None) or OptionsWithRole(Options())
 
 
 def substream_of(cls: type) -> int:
     return getattr(cls, "_shim_substream", 0)
 
 
-def arguments_of(cls: type) -> tuple[tuple[type, ...], Settings, int]:
+def arguments_of(cls: type) -> tuple[tuple[type, ...], OptionsWithRole, int]:
     """Those that `subclass_for` made this class from."""
     return cls.__bases__, settings_of(cls), substream_of(cls)
 
@@ -53,12 +55,13 @@ def is_generated(cls: type) -> bool:
     return "_shim_settings" in vars(cls)
 
 
-def new_empty_loader(bases: tuple[type, ...], settings: Settings, substream: int = 0) -> Any:
+@stored_as("_empty_loader")
+def new_empty_loader(bases: tuple[type, ...], settings: OptionsWithRole, substream: int = 0) -> Any:
     """An instance that unpickling can fill in."""
     return object.__new__(subclass_for(bases, settings, substream))
 
 
-def _create(bases: tuple[type, ...], settings: Settings, substream: int) -> type:
+def _create(bases: tuple[type, ...], settings: OptionsWithRole, substream: int) -> type:
     first: Any = bases[0]
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:

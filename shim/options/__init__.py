@@ -18,6 +18,7 @@ import torch
 from shim.errors import OptionsError, OptionsTypeError
 from shim.options import files
 from shim.options.backend_names import Named, canonical_name
+from shim.pickling import stored_as
 
 # A message quotes the bad value, which may be most of a file. Its cause and cure are at its ends.
 _MESSAGE_ENDS = 250
@@ -29,6 +30,7 @@ class _Choice(enum.StrEnum):
         return cls.__members__.get(value.upper()) if isinstance(value, str) else None
 
 
+@stored_as("LastBatch")
 class LastBatch(_Choice):
     """What happens to an epoch's short last batch."""
 
@@ -37,6 +39,7 @@ class LastBatch(_Choice):
     PAD = "pad"
 
 
+@stored_as("OnError")
 class OnError(_Choice):
     """What happens when a sample raises."""
 
@@ -44,6 +47,7 @@ class OnError(_Choice):
     SKIP = "skip"
 
 
+@stored_as("DataLoaderMode")
 class DataLoaderMode(_Choice):
     """Where batches are made."""
 
@@ -52,6 +56,7 @@ class DataLoaderMode(_Choice):
     ASYNC_REBATCHED = "async_rebatched"
 
 
+@stored_as("Options")
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Options:
     """How a loader behaves. Give the fields as keywords; docs/options.md describes each.
@@ -130,8 +135,8 @@ class Options:
         return f"Options({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
+@stored_as("_options")
 def _restore(fields: dict[str, Any]) -> Options:
-    # Pickled loaders name this function, so it cannot move.
     return Options(**fields)
 
 
@@ -160,16 +165,17 @@ def batch_factor(options: Options) -> int:
     return options.device_iterations * options.replication_factor * options.gradient_accumulation
 
 
-class Settings(NamedTuple):
+@stored_as("_OptionsWithRole")
+class OptionsWithRole(NamedTuple):
     """Options together with the role of the code that builds the loader."""
 
     options: Options
     for_training: bool | None = None
 
-    def merged_with(self, inner: "Settings") -> "Settings":
+    def merged_with(self, inner: "OptionsWithRole") -> "OptionsWithRole":
         """Return what applies once `inner` has overridden the parts that it sets."""
         role = self.for_training if inner.for_training is None else inner.for_training
-        return Settings(layered(self.options, inner.options), role)
+        return OptionsWithRole(layered(self.options, inner.options), role)
 
     @property
     def forces_drop(self) -> bool:

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from shim.errors import OptionsError, OptionsTypeError
+from shim.pickling import stored_as
 
 ENTRY_POINT_GROUP = "shim.backends"
 # torch accelerators that need no SDK, and have no type of their own.
@@ -22,6 +23,7 @@ class _WithDeprecated(enum.EnumType):
         raise AttributeError(name)
 
 
+@stored_as("BackendType")
 class BackendType(enum.StrEnum, metaclass=_WithDeprecated):
     """The built-in backends. CUDA is another name for GPU, and WSE a deprecated one for CSX."""
 

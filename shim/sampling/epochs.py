@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
+from shim.pickling import stored_as
 from shim.sampling import samplers
 from shim.sampling.series import Group, ScopeEpochs, Series
 
 
+@stored_as("_MarkedEpoch")
 class MarkedEpoch(int):
     """Stands in where `_marked` cannot be had. Pickled loaders of earlier releases hold these."""
 
@@ -94,30 +96,12 @@ class EpochCounter:
 
     def __init__(self) -> None:
         self.upcoming = 0
-        self._chosen = False
+        self.is_chosen = False
         self._for_workers: int | None = None
         self._left: dict[int, int] = {}
-        self.series = Series(ScopeEpochs())  # Earlier pickles look for Ledger in this module.
+        self.series = Series(ScopeEpochs())
         self.substream = 0
         self._group: Group | None = None  # Set if the substream is the series' own.
-        self._marked: list[Any] = []  # In a copy: the targets whose epoch we had set.
-
-    def detached(self, targets: list[Any]) -> "EpochCounter":
-        """Return a clock at the same epoch, with no tie to a scope, for a copy of the loader."""
-        counter = EpochCounter()
-        vars(counter).update(upcoming=self.upcoming, _chosen=self._chosen, substream=self.substream)
-        counter._marked = marked_among(targets)
-        return counter
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("series", "_group")
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(EpochCounter()), upcoming=state.get("_next", 0))
-        vars(self).update((name, state[name]) for name in state.keys() & vars(self).keys())
-        mark_again(self._marked)
 
     def join(self, series: Series, group: Group | None) -> None:
         """Go on where `series` left off. With a `group`, its substream becomes this loader's."""
@@ -141,12 +125,12 @@ class EpochCounter:
 
     def choose(self, epoch: int, targets: list[Any]) -> None:
         """The caller's `set_epoch`."""
-        self.upcoming, self._chosen, self._for_workers = epoch, True, epoch
+        self.upcoming, self.is_chosen, self._for_workers = epoch, True, epoch
         self._set_epochs(targets, [epoch] * len(targets))
 
     def resume(self, epoch: int, targets: list[Any], values: list[int | None] | None) -> None:
         """Go to a saved `epoch`. Without a seed, the targets have saved `values` of their own."""
-        self.upcoming, self._chosen = epoch, False
+        self.upcoming, self.is_chosen = epoch, False
         self._set_epochs(targets, values or [epoch] * len(targets))
 
     def watch(self, samplers: list[Any]) -> None:
@@ -165,13 +149,13 @@ class EpochCounter:
             if value is not None and (each is authoritative or self._set_by_caller(each))
         ]
         epoch = self.upcoming = theirs[0] if theirs else self.upcoming
-        self._chosen |= bool(theirs)
+        self.is_chosen |= bool(theirs)
         # Without a seed, torch's behaviour stands: only the caller moves the sampler.
         self._set_epochs(targets, [epoch if seeded else None] * len(targets))
-        return EpochChoice(epoch, epoch if seeded else self._for_workers, self._chosen)
+        return EpochChoice(epoch, epoch if seeded else self._for_workers, self.is_chosen)
 
     def count(self, following: int) -> None:
-        self.upcoming, self._chosen, self._for_workers = following, False, None
+        self.upcoming, self.is_chosen, self._for_workers = following, False, None
         self.series.count(following)
 
     def _set_by_caller(self, target: Any) -> bool:

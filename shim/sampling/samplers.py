@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
+from shim.pickling import stored_as
 from shim.sampling.traits import traits_of
 
 # Frameworks wrap a sampler in a few layers. The bound ends a chain that refers to itself.
@@ -21,6 +22,7 @@ _DRAW_FROM_TORCH_ALONE = (
 )
 
 
+@stored_as("_CombinedBatchSampler")
 class CombinedBatchSampler(data.BatchSampler):
     """A `BatchSampler` whose size is already combined, so that a rebuilt loader leaves it alone."""
 
@@ -36,6 +38,7 @@ class ShortBatch(list[Any]):
     full_size: int
 
 
+@stored_as("_JoinedBatchSampler")
 class JoinedBatchSampler:
     """Joins each run of `factor` batches from a caller's batch sampler into one."""
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from shim.options import integer
+from shim.pickling import stored_as
 from shim.sampling import generators, sharding
 
 T = TypeVar("T")
@@ -84,6 +85,7 @@ def call_with_torch_seed(seed: int, function: Callable[..., T], *args: Any) -> T
         torch.default_generator.set_state(state)
 
 
+@stored_as("WorkerInit")
 @dataclasses.dataclass(frozen=True)
 class WorkerInit:
     """A picklable `worker_init_fn` that seeds `random`, NumPy and torch in a plain loader.

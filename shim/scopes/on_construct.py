@@ -13,7 +13,7 @@ from shim.loader import lineage, subclass
 from shim.loader.call_site import construction_site
 from shim.loader.dataloader import brings_its_seed, is_ours, runtime_of, take_over
 from shim.loader.runtime import Runtime
-from shim.options import Options, Settings
+from shim.options import Options, OptionsWithRole
 from shim.patches import torch_data
 from shim.reporting.report import LoaderReport, ScopeReport
 from shim.sampling.series import ScopeEpochs
@@ -28,7 +28,7 @@ class TakeoverRequest:
 
     loader: DataLoader[Any]
     entries: list[ScopeEntry]
-    settings: Settings
+    settings: OptionsWithRole
     name: str
     reports: list[ScopeReport]
     scope_epochs: ScopeEpochs
@@ -61,7 +61,9 @@ def _built(loader: DataLoader[Any]) -> None:
             hook(request)
         source = runtime_of(request.source) if is_ours(request.source) else None
         # A rebuild of one of ours keeps its own settings, whatever scope it happens in.
-        own = Settings(Options()) if subclass.is_generated(type(loader)) else request.settings
+        own = (
+            OptionsWithRole(Options()) if subclass.is_generated(type(loader)) else request.settings
+        )
         runtime = take_over(loader, source.settings if source else own)
     except TakeoverError as error:
         refuse(loader, str(error), request.settings.options.strict, entries)

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar, overload
 from shim.backends import registry
 from shim.errors import TargetError
 from shim.loader.dataloader import DeviceDataLoader
-from shim.options import Options, Settings, flag, from_arguments, layered
+from shim.options import Options, OptionsWithRole, flag, from_arguments, layered
 from shim.reporting.report import ScopeReport
 from shim.sampling.series import ScopeEpochs
 from shim.scopes import instance_options, on_construct, stack
@@ -19,7 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class Scope:
     """What `to_device_dataloader` returns. Use it in a `with` statement, or as a decorator."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: OptionsWithRole) -> None:
         self._settings = settings
         self._report = ScopeReport()
         self._scope_epochs = ScopeEpochs()
@@ -69,14 +69,17 @@ class Scope:
 
 
 def _entry_for_call(
-    settings: Settings, by_instance: instance_options.InstanceEpochs, name: str, instance: Any
+    settings: OptionsWithRole,
+    by_instance: instance_options.InstanceEpochs,
+    name: str,
+    instance: Any,
 ) -> stack.ScopeEntry:
     options, role = settings
     if instance is not None:
         options = layered(instance_options.options_of(instance, role), options)
     inherits_seed = options.seed is None and instance is None and any(stack.open_entries())
     scope_epochs = None if inherits_seed else by_instance.of(instance)
-    return stack.ScopeEntry(Settings(options, role), ScopeReport(), scope_epochs, name)
+    return stack.ScopeEntry(OptionsWithRole(options, role), ScopeReport(), scope_epochs, name)
 
 
 @overload
@@ -105,7 +108,7 @@ def to_device_dataloader(
         return to_device_dataloader(for_training=for_training, **fields)(options)
     if for_training is not None:
         flag("for_training", for_training)
-    settings = Settings(from_arguments(options, fields), for_training)
+    settings = OptionsWithRole(from_arguments(options, fields), for_training)
     if not stack.is_disabled():
         registry.check(settings.options)
     return Scope(settings)

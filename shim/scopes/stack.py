@@ -4,7 +4,7 @@ import contextvars
 import os
 from collections.abc import Callable, Iterator
 
-from shim.options import Settings
+from shim.options import OptionsWithRole
 from shim.reporting.report import ScopeReport
 from shim.sampling.series import ScopeEpochs
 
@@ -18,7 +18,7 @@ class ScopeEntry:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: OptionsWithRole,
         report: ScopeReport,
         scope_epochs: ScopeEpochs | None,
         method: str | None = None,
@@ -28,7 +28,7 @@ class ScopeEntry:
         self.method = method  # The name of the decorated function, if it is one.
         self.cleanups: list[Callable[[ScopeEntry], None]] = []
         self.parent = parent = next(open_entries(), None)
-        self.settings: Settings = (
+        self.settings: OptionsWithRole = (
             settings if parent is None else parent.settings.merged_with(settings)
         )
         self.report = report
@@ -48,7 +48,7 @@ innermost: contextvars.ContextVar[ScopeEntry | None] = contextvars.ContextVar("s
 _of_the_process: ScopeEntry | None = None
 
 
-def cover_the_process(settings: Settings, report: ScopeReport) -> None:
+def cover_the_process(settings: OptionsWithRole, report: ScopeReport) -> None:
     """Open a scope that reaches every thread, and never ends. The caller holds the watch."""
     global _of_the_process
     _of_the_process = ScopeEntry(settings, report, None)

@@ -337,16 +337,15 @@ def test_prediction_through_the_training_loaders_method_keeps_every_row(tmp_path
 @pytest.mark.parametrize("form", ["adopt", "with"])
 @pytest.mark.parametrize("helper_is_last", [False, True])
 def test_a_helper_loader_is_not_taken_for_the_training_loader(tmp_path, form, helper_is_last):
+    original = transformers.Trainer.get_train_dataloader
+
     def get_train_dataloader(self):
         early = original(self) if helper_is_last else None
         assert len(list(data.DataLoader(range(7)))) == 7
         return early or original(self)
 
     with trainer_for(tmp_path, form, train=Calls(8, classified), num_train_epochs=1) as trainer:
-        original, type(trainer).get_train_dataloader = (
-            transformers.Trainer.get_train_dataloader,
-            get_train_dataloader,
-        )
+        type(trainer).get_train_dataloader = get_train_dataloader
         trainer.train()
     rows = re.findall(r"^  (.*) at .*\n +\d+ batches, (\d+) rows", trainer.shim.report(), re.M)
     assert sorted(rows) == [("DataLoader", "7"), ("training loader", "8")]
