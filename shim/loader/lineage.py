@@ -4,6 +4,8 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from shim.loader import subclass
 from shim.loader.runtime import Runtime
 from shim.patches import torch_data
@@ -16,23 +18,23 @@ from shim.sampling.traits import traits_of
 _sources: weakref.WeakValueDictionary[tuple[int, int], Series] = weakref.WeakValueDictionary()
 
 
-def start(loader: Any, runtime: Runtime) -> None:
+def start(loader: DataLoader[Any], runtime: Runtime) -> None:
     """For any new loader, before its class is changed. It may be a copy."""
     counter = runtime.tracker.counter
-    counter.substream = subclass.substream_of(type(loader))
+    counter.set_substream(subclass.substream_of(type(loader)))
     if (source := _sources.get((id(type(loader)), id(loader.dataset)))) is not None:
         counter.series.origin = source
 
 
 def join(
-    loader: Any,
+    loader: DataLoader[Any],
     runtime: Runtime,
     scope_epochs: ScopeEpochs,
     name: str,
     source: Runtime | None,
     is_new: bool,
 ) -> Hashable:
-    """For a loader that is built in a scope. Return its place, which its successors share.
+    """For a loader that is built in a scope. Return its key, which its successors share.
 
     `is_new` is False if it has brought a seed along, and so is not numbered by the scope.
     """
@@ -46,31 +48,29 @@ def join(
         counter.watch(sharders)
     group = Group(_order_of(sampler), _shard_of(loader, runtime))
     # One helper often builds both the training and the evaluation loader.
-    place = (runtime.site, name, samplers.is_sequential(sampler), group.shard)
+    key = (runtime.site, name, samplers.is_sequential(sampler), group.shard)
     # One rank's look at the dataset must not put it an epoch ahead of the others.
     is_sharded = sharders or options.partition or group.shard.world > 1
     origin = counter.series.origin if source is None else source.tracker.counter.series
-    series = scope_epochs.join(place, None if is_sharded else loader.dataset, group, origin)
+    series = scope_epochs.join(key, None if is_sharded else loader.dataset, group, origin)
     if source is not None:
-        counter.substream, is_new = (
-            source.tracker.counter.substream,
-            source.tracker.counter.is_numbered,
-        )
+        counter.set_substream(source.tracker.counter.substream)
+        is_new = source.tracker.counter.is_numbered
     counter.join(series, group if is_new and options.seed is not None else None)
 
     bases, settings, _ = subclass.arguments_of(type(loader))
     torch_data.become(loader, subclass.subclass_for(bases, settings, counter.substream))
     _sources[id(type(loader)), id(loader.dataset)] = series
-    return place
+    return key
 
 
-def _order_of(sampler: Any) -> Order:
+def _order_of(sampler: object) -> Order:
     if samplers.is_shuffled(sampler):
         return Order.SHUFFLED
     return Order.SEQUENTIAL if samplers.is_sequential(sampler) else Order.UNKNOWN
 
 
-def _shard_of(loader: Any, runtime: Runtime) -> sharding.Shard:
+def _shard_of(loader: DataLoader[Any], runtime: Runtime) -> sharding.Shard:
     given = sharding.samplers_shard(torch_data.index_sampler(loader))
     if traits_of(loader.dataset).is_stream_shard:
         given = sharding.declared_shard(loader.dataset)

@@ -73,7 +73,9 @@ class Runtime:
         if state["format"] > _PICKLE_FORMAT:
             raise StateError("This loader was pickled by a later release. Upgrade dataloader-shim.")
         vars(self).update(vars(Runtime("")), **{name: state[name] for name in _PICKLED})
-        vars(self.tracker.counter).update({name: state[name] for name in _PICKLED_OF_COUNTER})
+        counter = self.tracker.counter
+        counter.upcoming, counter.is_chosen = state["upcoming"], state["is_chosen"]
+        counter.set_substream(state["substream"])
         self.tracker.loaded = state["loaded"] and checkpoint.position_from(state["loaded"])
         epochs.mark_again(self.marked_targets)
         self.marked_targets = []

@@ -100,14 +100,16 @@ class EpochCounter:
         self._for_workers: int | None = None
         self._left: dict[int, int] = {}
         self.series = Series(ScopeEpochs())
-        self.substream = 0
+        self._substream = 0
         self._group: Group | None = None  # Set if the substream is the series' own.
 
     def join(self, series: Series, group: Group | None) -> None:
         """Go on where `series` left off. With a `group`, its substream becomes this loader's."""
         self.series, self._group, self.upcoming = series, group, series.next_epoch
-        if group is not None:
-            self.substream = series.substream(group)
+
+    @property
+    def substream(self) -> int:
+        return self._substream if self._group is None else self.series.substream(self._group)
 
     @property
     def is_numbered(self) -> bool:
@@ -115,13 +117,13 @@ class EpochCounter:
 
     def leave_numbering(self) -> None:
         """For a loader that has been given a seed of its own."""
-        self.substream, self._group = 0, None
+        self._substream, self._group = 0, None
 
     def set_substream(self, number: int) -> None:
         """For this loader, and those that replace it."""
-        self.substream = number
+        self._substream = number
         if self._group is not None:
-            self.series.root.substreams[self._group] = number
+            self.series.root.substreams[self._group], self.series.root.is_settled = number, True
 
     def choose(self, epoch: int, targets: list[Any]) -> None:
         """The caller's `set_epoch`."""

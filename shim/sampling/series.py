@@ -29,16 +29,18 @@ class Group(NamedTuple):
 
 
 class Series:
-    """Loaders that replace one another, and so count as one."""
+    """A loader and its copies, which count as one."""
 
     def __init__(self, scope_epochs: "ScopeEpochs") -> None:
         self.scope_epochs = scope_epochs
         self.next_epoch = 0
         self.origin: Series | None = None  # That of the loader which a framework copied.
         self.groups: set[Group] = set()
-        self.places: set[Hashable] = set()
+        self.keys: set[Hashable] = set()
         self.datasets: list[weakref.ref[object]] = []
         self.substreams: dict[Group, int] = {}
+        self.successor: Series | None = None  # It has taken over these epochs and substreams.
+        self.is_settled = False  # A loaded state has given it its substream.
 
     @property
     def root(self) -> "Series":
@@ -55,15 +57,18 @@ class Series:
         for series in (self.root, self):
             series.next_epoch = following
             series.scope_epochs.looped[series] = None
+            # It was not replaced after all, so the later loaders need substreams of their own.
+            later, series.successor = series.successor, None
+            while later is not None and not later.is_settled:
+                later.substreams, later = {}, later.successor
 
 
 class ScopeEpochs:
     """One scope's series."""
 
     def __init__(self) -> None:
-        self.looped: dict[
-            Series, None
-        ] = {}  # Those that a new loader may go on from, oldest first.
+        # Those that a new loader may go on from, oldest first.
+        self.looped: dict[Series, None] = {}
         self._sizes: collections.Counter[Group] = collections.Counter()
 
     def new_substream(self, group: Group) -> int:
@@ -74,24 +79,28 @@ class ScopeEpochs:
             earlier += bool(self._sizes[group._replace(order=Order.SHUFFLED)])
         return earlier and earlier * len(Order) + group.order
 
-    def join(self, place: Hashable, dataset: object, group: Group, origin: Series | None) -> Series:
-        """Return the series of a new loader. With no `dataset`, only its `place` counts."""
+    def join(self, key: Hashable, dataset: object, group: Group, origin: Series | None) -> Series:
+        """Return the series of a new loader. With no `dataset`, only its `key` counts."""
         if origin is not None and origin.scope_epochs is self and group in origin.groups:
             return origin
-        series = self._replaced(place, dataset) or Series(self)
-        root = origin and origin.root
-        series.origin = None if root is series else root
-        series.groups.add(group)
-        series.places.add(place)
+        series = Series(self)
+        if (earlier := self._replaced(key, dataset, group)) is not None:
+            vars(series).update(vars(earlier), substreams=dict(earlier.root.substreams))
+            series.is_settled, earlier.successor = False, series
+        series.origin = origin and origin.root
+        series.groups, series.keys = series.groups | {group}, series.keys | {key}
         series.datasets = [ref for ref in series.datasets if _is_another(ref(), dataset)]
         with contextlib.suppress(TypeError):  # A plain list cannot be watched.
             series.datasets.append(weakref.ref(dataset))
         return series
 
-    def _replaced(self, place: Hashable, dataset: object) -> Series | None:
+    def _replaced(self, key: Hashable, dataset: object, group: Group) -> Series | None:
         def likeness(series: Series) -> tuple[bool, bool]:
             has_dataset = dataset is not None and any(ref() is dataset for ref in series.datasets)
-            return has_dataset, place in series.places
+            # An unshuffled pass over the training set is no next epoch of the shuffled loader.
+            return has_dataset and any(
+                g.order is group.order for g in series.groups
+            ), key in series.keys
 
         series = max(self.looped, key=likeness, default=None)
         if series is None or not any(likeness(series)):

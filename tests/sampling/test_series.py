@@ -136,14 +136,33 @@ def test_a_loader_that_one_rank_alone_builds_does_not_change_that_ranks_share():
     assert sorted(rows) == list(range(16))
 
 
-def test_the_epoch_that_a_sampler_is_told_is_a_plain_int_and_still_ours_in_a_pickle():
+def test_the_epoch_that_a_sampler_is_given_is_a_plain_int_and_still_ours_in_a_pickle():
     sampler = data.DistributedSampler(range(8), 1, 0)
     loader = make(range(8), 2, sampler=sampler, options={"seed": 0})
     list(loader), list(loader)
     assert through_a_file({"epoch": sampler.epoch}) == {"epoch": 1}
     assert b"_Ours" not in pickle.dumps(loader)
-    twin, told_again = (pickle.loads(pickle.dumps(loader)) for _ in range(2))
+    twin, set_again = (pickle.loads(pickle.dumps(loader)) for _ in range(2))
     assert flat(twin) == flat(loader)
-    told_again.sampler.set_epoch(1)
-    list(told_again)
-    assert (twin.sampler.epoch, told_again.sampler.epoch) == (2, 1)
+    set_again.sampler.set_epoch(1)
+    list(set_again)
+    assert (twin.sampler.epoch, set_again.sampler.epoch) == (2, 1)
+
+
+def test_a_loader_that_is_looped_over_again_has_not_been_replaced():
+    with shim.to_device_dataloader(seed=0):
+        loaders = []
+        for _ in range(3):
+            loaders.append(shuffled(Noisy(8)))
+            next(iter(loaders[-1]))
+    epochs = [flat(loader) for _ in range(3) for loader in loaders]
+    assert len(set.union(*map(draws_of, epochs))) == 9 * 8 * 3
+    assert epochs[::3] == reference(4)[1:]
+
+
+def test_an_unshuffled_pass_over_the_training_set_takes_none_of_its_epochs():
+    dataset = Noisy(8)
+    with shim.to_device_dataloader(seed=0):
+        for expected in reference(3):
+            assert flat(shuffled(dataset)) == expected
+            list(BUILDERS["sequential"](dataset))
