@@ -7,20 +7,31 @@ A handler runs inside whatever the main thread is doing, a dataset's `__getitem_
 import functools
 import signal
 import sys
+import threading
 import traceback
 import types
 
 from torch.utils.data import get_worker_info
 
 # A handler often replaces itself before it raises, so earlier ones are remembered.
-_handlers: set[types.CodeType] = set()
+_handlers: dict[types.CodeType, set[int]] = {}
 _NUMBERS = tuple(signal.valid_signals())
+# Set while a batch is made inline, if the script has no alarm pending. Then one that goes off is
+# the dataset's own, which gives up on a sample.
+_alarm_is_the_datasets = threading.local()
+
+
+def note_alarm(is_fetching: bool) -> None:
+    has_none = (
+        is_fetching and hasattr(signal, "getitimer") and not signal.getitimer(signal.ITIMER_REAL)[0]
+    )
+    _alarm_is_the_datasets.value = has_none
 
 
 def note_handlers() -> None:
-    for handler in map(signal.getsignal, _NUMBERS):
-        if callable(handler) and (code := _code_of(handler)) is not None:
-            _handlers.add(code)
+    for number in _NUMBERS:
+        if callable(handler := signal.getsignal(number)) and (code := _code_of(handler)):
+            _handlers.setdefault(code, set()).add(number)
 
 
 def _code_of(function: object) -> types.CodeType | None:
@@ -36,5 +47,7 @@ def pass_on() -> None:
     if error is None or get_worker_info() is not None:
         return  # In a worker, a handler that raises is the dataset's own.
     note_handlers()
-    if any(frame.f_code in _handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+    own = {signal.SIGALRM} if getattr(_alarm_is_the_datasets, "value", False) else set()
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(_handlers.get(frame.f_code, own) - own for frame, _ in frames):
         raise

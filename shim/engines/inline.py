@@ -24,11 +24,14 @@ class InlineEngine:
     def poll(self, seconds: float, needed: PendingTask | None) -> None:
         if needed is not None:
             try:
+                interrupts.note_alarm(is_fetching=True)
                 needed.result = self._fetcher.fetch(needed.task, self._allocate)
             except Exception as error:
                 interrupts.pass_on()
                 counts = self._fetcher.error_counts
                 needed.result = FetchResult(ResultKind.ERROR, error, counts=counts)
+            finally:
+                interrupts.note_alarm(is_fetching=False)
 
     def _allocate(
         self, dtype: torch.dtype, shape: tuple[int, ...], size: int

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from tests.engines.process.test_lifetimes import started
-from tests.support import Calls, eventually, is_running, make
+from tests.support import Calls, eventually, flat, is_running, make
 
 
 def finished(folder, source, method):
@@ -136,3 +136,27 @@ def test_a_datasets_own_timer_still_reaches_its_handler_in_a_worker():
             list(make(Calls(1, row), num_workers=1))
     finally:
         signal.signal(signal.SIGVTALRM, before)
+
+
+@pytest.mark.timeout(0)  # pytest-timeout's own alarm would be the script's.
+@pytest.mark.filterwarnings("ignore:The sample at index 1 was skipped")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_sample_that_the_datasets_own_alarm_gives_up_on_is_a_bad_sample(workers):
+    def give_up(number, frame):
+        raise TimeoutError
+
+    def row(index):
+        if index == 1:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            time.sleep(5)
+        return index
+
+    before = signal.signal(signal.SIGALRM, give_up)
+    try:
+        loader = make(Calls(3, row), num_workers=workers, options={"on_error": "skip"})
+        assert flat(loader) == [0, 2]
+        signal.setitimer(signal.ITIMER_REAL, 0.5)  # This one is the script's.
+        with pytest.raises(TimeoutError):
+            list(make(Calls(1, lambda index: time.sleep(5)), options={"on_error": "skip"}))
+    finally:
+        signal.signal(signal.SIGALRM, before)
