@@ -94,10 +94,13 @@ class Fetcher(abc.ABC):
         if self._held is None:
             # See Note [Generators of a stream].
             roots = {"dataset": self._config.dataset} if self.can_reread else {}
-            self._held = HeldGenerators(roots | {"collate_fn": self._config.collate_fn}, self.warn)
+            self._held = HeldGenerators(roots | {"collate_fn": self._config.collate_fn})
         # A stream's generators run on from batch to batch, so collation must not disturb them.
         restores = self._worker is None or not self.can_reread
-        return self._held.call(self._seed.own(*purpose), work, restores, self.can_reread)
+        result = self._held.call(self._seed.own(*purpose), work, restores, self.can_reread)
+        while self._held.warnings:
+            self.warn(self._held.warnings.pop(0))
+        return result
 
     def _collate(self, samples: Any, rows: int, padded: int) -> FetchResult:
         self._phase[0], self._loaded_at = phases.COLLATING, perf_counter()

@@ -13,8 +13,9 @@ T = TypeVar("T")
 class HeldGenerators:
     """Those that some objects hold. Looking for more is slow, so it is rare."""
 
-    def __init__(self, roots: Mapping[str, object], warn: Callable[[str], None]) -> None:
-        self._roots, self._warn = roots, warn
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self._roots = roots
+        self.warnings: list[str] = []  # Until somebody takes them.
         self._held = self._find(in_code=False)
         known = set(map(id, self._held.values()))
         self._unseeded = {
@@ -45,7 +46,7 @@ class HeldGenerators:
         before, result = generators.states(self._unseeded), attempt()
         after = generators.states(self._unseeded)
         if moved := [path for path, state in after.items() if state != before[path]]:
-            self._warn(
+            self.warnings.append(
                 f"The seed does not reach the generator {moved[0]}, which is in a closure or a "
                 "module's globals. Its draws may repeat, and depend on the workers. Make it an "
                 "attribute of the dataset or collate_fn."
@@ -57,7 +58,7 @@ class HeldGenerators:
                     return attempt()
             except Exception:
                 interrupts.pass_on()
-            self._warn(
+            self.warnings.append(
                 f"The generator {new[0]} was made during an epoch, so the seed missed its first "
                 "draws. Make it in the constructor."
             )
