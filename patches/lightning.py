@@ -109,4 +109,4 @@ def take_saved_state(trainer: Any, loader: object, is_only_ours: Callable[[Any],
     loop._combined_loader_states_to_load = OrderedDict()
     if any(remaining):
         setattr(loop._combined_loader_states_to_load, _STATES, remaining)
-    return state if loop.restarting else None
+    return state

@@ -16,7 +16,6 @@ from shim.batches.padding import filler
 from shim.batches.walk import map_leaves
 from shim.fetch import skipping
 from shim.fetch.base import Fetcher
-from shim.fetch.config import FetchConfig
 from shim.fetch.result import FetchResult, ResultKind, StreamInfo
 from shim.fetch.stream_state import Snapshot
 from shim.introspection import find_reachable
@@ -62,18 +61,19 @@ class IterableFetcher(Fetcher):
         from a state of its own needs them seeded for each batch.
         """
         config, dataset = self._config, self._config.dataset
-        self._has_state = has_state_methods(config)
+        self._has_state = has_state_methods(dataset) and not config.worker_chunk_size
         self.takes_snapshots = self._has_state and has_complete_state(dataset)
         if self.takes_snapshots:
             _newest[id(dataset)] = self
         self._is_resuming = snapshot is not None
         self._may_be_spent = snapshot is not None and snapshot.is_final
-        if snapshot is not None and snapshot.is_final:
+        within = snapshot
+        if snapshot is not None and (snapshot.is_final or snapshot.is_cut):
             self._load_end_of_last_pass(snapshot)
+            within = None
         if self._seed is not None and not any(True for _ in epochs.dataset_targets(dataset)):
             for path, generator in generators.reachable(dataset, "dataset").items():
                 generators.reseed(generator, mix(self._seed.shared("stream"), path))
-        within = None if self._may_be_spent else snapshot
         self._stream = samplers.rest_of(self._reading("open", self._iterator, within))
         self._unbatched: list[Any] = []
         self._skipped: list[skipping.Skipped] = []
@@ -106,10 +106,32 @@ class IterableFetcher(Fetcher):
         epoch_targets = list(epochs.dataset_targets(dataset))
         before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in epoch_targets]
         self._load(snapshot)
+        if snapshot.is_cut:
+            self._reading("open", self._leave_pass, snapshot)
         for target, epoch in zip(epoch_targets, before, strict=True):
             if isinstance(epoch, int):
                 target.set_epoch(epoch)
         self._restore_draws(snapshot)
+
+    def _leave_pass(self, snapshot: Snapshot) -> None:
+        """Be as if a pass had been left at `snapshot`, which has just been loaded.
+
+        Some streams go on from there in their next pass. Others start again, but would not after
+        a load. Only trying shows which this is.
+        """
+        dataset = self._config.dataset
+
+        def state_after_a_row() -> bytes:
+            rows = iter(dataset)  # It stays open, since closing it may change the state.
+            next(rows, None)
+            return dumps(dataset.state_dict())
+
+        loaded, left = Snapshot(state_after_a_row()), state_after_a_row()
+        self._load(loaded)
+        goes_on = state_after_a_row() == left
+        self._load(snapshot)
+        if not goes_on:
+            state_after_a_row()
 
     def _restore_draws(self, snapshot: Snapshot) -> None:
         if self._worker is not None:
@@ -185,7 +207,7 @@ class IterableFetcher(Fetcher):
         wanted = max(self._config.batch_size, 0 if self._has_state else _COMPARED_ROWS)
         samples = list(itertools.islice(self._stream, wanted))
         self._stream = itertools.chain(samples, self._stream if len(samples) == wanted else ())
-        return FetchResult(ResultKind.ROWS, [], info=StreamInfo(_digest(samples)))
+        return FetchResult(ResultKind.ROWS, [], info=StreamInfo(digest_of(samples)))
 
     def _read(self, shard: Shard) -> tuple[list[Any], StreamInfo]:
         config = self._config
@@ -207,10 +229,10 @@ class IterableFetcher(Fetcher):
         if info.exhausted:
             self._stream = iter(())  # Some iterators start again when asked after their end.
         if (first := self._first_rows) is not None:
-            first += map(_digest, samples[: _COMPARED_ROWS - len(first)])
+            first += map(digest_of, samples[: _COMPARED_ROWS - len(first)])
             if len(first) == _COMPARED_ROWS or info.exhausted:
                 self._first_rows = None
-                info.digest = _digest(first) if first and all(first) else None
+                info.digest = digest_of(first) if first and all(first) else None
         return samples, info
 
     def _finish(self, samples: list[Any], info: StreamInfo, shard: Shard) -> FetchResult:
@@ -250,7 +272,7 @@ class IterableFetcher(Fetcher):
         return result
 
 
-def _digest(samples: object) -> str | None:
+def digest_of(samples: object) -> str | None:
     try:
         return hashlib.blake2b(dumps(samples), digest_size=16).hexdigest()
     except Exception:
@@ -258,11 +280,9 @@ def _digest(samples: object) -> str | None:
         return None
 
 
-def has_state_methods(config: FetchConfig) -> bool:
+def has_state_methods(dataset: object) -> bool:
     names = ("state_dict", "load_state_dict")
-    return (
-        all(hasattr(type(config.dataset), name) for name in names) and not config.worker_chunk_size
-    )
+    return all(hasattr(type(dataset), name) for name in names)
 
 
 def has_complete_state(dataset: object) -> bool:

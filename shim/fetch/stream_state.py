@@ -22,11 +22,13 @@ class Snapshot:
     checksum: int = 0  # See Note [Replaying a stream].
     draws: dict[str, Any] | None = None  # The global generators of a worker that has no seed.
     is_final: bool = False  # The pass had ended: this epoch's, or with none taken, the one before.
+    is_cut: bool = False  # It is from the pass before, where the caller left that.
 
     @functools.cached_property
     def stored(self) -> tuple[Any, dict[str, Any]]:
         """The dataset's state, and the rest. accelerate asks for these at every batch."""
         rest = {"taken": self.taken, "checksum": self.checksum, "is_final": self.is_final}
+        rest["is_cut"] = self.is_cut
         return pickle.loads(self.state), rest | {"draws": generators.encoded(self.draws or {})}
 
 
@@ -42,9 +44,9 @@ class ReaderState(NamedTuple):
     def end_of_last_pass(self) -> Snapshot | None:
         """What the reader's next pass starts from, if that is known."""
         snapshot = self.snapshot
-        if snapshot is None or not snapshot.is_final or snapshot.taken != self.taken:
+        if snapshot is None or snapshot.taken != self.taken:
             return None
-        return dataclasses.replace(snapshot, taken=0, checksum=0)
+        return dataclasses.replace(snapshot, taken=0, checksum=0, is_cut=not snapshot.is_final)
 
 
 class StreamState(NamedTuple):

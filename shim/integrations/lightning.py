@@ -1,6 +1,8 @@
 """Lightning's Trainer and Fabric: their device, epoch, reading ahead and checkpoints."""
 
+import contextlib
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from shim.backends import current
 from shim.engines.streams.inline import Snapshots
+from shim.errors import StateError
 from shim.loader import adapter
 from shim.loader.adapter import FrameworkAdapter
 from shim.loader.dataloader import DeviceDataLoader, runtime_of
@@ -15,6 +18,11 @@ from shim.loader.tracker import PositionTracker
 from shim.patches import lightning
 from shim.sampling import traits
 from shim.sampling.traits import Traits
+
+# For each trainer and loader: the trainer's batch and our epoch when its latest loop began.
+_starts: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[int, int]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class LightningAdapter(FrameworkAdapter):
@@ -33,16 +41,27 @@ class FitLoopAdapter(LightningAdapter):
     def __init__(self, device: torch.device | None, loop: lightning.FitLoopInfo) -> None:
         super().__init__(device)
         self._trainer, self._epoch = weakref.ref(loop.trainer), loop.epoch
+        self._batch: int = loop.trainer.fit_loop.total_batch_idx
         self._read_ahead = loop.read_ahead
 
     def read_ahead(self) -> int:
         return self._read_ahead()
 
     def before_epoch(self, loader: DataLoader[Any], tracker: PositionTracker) -> None:
-        current.offer_to(trainer := self._trainer())
-        if state := lightning.take_saved_state(trainer, loader, _has_only_our_state):
+        trainer: Any = self._trainer()
+        current.offer_to(trainer)
+        state = lightning.take_saved_state(trainer, loader, _has_only_our_state)
+        if state and trainer.fit_loop.restarting:
             runtime_of(loader).load_state_dict(loader, state)
-        tracker.catch_up(self._epoch)
+        elif state and state["stream"]:  # Its epoch is over, but the next pass may go on from it.
+            with contextlib.suppress(StateError):  # A new epoch may have another loader.
+                runtime_of(loader).load_state_dict(loader, state)
+        # Lightning makes iterators that it does not train on, of this loader or of one it replaces.
+        starts, batch = _starts.setdefault(trainer, {}), self._batch
+        key = runtime_of(loader).site, tracker.counter.substream
+        last_batch, last_epoch = starts.get(key, (None, None))
+        tracker.catch_up(self._epoch, last_epoch if last_batch == batch else None)
+        starts[key] = batch, tracker.counter.upcoming
 
 
 def _has_only_our_state(loader: object) -> bool:

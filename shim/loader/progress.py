@@ -9,10 +9,11 @@ returns a batch. Python runs no handler between a store and a return.
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.stream_state import StreamState
+from shim.loader.passes import StoreStream
 from shim.sampling.plan import BatchTask, digest
 from shim.sampling.position import OrderDraws, Position
 
@@ -36,7 +37,7 @@ class Progress:
     reached: Cursor  # It includes results that the caller has not been given.
     rank: int
     order: OrderDraws | None
-    store_stream: Callable[[StreamState | None], dict[str, Any] | None] | None
+    store_stream: StoreStream | None
     read_ahead: Callable[[], int]  # See FrameworkAdapter.
     given: tuple[Cursor | None, Cursor | None] = (None, None)  # The latest, and the one before.
     outer: "weakref.ref[Progress] | None" = None  # The loop that this one was started in.
@@ -80,8 +81,9 @@ class Progress:
             return None
         start = dataclasses.replace(self.start, draws=self.order.saved() if self.order else {})
         if (cursor := given[lag]) is None:
-            is_skipping = self._first.batches > start.batches
-            return dataclasses.replace(start, batches=self._first.batches) if is_skipping else start
+            stored = self.store_stream(None) if self.store_stream else None
+            batches = max(self._first.batches, start.batches)  # A framework may skip some.
+            return dataclasses.replace(start, batches=batches, stream=stored)
         if spare := cursor.batches % batches_per_step:
             cursor = Cursor(cursor.batches - spare, max(cursor.steps - spare, 0), cursor.ahead)
         count, steps, ahead, task, stream, last = cursor

@@ -112,6 +112,8 @@ class Runtime:
 
     def load_state_dict(self, loader: DataLoader[Any], state: object) -> None:
         self.tracker.load_state_dict(state, spec := self.spec(loader))
+        if spec.is_stream and self._resources is not None:
+            self._resources.workers.stop()  # Their copies of the dataset have moved on.
         spec.adapter.on_state_loaded(functools.partial(self.tracker.state_dict, spec))
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator[Any]:

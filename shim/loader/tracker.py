@@ -60,13 +60,13 @@ class PositionTracker:
         self._starting = None
         self.counter.choose(epoch, spec.targets())
 
-    def catch_up(self, epoch: int) -> None:
-        """Be at no earlier epoch than a trainer that is starting this one."""
+    def catch_up(self, epoch: int, unused: int | None) -> None:
+        """Be at no earlier epoch than a trainer. It may have begun an `unused` one, and left it."""
         pending, last = self._pending_resume, self.latest
         if pending is not None and pending.epoch < epoch:
             self.loaded = self.latest = None
         own = last.start.epoch if last and not last.was_read else self.counter.upcoming
-        self.counter.upcoming = max(own, epoch)
+        self.counter.upcoming = max(own if unused is None else unused, epoch)
 
     def begin(self, spec: LoaderSpec) -> tuple[Position, EpochChoice]:
         """Return where a new loop starts. Until `follow`, its epoch stays the next one."""
@@ -123,7 +123,7 @@ class PositionTracker:
             resume.first_cursor(start, spec),
             spec.rank,
             order,
-            self.passes.state_store(),
+            self.passes.state_store(spec),
             spec.adapter.read_ahead,
         )
 
@@ -136,7 +136,7 @@ class PositionTracker:
 
     def close(self, progress: Progress) -> None:
         progress.is_open, outer = False, _open_outer(progress)
-        if self.latest is progress and outer and outer.steps_given > progress.steps_given:
+        if self.latest is progress and outer and outer.steps_given >= progress.steps_given:
             self.latest = outer
 
     def state_dict(self, spec: LoaderSpec) -> dict[str, Any]:
@@ -171,7 +171,7 @@ class PositionTracker:
             resume.fitted(checkpoint.decode(state, spec.identity), spec),
             spec.targets(),
         )
-        self.passes.load(position)
+        self.passes.load(position, spec)
         self.counter.set_substream(position.substream)
         has_own = spec.options.seed is None and len(position.target_epochs) == len(targets)
         self.counter.resume(position.epoch, targets, position.target_epochs if has_own else None)

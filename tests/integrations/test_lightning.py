@@ -10,7 +10,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import shim
-from tests.loader.test_stream_state import Passes
+from tests.loader.test_stream_state import Endless, Passes
 from tests.support import Calls, Noisy, Stream, checks_in, gathered, is_running, own_pid
 
 L = pytest.importorskip("lightning.pytorch")
@@ -91,6 +91,11 @@ def check_rebuilds_keep_the_options_and_shard_once(folder):
 class Unsized(data.IterableDataset):
     def __iter__(self):
         return iter(Stream(32, Noisy(32).__getitem__))
+
+
+class Sized(Endless):
+    def __len__(self):
+        return 100
 
 
 LOADERS = {
@@ -200,5 +205,27 @@ def test_a_stream_with_its_own_state_resumes_though_lightning_has_read_ahead(tmp
     for step in (2, 3, 5, 7):
         module = module_for(lambda: DataLoader(Passes(), 2))
         trainer = trainer_for(tmp_path, max_epochs=3, limit_val_batches=0)
+        trainer.fit(module, ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert module.seen == whole.seen[step:], step
+
+
+@pytest.mark.parametrize(
+    ("build", "arguments"),
+    [
+        (lambda: DataLoader(Noisy(16), 4, True), {"reload_dataloaders_every_n_epochs": 1}),
+        (LOADERS["stream"], {"reload_dataloaders_every_n_epochs": 1}),
+        (LOADERS["stream"], {"val_check_interval": 4}),
+        (lambda: DataLoader(Sized(), 2), {"limit_train_batches": 3}),
+    ],
+)
+def test_an_iterator_that_lightning_does_not_train_on_uses_up_no_epoch(tmp_path, build, arguments):
+    saving = L.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+    whole = module_for(build, seed=0)
+    trainer_for(tmp_path, max_epochs=3, callbacks=[saving], **arguments).fit(whole)
+    for step in (len(whole.seen) // 3, 2 * len(whole.seen) // 3):
+        module, trainer = (
+            module_for(build, seed=0),
+            trainer_for(tmp_path, max_epochs=3, **arguments),
+        )
         trainer.fit(module, ckpt_path=tmp_path / f"step={step}.ckpt")
         assert module.seen == whole.seen[step:], step

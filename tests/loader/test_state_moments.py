@@ -273,3 +273,13 @@ def test_threads_may_share_an_iterator(workers):
     for thread in threads:
         thread.join()
     assert sorted(flat(seen)) == list(range(200))
+
+
+def test_a_look_at_the_loader_after_its_first_batch_does_not_move_the_state():
+    loader = LOADERS["shuffled"]()
+    batches = iter(loader)
+    next(batches)
+    next(iter(loader))
+    resumed = LOADERS["shuffled"]()
+    resumed.load_state_dict(loader.state_dict())
+    assert flat(resumed) == flat(batches)

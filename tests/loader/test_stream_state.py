@@ -285,3 +285,54 @@ def test_a_dataset_that_passes_on_a_shuffled_streams_state_is_replayed_too():
     seen = flat(itertools.islice(first, 5))
     second.load_state_dict(first.state_dict())
     assert sorted(seen + flat(second)) == list(range(60))
+
+
+class Endless(Plain):
+    """Each pass goes on where the last one was left."""
+
+    at = 0
+
+    def __iter__(self):
+        while True:
+            self.at += 1
+            yield first_row() + self.at
+
+
+@pytest.mark.parametrize("cls", [Endless, Offset, TidiesUp, Tape])
+@pytest.mark.parametrize("moment", ["left", "set_epoch", "iter"])
+def test_the_pass_after_one_that_was_cut_short_resumes(cls, moment):
+    loader, resumed = (make(cls(), 2, options={"seed": 0}) for _ in range(2))
+    take(iter(loader), 2)
+    states = {"left": loader.state_dict()}
+    loader.set_epoch(1)
+    states["set_epoch"] = loader.state_dict()
+    batches = iter(loader)
+    states["iter"] = loader.state_dict()
+    resumed.load_state_dict(through_a_file(states[moment]))
+    resumed.set_epoch(1)
+    assert lists(take(iter(resumed), 3)) == lists(take(batches, 3))
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize("stop", [0, 1, 3])
+def test_a_loader_that_has_gone_on_can_be_rolled_back(workers, stop):
+    loader = make(Passes(), 2, **workers)
+    loader.dataset.load_state_dict({"done": 0, "at": 0})
+    batches = endless(loader)
+    take(batches, stop)
+    state, expected = loader.state_dict(), lists(take(batches, 11))
+    del batches
+    loader.load_state_dict(state)
+    assert lists(take(endless(loader), 11)) == expected
+
+
+def test_a_replay_without_workers_warns_of_an_order_that_the_seed_misses():
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            return iter(random.SystemRandom().sample(range(100), 100))
+
+    loader = make(Shuffled(), 10, options={"seed": 0})
+    take(iter(loader), 3)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="has not repeated"):
+        next(iter(loader))

@@ -7,7 +7,7 @@ from shim.engines.base import PendingTask
 from shim.engines.inline import InlineEngine
 from shim.engines.streams.replay import resume
 from shim.engines.streams.tasks import StreamTasks
-from shim.fetch.iterable import IterableFetcher
+from shim.fetch.iterable import IterableFetcher, digest_of
 from shim.memory.pool import Pool
 
 
@@ -29,6 +29,7 @@ class InlineStreamEngine(InlineEngine):
     ) -> None:
         super().__init__(reader, pool)
         self._reader = reader
+        self._fingerprint: str | None = None
         (start,) = tasks.starts_to_load()
         self._to_resume = start._replace(checksum=0) if start.taken else None
         if not tasks.finished:
@@ -46,6 +47,11 @@ class InlineStreamEngine(InlineEngine):
             resume(self._reader, self._to_resume, task.indices)
             self._to_resume = None
         super().poll(seconds, needed)
+        # A checksum of every batch would cost too much here, so a replay compares the first alone.
+        if not task.position and not self._reader.takes_snapshots and needed.result:
+            self._fingerprint = f"first:{digest_of(needed.result.value)}"
+        if needed.result:
+            needed.result.fingerprint = self._fingerprint
         is_first = self._when is Snapshots.FIRST and not task.position
         if (is_first or self._when is Snapshots.IF_DUE) and needed.result and needed.result.info:
             needed.result.info.snapshot = self._reader.snapshot_if_due(task.position + 1)

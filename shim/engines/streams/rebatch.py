@@ -69,8 +69,7 @@ class ReplayedSource(Stage):
         """With `in_steps`, a batch whose samples are all skipped is not part of the `count`."""
         super().__init__(source)
         self._left, self._in_steps = count, in_steps
-        # Format 1's fingerprints have no tag, and cover a module path that is gone.
-        self._expected = expected if (expected or "").startswith("crc:") else None
+        self._expected = expected or ""
         self._reporter = reporter
         self._error: FetchResult | None = None
 
@@ -91,13 +90,15 @@ class ReplayedSource(Stage):
             self._error = result
         is_step = result.kind is not ResultKind.EMPTY
         self._left -= is_step or not self._in_steps
-        if not self._left and self._expected not in (None, result.fingerprint):
+        # Only those with one tag compare. Format 1's have none, and cover a path that is gone.
+        tag, found = self._expected.rpartition(":")[0], result.fingerprint or ""
+        if not self._left and tag and found.startswith(tag) and found != self._expected:
             self._warn()
         return FetchResult(ResultKind.EMPTY, task=result.task, was_step=is_step)
 
     def _warn(self) -> None:
         self._reporter.notify(
             "The stream has not repeated the rows that the state was saved after, so this epoch "
-            "may repeat some and miss others. Pass a seed, or give the dataset state_dict and "
-            "load_state_dict."
+            "may repeat some and miss others. Make its order depend on nothing but a seed and the "
+            "epoch, or give the dataset state_dict and load_state_dict."
         )

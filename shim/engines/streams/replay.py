@@ -103,7 +103,8 @@ def restore_from_log(
     # A snapshot with no batch after it could not be checked.
     recent = [each for each in (goal.snapshot, log.older) if each and each.taken < goal.taken]
     is_unanswered = goal.taken == log.origin.taken
-    if origin is None and has_state_methods(config) and (recent or is_unanswered):
+    has_state = has_state_methods(config.dataset) and not config.worker_chunk_size
+    if origin is None and has_state and (recent or is_unanswered):
         with contextlib.suppress(Exception):
             origin = Snapshot(dumps(config.dataset.state_dict()))  # To undo an attempt.
 

@@ -14,7 +14,7 @@ class StreamTasks:
 
     def __init__(self, start: StreamState, to_load: Collection[int] = ()) -> None:
         """The readers in `to_load` are not at `start`, and have to be brought there."""
-        self._start, self._to_load = start, to_load
+        self.start, self._to_load = start, to_load
         self.reporter: DropReporter = DropCounter()
         self.shard: Shard | None = None  # Set if every rank reads this stream, and keeps a part.
         self.turn = start.turn
@@ -26,7 +26,7 @@ class StreamTasks:
         self._digests: dict[int, str | None] = {}
 
     def starts_to_load(self) -> list[ReaderState]:
-        starts = enumerate(self._start.readers)
+        starts = enumerate(self.start.readers)
         return [each if i in self._to_load and each.active else ReaderState() for i, each in starts]
 
     def next_task(self, worker: int) -> BatchTask:
@@ -66,8 +66,8 @@ class StreamTasks:
 
     def next_start(self, may_ask: bool) -> tuple[StreamState, set[int]]:
         """The arguments for the next pass's tasks, if it has these same readers."""
-        state, starts = StreamState(tuple(self.readers)), self._start.readers
-        ends = (self.refreshed(state) if may_ask and not state.readers[0].active else state).readers
+        state, starts = StreamState(tuple(self.readers)), self.start.readers
+        ends = (self.refreshed(state) if may_ask else state).readers
         unread = {each for each in self._to_load if self.readers[each] is starts[each]}
         return StreamState(tuple(ReaderState(snapshot=e.end_of_last_pass) for e in ends)), unread
 
