@@ -1,6 +1,7 @@
 """`state_dict()` at awkward moments."""
 
 import contextlib
+import inspect
 import itertools
 import os
 import signal
@@ -38,7 +39,9 @@ def at_every_call(function):
 
     def hook(frame, event, argument):
         is_ours = "/shim/" in frame.f_code.co_filename and os.getpid() == pid
-        if is_ours and event in ("call", "c_return"):
+        # Closing a generator shows as a call, but runs no handler.
+        is_start = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_ours and (is_start or event == "c_return"):
             function()
 
     sys.setprofile(hook)
