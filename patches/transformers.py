@@ -4,13 +4,25 @@ import contextlib
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from shim.patches import call_stack, versions
 
 TRAINING_METHODS = ("get_train_dataloader", "get_resumed_dataloader")
 EVALUATION_METHODS = ("get_eval_dataloader", "get_test_dataloader")
 _MISSING = object()
+
+
+class Trainer(Protocol):
+    """What we use of one."""
+
+    args: Any
+    model: Any
+    accelerator: Any
+    callback_handler: Any
+    label_names: list[str]
+    gather_function: Callable[..., Any]
+    prediction_step: Callable[..., Any]
 
 
 def check_version() -> None:
@@ -61,17 +73,17 @@ class InstancePatches:
                 vars(target)[name] = before
 
 
-def keeps_loader(trainer: Any, loader: object) -> bool:
+def keeps_loader(trainer: Trainer, loader: object) -> bool:
     """Whether the Trainer will use this evaluation loader again, for its persistent workers."""
     return any(kept is loader for kept in getattr(trainer, "_eval_dataloaders", {}).values())
 
 
-def forget_loaders(trainer: Any) -> None:
+def forget_loaders(trainer: Trainer) -> None:
     """Have the Trainer build its evaluation loaders anew."""
     getattr(trainer, "_eval_dataloaders", {}).clear()
 
 
-def shifts_labels(trainer: Any) -> bool:
+def shifts_labels(trainer: Trainer) -> bool:
     """Whether the loss leaves out each row's first label, as a causal language model's does."""
     # The Trainer's own answer misses models, GPT-2 among them, that name no loss type.
     if getattr(trainer, "_loss_shifts_labels", False):
@@ -87,7 +99,7 @@ def shifts_labels(trainer: Any) -> bool:
 
 @contextlib.contextmanager
 def exact_evaluation(
-    trainer: Any, step: Callable[..., Any], count: Callable[[Any], Any]
+    trainer: Trainer, step: Callable[..., Any], count: Callable[[Any], Any]
 ) -> Iterator[None]:
     """Evaluate with `step`, and make each rank's loss a mean over what `count` finds."""
     patches, averaged = InstancePatches(), trainer.args.average_tokens_across_devices
@@ -121,7 +133,7 @@ class _Callback:
         return lambda *args, **kwargs: None
 
 
-def around_resuming(trainer: Any, scope: Callable[[], Any]) -> Callable[[], None]:
+def around_resuming(trainer: Trainer, scope: Callable[[], Any]) -> Callable[[], None]:
     """Before transformers 5, have `scope()` open while `train` rebuilds its loader to resume.
 
     No method covers that moment, but two events enclose it. Return a function that undoes this.

@@ -188,7 +188,7 @@ def torchrun(folder, *arguments, ranks=2):
         [sys.executable, *launcher.split(), f"--master_port={port}", *map(str, arguments)],
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=170,
         cwd=folder,
         env=script_environment(**environment),
     )

@@ -7,7 +7,7 @@ import shim
 from tests.support import ROOT, run_script, torchrun
 
 EXAMPLES = ROOT / "docs/examples"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRINTS = {
     "decode_on_device.py": "(16, 3, 224, 224) on cpu",
     "with_hf_trainer.py": "30 predictions",
@@ -28,8 +28,9 @@ def test_each_example_runs(name, tmp_path):
 
 def test_every_option_and_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
+    code = " ".join(found for _, found in re.findall(r"(```|`)(.+?)\1", text, re.S))
     names = [*shim.__all__, *(field.name for field in dataclasses.fields(shim.Options))]
-    assert [name for name in names if not re.search(rf"`[^`\n]*\b{name}\b", text)] == []
+    assert [name for name in names if not re.search(rf"\b{name}\b", code)] == []
 
 
 def test_every_link_leads_somewhere():

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from shim.engines.base import Engine
 from shim.engines.process import warm_start
 from shim.engines.process.blocks import BlockAllocator
-from shim.engines.process.messages import StartEpoch, WorkerConfig
+from shim.engines.process.messages import ProcessContext, StartEpoch, WorkerConfig
 from shim.engines.process.persistent import PersistentWorkers
 from shim.engines.process.workers import WorkerPool
 from shim.engines.scheduler import Scheduler
@@ -21,7 +20,7 @@ class EngineFactory:
     open_inline: Callable[[], Engine]
     config: WorkerConfig
     epoch: StartEpoch
-    context: Any  # multiprocessing, or one of its contexts.
+    context: ProcessContext
     base_seed: BaseSeed
     new_blocks: Callable[[], BlockAllocator]
     persistent: PersistentWorkers | None

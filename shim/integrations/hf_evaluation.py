@@ -19,7 +19,7 @@ from shim.patches import transformers as hf
 _IGNORED_LABEL = -100
 
 
-def run(trainer: Any, loop: Callable[[], Any], size: int, prefix: str) -> Any:
+def run(trainer: hf.Trainer, loop: Callable[[], Any], size: int, prefix: str) -> Any:
     """Run the Trainer's `loop`, padding batches to `size`, and correct the loss that it reports."""
     steps = _Steps(trainer, trainer.prediction_step, size)
     with hf.exact_evaluation(trainer, steps.step, steps.count):
@@ -32,7 +32,7 @@ def run(trainer: Any, loop: Callable[[], Any], size: int, prefix: str) -> Any:
 
 
 class _Steps:
-    def __init__(self, trainer: Any, predict: Callable[..., Any], size: int) -> None:
+    def __init__(self, trainer: hf.Trainer, predict: Callable[..., Any], size: int) -> None:
         self._trainer, self._predict, self._size = trainer, predict, size
         self._shifts = hf.shifts_labels(trainer)
         self._loss = self._weight = 0.0

@@ -96,7 +96,7 @@ def adopt(trainer: object, settings: OptionsWithRole) -> None:
     hf.forget_loaders(trainer)
 
 
-def _attach(trainer: Any, state: _TrainerState) -> None:
+def _attach(trainer: hf.Trainer, state: _TrainerState) -> None:
     current.offer_to(trainer)
     loaders = get_train_dataloader, get_eval_dataloader, get_test_dataloader, get_resumed_dataloader
     for function in (*loaders, evaluation_loop, log):
@@ -107,7 +107,7 @@ def _attach(trainer: Any, state: _TrainerState) -> None:
         )
 
 
-def _detach(trainer: Any, entry: stack.ScopeEntry) -> None:
+def _detach(trainer: hf.Trainer, entry: stack.ScopeEntry) -> None:
     state = _state_of(trainer)
     if (
         not state.is_temporary
@@ -180,7 +180,7 @@ adapter.SEEDING_PACKAGES.add("transformers")
 
 
 def _build(
-    trainer: Any, name: str, scope: OptionsWithRole | None, *args: Any, **kwargs: Any
+    trainer: hf.Trainer, name: str, scope: OptionsWithRole | None, *args: Any, **kwargs: Any
 ) -> Any:
     """Call a `get_*_dataloader` method. Where one calls another, the outermost sets the role."""
     state, outer, is_training = _state_of(trainer), _building.get(), name in hf.TRAINING_METHODS
@@ -198,24 +198,24 @@ def _build(
     return loader
 
 
-def get_train_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
+def get_train_dataloader(self: hf.Trainer, *args: Any, **kwargs: Any) -> Any:
     return _build(self, "get_train_dataloader", _state_of(self).adopted, *args, **kwargs)
 
 
-def get_eval_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
+def get_eval_dataloader(self: hf.Trainer, *args: Any, **kwargs: Any) -> Any:
     return _build(self, "get_eval_dataloader", _state_of(self).adopted, *args, **kwargs)
 
 
-def get_test_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
+def get_test_dataloader(self: hf.Trainer, *args: Any, **kwargs: Any) -> Any:
     return _build(self, "get_test_dataloader", _state_of(self).adopted, *args, **kwargs)
 
 
-def get_resumed_dataloader(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+def get_resumed_dataloader(self: hf.Trainer, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     scope = OptionsWithRole(Options()) if is_ours(accelerate.base_of(dataloader)) else None
     return _build(self, "get_resumed_dataloader", scope, dataloader, *args, **kwargs)
 
 
-def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+def evaluation_loop(self: hf.Trainer, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     state, base = _state_of(self), accelerate.base_of(dataloader)
     loop = functools.partial(
         state.patches.original(self, "evaluation_loop"), dataloader, *args, **kwargs
@@ -239,7 +239,7 @@ def evaluation_loop(self: Any, dataloader: Any, *args: Any, **kwargs: Any) -> An
             accelerate.forget(self.accelerator, dataloader)
 
 
-def log(self: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+def log(self: hf.Trainer, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
     state = _state_of(self)
     state.note_result(True, self.callback_handler.train_dataloader)
     stats, now = state.training, time.perf_counter()

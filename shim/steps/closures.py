@@ -6,7 +6,7 @@ import functools
 import importlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, Protocol
 
 import torch
 
@@ -17,11 +17,17 @@ from shim.sampling.sharding import this_process
 P = ParamSpec("P")
 
 
+class Writer(Protocol):
+    def add_scalar(self, name: str, value: float, step: int, /) -> object: ...
+
+    def add_tensor(self, name: str, tensor: torch.Tensor, step: int, /) -> object: ...
+
+
 @dataclasses.dataclass
 class Run:
     """An executor's loop, as the code inside it sees it."""
 
-    writer: Any = None
+    writer: Writer | None = None
     iteration: int = 0
     is_checkpoint_step: bool = False
     is_over: bool = False

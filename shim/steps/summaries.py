@@ -53,7 +53,7 @@ def summarize_tensor(name: str, tensor: torch.Tensor) -> None:
         _write_tensor(*found, name, tensor)
 
 
-def _writer_and_step() -> tuple[Any, int] | None:
+def _writer_and_step() -> tuple[closures.Writer, int] | None:
     run = closures.current_run()
     if run is not None and run.writer is not None:
         return run.writer, getattr(run.writer, "base_step", 0) + run.iteration
@@ -68,12 +68,12 @@ def _writer_and_step() -> tuple[Any, int] | None:
 
 
 @closures.step_closure
-def _write_scalar(writer: Any, step: int, name: str, tensor: torch.Tensor) -> None:
+def _write_scalar(writer: closures.Writer, step: int, name: str, tensor: torch.Tensor) -> None:
     writer.add_scalar(name, float(tensor.item()), step)
 
 
 @closures.step_closure
-def _write_tensor(writer: Any, step: int, name: str, tensor: torch.Tensor) -> None:
+def _write_tensor(writer: closures.Writer, step: int, name: str, tensor: torch.Tensor) -> None:
     writer.add_tensor(name, tensor, step)
 
 

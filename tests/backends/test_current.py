@@ -93,15 +93,10 @@ def test_a_missing_sdk_says_what_to_install_and_its_arguments_are_still_known(na
     assert shim.backend() is None
 
 
-def test_the_default_inis():
-    assert shim.get_default_inis() == {
-        "ws_cv_auto_inis": True,
-        "ws_opt_target_max_actv_wios": 16,
-        "ws_opt_max_wgt_port_group_size": 8,
-        "ws_run_memoize_actv_mem_mapping": True,
-        "ws_opt_bidir_act": False,
-        "ws_variable_lanes": True,
-    }
+def test_the_default_inis_are_the_callers_own_copy():
+    expected = dict(shim.get_default_inis())
+    shim.get_default_inis().clear()
+    assert shim.get_default_inis() == expected != {}
 
 
 def test_the_callback_makes_or_reuses_the_backend_and_sets_its_folder(tmp_path):

@@ -1,5 +1,6 @@
-"""Persistent, seeded workers begin the next epoch early. See Note [Head start]."""
+"""Persistent, seeded workers begin the next epoch early. See Note [Warm start]."""
 
+import collections
 import multiprocessing
 import os
 import signal
@@ -46,7 +47,7 @@ class Logged(Noisy):
 
 
 def pair(folder, arguments=lambda dataset: {"shuffle": True}, **kept):
-    """A loader with a head start, and an inline one to compare it with."""
+    """A loader with a warm start, and an inline one to compare it with."""
     datasets = Logged(20, folder / "kept"), Logged(20, folder / "inline")
     return [
         make(dataset, 2, options={"seed": 0}, **arguments(dataset), **workers)
@@ -159,5 +160,7 @@ def test_an_early_failure_is_tried_again_when_the_epoch_starts(tmp_path):
 def test_without_a_seed_nothing_is_loaded_early(tmp_path):
     loader = make(Logged(20, tmp_path / "log"), 2, **KEPT)
     list(loader)
-    loader.close()
-    assert loader.dataset.loads(0) == 20
+    # The workers take tasks in order, so this epoch's would come after any early ones.
+    loader.set_epoch(7)
+    list(loader)
+    assert collections.Counter(loader.dataset.log.read_text().split()) == {"0": 20, "7": 20}

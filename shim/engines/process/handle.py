@@ -17,7 +17,7 @@ from typing import Any
 
 from shim.engines.process import exceptions, open_files, parent_death, signals, worker_loop
 from shim.engines.process.channel import Channel
-from shim.engines.process.messages import WorkerConfig
+from shim.engines.process.messages import ProcessContext, WorkerConfig
 from shim.engines.process.status import WorkerStatus
 from shim.errors import LoadingError
 from shim.fetch import phases
@@ -79,7 +79,7 @@ class WorkerProcess:
 
     def __init__(
         self,
-        context: Any,
+        context: ProcessContext,
         config: WorkerConfig,
         index: int,
         arena: Arena | None,

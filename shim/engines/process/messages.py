@@ -10,7 +10,7 @@ closes.
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shim.engines.streams.replay import ReplayLog
 from shim.fetch.config import FetchConfig
@@ -20,6 +20,14 @@ from shim.sampling.seeds import EpochSeed
 from shim.sampling.sharding import Shard
 
 Extent = tuple[int, int]  # A block's offset and size.
+
+
+class ProcessContext(Protocol):
+    """multiprocessing itself, or one of its contexts."""
+
+    Process: Callable[..., Any]
+
+    def get_start_method(self, allow_none: bool = False) -> str: ...
 
 
 @dataclasses.dataclass(frozen=True)

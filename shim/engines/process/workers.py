@@ -13,14 +13,20 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from shim import interrupts
 from shim.engines.base import PendingTask
 from shim.engines.process import exceptions, handle
 from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.handle import WorkerProcess
-from shim.engines.process.messages import NeedBlock, RunTask, StartEpoch, UseBlock, WorkerConfig
+from shim.engines.process.messages import (
+    NeedBlock,
+    ProcessContext,
+    RunTask,
+    StartEpoch,
+    UseBlock,
+    WorkerConfig,
+)
 from shim.engines.process.status import WorkerStatus
 from shim.engines.scheduler import Scheduler
 from shim.engines.streams.replay import ReplayLog
@@ -51,7 +57,11 @@ class WorkerPool:
     """An `Engine`. The workers start with the first epoch, and serve one epoch at a time."""
 
     def __init__(
-        self, config: WorkerConfig, context: Any, base_seed: BaseSeed, blocks: BlockAllocator
+        self,
+        config: WorkerConfig,
+        context: ProcessContext,
+        base_seed: BaseSeed,
+        blocks: BlockAllocator,
     ) -> None:
         self.config = dataclasses.replace(config, base_seed=base_seed.issue())
         self.collect, self.cancel = blocks.collect, blocks.cancel

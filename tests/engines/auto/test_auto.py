@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from shim.engines.auto import source
 from shim.engines.auto.tuner import Tuner
+from shim.fetch import base as fetch_base
 from shim.memory import limits
 from tests.support import Calls, Noisy, Stream, assert_same, flat, make
 
@@ -146,9 +147,21 @@ def test_workers_that_were_not_asked_for_are_given_up_if_they_hang(restless, mon
     assert "LoaderTimeoutError in a worker" in loader.stats.path
 
 
-def test_slow_samples_get_workers():
-    loader = make(Calls(60, lambda index: time.sleep(0.01) or os.getpid()), 2, options=AUTO)
-    pids = [p for b in loader for p in (time.sleep(0.02) or b.tolist())]
+def test_slow_samples_get_workers(monkeypatch):
+    """On this clock a step of the loop takes 20 ms. So does each batch, where it is made."""
+    now = [0.0]
+
+    def row(index):
+        now[0] += 0.01
+        return os.getpid()
+
+    monkeypatch.setattr(limits, "cpus", lambda: 2)
+    for module in (source, fetch_base):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    pids = []
+    for batch in make(Calls(200, row), 2, options=AUTO):
+        now[0] += 0.02
+        pids += batch.tolist()
     assert pids[0] == os.getpid() != pids[-1]
 
 
@@ -178,7 +191,7 @@ def test_a_bad_sample_is_raised_once_and_workers_go_on(restless):
     assert "(auto)" in loader.stats.path
 
 
-def test_a_samplers_error_is_not_lost_with_a_leg(restless):
+def test_a_samplers_error_is_not_lost_when_the_count_changes(restless):
     def sampler():
         yield from range(5)
         raise KeyError("the sampler's")
