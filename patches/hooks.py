@@ -60,7 +60,9 @@ class Hook:
                 setattr(self._owner, name, _without_ours(value))
 
 
-def _links(function: Any, seen: set[int]) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+def _links(
+    function: Callable[..., Any], seen: set[int]
+) -> Iterator[tuple[Any, Callable[[Any], None]]]:
     """Yield each function that `function` wraps, at any depth, and a way to replace it there."""
     if id(function) in seen:
         return

@@ -68,7 +68,7 @@ def _plain(device: torch.device) -> torch.device | None:
     return device if device.type in ("cpu", "cuda", "mps", "xpu") else None
 
 
-def _read_ahead(fetcher: Any) -> Callable[[], int]:
+def _read_ahead(fetcher: object) -> Callable[[], int]:
     watched = weakref.ref(fetcher)
     return lambda: len(getattr(watched(), "batches", ()))
 

@@ -59,7 +59,9 @@ class ConstructionWatch:
                 for hook in self._hooks:
                     hook.remove()
 
-    def _init(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:
+    def _init(
+        self, wrapped: Callable[..., Any], loader: DataLoader[Any], args: Any, kwargs: Any
+    ) -> None:
         # Somebody may have saved our wrapper, and put it back after the last release.
         self._remove_if_unheld()
         if id(loader) in self._building:
@@ -72,7 +74,9 @@ class ConstructionWatch:
             self._building.discard(id(loader))
         self._built(loader)
 
-    def _setattr(self, wrapped: Any, loader: Any, args: Any, kwargs: Any) -> None:
+    def _setattr(
+        self, wrapped: Callable[..., Any], loader: DataLoader[Any], args: Any, kwargs: Any
+    ) -> None:
         wrapped(*args, **kwargs)
         # Setting this is the last step of torch's constructor, and of those that copy it.
         last_step = args[:1] == ("_IterableDataset_len_called",) and "_iterator" not in vars(loader)
@@ -80,7 +84,7 @@ class ConstructionWatch:
             self._bypassed(loader)
 
 
-def obstacle(loader: Any) -> str | None:
+def obstacle(loader: DataLoader[Any]) -> str | None:
     """Say why our engine cannot stand in for this loader's iterator, if it cannot."""
     if torch_iterators.makes_its_own_iterator(loader):
         return "its class makes its own iterator in _get_iterator"
@@ -89,33 +93,33 @@ def obstacle(loader: Any) -> str | None:
     return context_obstacle(loader)
 
 
-def context_obstacle(loader: Any) -> str | None:
+def context_obstacle(loader: DataLoader[Any]) -> str | None:
     worker = getattr(loader.multiprocessing_context, "Process", BaseProcess)
     if loader.num_workers and isinstance(worker, type) and not issubclass(worker, BaseProcess):
         return "the workers of its multiprocessing_context are not processes"
     return None
 
 
-def index_sampler(loader: Any) -> Any:
+def index_sampler(loader: DataLoader[Any]) -> Any:
     """The sampler that yields one item for each batch."""
     return loader._index_sampler
 
 
-def is_batched(loader: Any) -> bool:
+def is_batched(loader: DataLoader[Any]) -> bool:
     return bool(loader._auto_collation)
 
 
-def promised_length(loader: Any) -> int | None:
+def promised_length(loader: DataLoader[Any]) -> int | None:
     """What a stream's length was when the caller last asked for the loader's."""
     length: int | None = loader._IterableDataset_len_called
     return length
 
 
-def promise_length(loader: Any, rows: int) -> None:
+def promise_length(loader: DataLoader[Any], rows: int) -> None:
     vars(loader)["_IterableDataset_len_called"] = rows
 
 
-def overwrite(loader: Any, **attributes: Any) -> None:
+def overwrite(loader: DataLoader[Any], **attributes: Any) -> None:
     """Set attributes past torch's guard, and past Lightning's record of changes to replay."""
     if "multiprocessing_context" in attributes:
         attributes["_DataLoader__multiprocessing_context"] = attributes.pop(
@@ -125,12 +129,12 @@ def overwrite(loader: Any, **attributes: Any) -> None:
     vars(loader).update(attributes, _iterator=None)
 
 
-def reset(loader: Any) -> None:
+def reset(loader: DataLoader[Any]) -> None:
     """Let `DataLoader.__init__` run on this loader again."""
     vars(loader).pop("_DataLoader__initialized", None)
 
 
-def become(loader: Any, cls: type) -> None:
+def become(loader: DataLoader[Any], cls: type) -> None:
     object.__setattr__(loader, "__class__", cls)
 
 
@@ -139,7 +143,7 @@ def draw_base_seed(generator: torch.Generator | None) -> int:
     return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
 
 
-def pinned(batch: Any) -> Any:
+def pinned(batch: object) -> Any:
     """What `pin_memory=True` does to a batch."""
     return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
 

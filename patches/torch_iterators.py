@@ -57,7 +57,7 @@ class OwnsItsIterators(DataLoader[T_co]):
         return Handle(self, self.__shim_iter__())
 
 
-def makes_its_own_iterator(loader: Any) -> bool:
+def makes_its_own_iterator(loader: DataLoader[Any]) -> bool:
     known = DataLoader._get_iterator, OwnsItsIterators._get_iterator
     return type(loader)._get_iterator not in known
 

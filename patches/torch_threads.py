@@ -23,7 +23,7 @@ def _setter(name: str) -> Callable[[int], int]:
         return lambda count: 0  # This build does not use that pool.
 
 
-def call_on_one_thread(function: Callable[[Any], T], argument: Any) -> T:
+def call_on_one_thread(function: Callable[[Any], T], argument: object) -> T:
     """As in a worker. A sum that is split between threads is rounded differently."""
     threads = torch.get_num_threads()
     if threads == 1:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
 from shim.patches import call_stack, versions
 
@@ -29,11 +29,11 @@ def check_version() -> None:
     versions.require("transformers", (4, 57), 6)
 
 
-def is_trainer(obj: object) -> bool:
+def is_trainer(obj: object) -> TypeGuard[Trainer]:
     return isinstance(obj, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 
 
-def building() -> tuple[Any, str] | None:
+def building() -> tuple[Trainer, str] | None:
     """Return the Trainer that is building a loader now, and the method that it was asked for.
 
     That method may get its result from another, as `get_test_dataloader` from the training one.
@@ -53,18 +53,18 @@ class InstancePatches:
     def __init__(self) -> None:
         self._before: dict[str, Any] = {}
 
-    def add(self, target: Any, name: str, function: Callable[..., Any]) -> None:
+    def add(self, target: object, name: str, function: Callable[..., Any]) -> None:
         if name not in self._before and hasattr(target, name):
             self._before[name] = vars(target).get(name, _MISSING)
             vars(target)[name] = types.MethodType(function, target)
 
-    def original(self, target: Any, name: str) -> Callable[..., Any]:
+    def original(self, target: object, name: str) -> Callable[..., Any]:
         before = self._before.get(name, _MISSING)
         return (
             types.MethodType(getattr(type(target), name), target) if before is _MISSING else before
         )
 
-    def undo(self, target: Any) -> None:
+    def undo(self, target: object) -> None:
         while self._before:
             name, before = self._before.popitem()
             if before is _MISSING:

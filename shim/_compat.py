@@ -18,9 +18,9 @@ class _Attributes:
 
 class _Runtime:
     def __setstate__(self, old: dict[str, Any]) -> None:
-        clock, loaded = vars(old["clock"]), old["_loaded"]
+        counter, loaded = vars(old["clock"]), old["_loaded"]
         new = {"format": 1, "warned": old["_warned"], "loaded": loaded and vars(loaded)}
-        new |= {"upcoming": clock["_next"], "is_chosen": clock["_chosen"], "substream": 0}
+        new |= {"upcoming": counter["_next"], "is_chosen": counter["_chosen"], "substream": 0}
         self.__class__ = Runtime  # type: ignore[assignment]
         self.__setstate__(old | new | {"marked_targets": []})
 

@@ -98,7 +98,7 @@ def _code_of(node: Any) -> Iterator[tuple[str, object]]:
                 yield from (item for item in list(vars(cls).items()) if _is_users_function(item[1]))
 
 
-def _is_users_function(node: Any) -> bool:
+def _is_users_function(node: object) -> bool:
     return type(node) is types.FunctionType and not node.__code__.co_filename.startswith(_INSTALLED)
 
 

@@ -38,7 +38,7 @@ class PinningPlacer(Placer):
     def for_epoch(self) -> Placer:
         return PinningPlacer(self.device, self._accelerator, self.overlaps)
 
-    def send(self, batch: Any, transform: Transform | None) -> tuple[Any, Transform | None]:
+    def send(self, batch: object, transform: Transform | None) -> tuple[Any, Transform | None]:
         if not self.overlaps:
             return torch_data.pinned(batch), transform
         if self._thread is None:

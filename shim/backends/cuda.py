@@ -146,7 +146,7 @@ class CudaPlacer(Placer):
     def generators(self) -> dict[str, torch.Generator]:
         return {"cuda": torch.cuda.default_generators[self.device.index]}
 
-    def send(self, batch: Any, transform: Transform | None) -> _Sent:
+    def send(self, batch: object, transform: Transform | None) -> _Sent:
         self._reap(_MAX_IN_FLIGHT - 1)
         caller = torch.cuda.current_stream(self.device)
         if self._follows_caller:
@@ -166,7 +166,7 @@ class CudaPlacer(Placer):
         map_leaves(lambda leaf: self._note(leaf, tensors), batch)
         return _Sent(batch, tensors, ready)
 
-    def _move(self, leaf: Any, transfer: _Transfer, caller: torch.cuda.Stream) -> Any:
+    def _move(self, leaf: object, transfer: _Transfer, caller: torch.cuda.Stream) -> Any:
         if type(leaf) is torch.Tensor and leaf.is_cpu and _is_dense(leaf):
             return transfer.add(leaf)
         # This may hold device tensors that the dataset has just made on the caller's stream.
@@ -177,7 +177,7 @@ class CudaPlacer(Placer):
             leaf = leaf if pinned is None else pinned
         return move_object(leaf, self.device)
 
-    def _note(self, leaf: Any, tensors: list[torch.Tensor]) -> Any:
+    def _note(self, leaf: object, tensors: list[torch.Tensor]) -> Any:
         if type(leaf) is torch.Tensor and _is_dense(leaf):
             if leaf.is_cuda:
                 tensors.append(leaf)

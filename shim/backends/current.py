@@ -24,7 +24,12 @@ def backend(backend_type: str, /, **arguments: Any) -> Backend: ...
 
 
 def backend(backend_type: str | None = None, /, **arguments: Any) -> Backend | None:
-    """Make the process's backend. With no type, return the current one, or None."""
+    """Make the process's backend.
+
+    Args:
+        backend_type: A name such as "gpu". With none, the current backend is returned, or None.
+        **arguments: For the backend. `get_backend_args` lists them.
+    """
     if backend_type is None:
         if arguments:
             raise OptionsTypeError(
@@ -59,7 +64,7 @@ def current_backend(raise_exception: bool) -> Backend | None: ...
 
 
 def current_backend(raise_exception: bool = True) -> Backend | None:
-    """Return the process's backend. If it has none, raise, or else return None."""
+    """Return the process's backend. If it has none, `raise_exception=False` gives None."""
     if raise_exception and not claimed:
         raise BackendError("This process has no backend. Make one, as in shim.backend('cpu').")
     return backend()
@@ -76,7 +81,7 @@ def use_cs() -> bool:
 
 
 def get_backend_args(backend_type: str) -> Mapping[str, inspect.Parameter]:
-    """The parameters that `backend` takes for this type. This does not need its SDK."""
+    """The parameters that `backend` takes for `backend_type`. This does not need its SDK."""
     return inspect.signature(registry.class_of(canonical_name(backend_type))).parameters
 
 
@@ -112,7 +117,7 @@ class BackendCallback:
             chosen.artifact_dir = folder
 
 
-def offer_to(trainer: Any) -> None:
+def offer_to(trainer: object) -> None:
     """Give the process's backend, if there is one, to a framework's trainer that has none."""
     if claimed and not hasattr(trainer, "backend"):
         BackendCallback(claimed[0]).pre_setup(trainer)

@@ -35,7 +35,7 @@ class Placer:
         """The device's generators, from which a `device_transform` may draw."""
         return {}
 
-    def send(self, batch: Any, transform: Transform | None) -> Any:
+    def send(self, batch: object, transform: Transform | None) -> Any:
         """Start moving and transforming `batch`. Return something to pass to `receive`."""
         return batch if transform is None else transform(batch)
 

@@ -21,13 +21,13 @@ class PlainPlacer(Placer):
         # A copy may still be reading its source, so the block must not go back to the pool yet.
         self._sources: deque[Any] = deque()
 
-    def send(self, batch: Any, transform: Transform | None) -> Any:
+    def send(self, batch: object, transform: Transform | None) -> Any:
         if len(self._sources) >= _MAX_IN_FLIGHT:
             self._drain()
         held: list[Any] = []
         self._sources.append(held)
 
-        def copy(leaf: Any) -> Any:
+        def copy(leaf: object) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return move_object(leaf, self.device)
             if leaf.dtype in self._stay_on_host:

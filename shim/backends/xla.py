@@ -71,7 +71,7 @@ class XlaPlacer(Placer):
     def for_epoch(self) -> Placer:
         return XlaPlacer(self.device, self._keywords)
 
-    def send(self, batch: Any, transform: Transform | None) -> _Sent:
+    def send(self, batch: object, transform: Transform | None) -> _Sent:
         if self._loader is None:
             module = importlib.import_module("torch_xla.distributed.parallel_loader")
             keywords = {**self._keywords, "device_prefetch_size": 1}
@@ -84,7 +84,7 @@ class XlaPlacer(Placer):
         places = {id(value): key for key, value in items if isinstance(value, torch.Tensor)}
         tensors: dict[Any, torch.Tensor] = {}
 
-        def collect(leaf: Any) -> Any:
+        def collect(leaf: object) -> Any:
             if isinstance(leaf, torch.Tensor):
                 tensors[places.setdefault(id(leaf), f"tensor {id(leaf)}")] = leaf
             return leaf
@@ -96,7 +96,7 @@ class XlaPlacer(Placer):
     def receive(self, sent: _Sent) -> Any:
         moved = next(self._arrivals)  # This also ends the previous step's graph.
 
-        def place(leaf: Any) -> Any:
+        def place(leaf: object) -> Any:
             is_tensor = isinstance(leaf, torch.Tensor)
             return moved[sent.places[id(leaf)]] if is_tensor else move_object(leaf, self.device)
 

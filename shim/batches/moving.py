@@ -20,18 +20,18 @@ def moves_itself(node: object) -> bool:
     return callable(getattr(type(node), "to", None)) and not is_encoding
 
 
-def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
+def map_movable(function: Callable[[Any], Any], batch: object) -> Any:
     """Apply `function` to each part of `batch` that has `to`. Strings and arrays stay put."""
     return map_leaves(
         lambda leaf: function(leaf) if moves_itself(leaf) else leaf, batch, moves_itself
     )
 
 
-def plain_leaves(batch: Any) -> list[Any] | None:
+def plain_leaves(batch: object) -> list[Any] | None:
     """The leaves of `batch`, or None if one is an object that may keep a tensor on the host."""
     found: list[Any] = []
 
-    def note(leaf: Any) -> Any:
+    def note(leaf: object) -> Any:
         found.append(leaf)
         return leaf
 

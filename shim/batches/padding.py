@@ -31,7 +31,7 @@ def mask_for(rows: int, padded: int, given: list[Any] | None, samples: Any) -> t
     return torch.tensor(flags)
 
 
-def with_mask(batch: Any, key: str, mask: torch.Tensor) -> Any:
+def with_mask(batch: object, key: str, mask: torch.Tensor) -> Any:
     if isinstance(batch, Mapping):
         if key in batch:
             raise BatchError(

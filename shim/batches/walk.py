@@ -16,7 +16,7 @@ _ENDS = 16
 
 def map_leaves(
     function: Callable[[Any], Any],
-    node: Any,
+    node: object,
     is_leaf: Callable[[Any], bool] = lambda node: False,
     depth: int = 0,
 ) -> Any:
@@ -27,7 +27,7 @@ def map_leaves(
         raise _too_deep(node)
 
     # This must not call itself: such a cycle would hold device memory until the next collection.
-    def visit(child: Any) -> Any:
+    def visit(child: object) -> Any:
         return map_leaves(function, child, is_leaf, depth + 1)
 
     if isinstance(node, Mapping):
@@ -44,7 +44,7 @@ def map_leaves(
     return function(node)
 
 
-def check_depth(node: Any, depths: dict[int, int] | None = None, depth: int = 0) -> None:
+def check_depth(node: object, depths: dict[int, int] | None = None, depth: int = 0) -> None:
     """Raise if dicts, lists and tuples are nested too deeply. Only a long one's ends are read."""
     if depth > MAX_DEPTH:
         raise _too_deep(node)
@@ -59,7 +59,7 @@ def check_depth(node: Any, depths: dict[int, int] | None = None, depth: int = 0)
                 check_depth(item, depths, depth + 1)
 
 
-def leaves(node: Any, seen: set[int] | None = None) -> Iterator[Any]:
+def leaves(node: object, seen: set[int] | None = None) -> Iterator[Any]:
     """Yield what `map_leaves` would visit, without copying anything. A cycle is followed once."""
     seen = set() if seen is None else seen
     if isinstance(node, Mapping):
@@ -77,7 +77,7 @@ def leaves(node: Any, seen: set[int] | None = None) -> Iterator[Any]:
             yield from leaves(child, seen)
 
 
-def _too_deep(node: Any) -> BatchError:
+def _too_deep(node: object) -> BatchError:
     return BatchError(
         f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep, at a "
         f"{type(node).__name__}. Return a flatter batch from the dataset or collate_fn."

@@ -29,22 +29,22 @@ _MISMATCH = re.compile(
 )
 
 
-def open_scope(options: Options, report: Path | None) -> Callable[[], None]:
+def open_scope(options: Options, path: Path | None) -> Callable[[], None]:
     """Return the function that reports. A bad argument raises now, not after the training."""
-    if report is not None:
-        report = report.absolute()  # The script may change directory.
-        is_writable = os.access(report if report.exists() else report.parent, os.W_OK)
-        if report.is_dir() or not report.parent.is_dir() or not is_writable:
-            raise OptionsError(f"The report cannot be written to {report}. Name another file.")
-    record = ScopeReport()
+    if path is not None:
+        path = path.absolute()  # The script may change directory.
+        is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        if path.is_dir() or not path.parent.is_dir() or not is_writable:
+            raise OptionsError(f"The report cannot be written to {path}. Name another file.")
+    report = ScopeReport()
     if not stack.is_disabled():
         registry.check(options)
         on_construct.watch.hold()
-        stack.cover_the_process(OptionsWithRole(options), record)
+        stack.cover_the_process(OptionsWithRole(options), report)
         on_construct.HOOKS.append(_refuse_to_run_the_script_twice)
         if not any(name in os.environ for name in _LAUNCHED):
             on_construct.HOOKS.append(_warn_of_other_ranks)
-    return functools.partial(_report, record, report, os.getpid())
+    return functools.partial(_report, report, path, os.getpid())
 
 
 def explain(error: BaseException, options: Options) -> None:
@@ -80,12 +80,12 @@ def _warn_of_other_ranks(request: TakeoverRequest) -> None:
         )
 
 
-def _report(record: ScopeReport, path: Path | None, pid: int) -> None:
+def _report(report: ScopeReport, path: Path | None, pid: int) -> None:
     if pid != os.getpid():
         return
     rank, world = sharding.this_process()
-    data = record.as_data()
-    text = "dataloader-shim: off (SHIM_DISABLE)" if stack.is_disabled() else str(record)
+    data = report.as_data()
+    text = "dataloader-shim: off (SHIM_DISABLE)" if stack.is_disabled() else str(report)
     if not (data["loaders"] or stack.is_disabled()):
         text += f". Processes that the script starts are outside the scope. {_USE_TORCHRUN}"
     if path is not None:

@@ -99,7 +99,7 @@ class MapFetcher(Fetcher):
         result.skipped = skipped
         return result
 
-    def _load_one(self, index: Any) -> Any:
+    def _load_one(self, index: object) -> Any:
         return self._samples.read([index] if self._config.batched else index)
 
     def _refilled(self, task: BatchTask, good: list[Any], size: int) -> BatchTask | None:

@@ -1,5 +1,6 @@
 """What a fetcher is doing, and how a message says so."""
 
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 # A fetcher's phase is one of these, or else the place in its task of the sample that it is loading.
@@ -25,7 +26,7 @@ def sample_name(index: object) -> str:
     return f"the sample at index {index!r}"
 
 
-def samples_name(indices: Any) -> str:
+def samples_name(indices: Iterable[Any]) -> str:
     indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
     shown = ", ".join(map(repr, indices[:32]))
     return (

@@ -1,6 +1,6 @@
 """`adopt`: taking over an object that already exists."""
 
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader
 
@@ -19,7 +19,10 @@ T = TypeVar("T")
 def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
     """Take over an existing DataLoader or Hugging Face Trainer, in place, and return it.
 
-    Adopting it again changes the fields that are given, and keeps the others.
+    Args:
+        target: The loader or trainer. If it is ours already, only the given fields change.
+        options: How its loaders are to behave.
+        **fields: Fields of `Options`. They beat those of `options`.
     """
     settings = OptionsWithRole(from_arguments(options, fields))
     if stack.is_disabled():
@@ -27,7 +30,7 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
     if transformers.is_trainer(target):
         registry.check(settings.options)
         hf_trainer.adopt(target, settings)
-        return target
+        return cast(T, target)
     is_prepared = accelerate.is_prepared(target)
     if is_prepared:
         accelerate.check_version()

@@ -7,13 +7,17 @@ from torch.utils.data import DataLoader
 
 from shim.backends import csx, registry
 from shim.errors import OptionsError, TargetError
-from shim.loader.dataloader import TAKEOVER_RULES, is_ours, runtime_of, take_over
+from shim.loader.dataloader import TAKEOVER_RULES, DeviceDataLoader, is_ours, runtime_of, take_over
 from shim.options import LastBatch, Options, OptionsWithRole
 from shim.options.backend_names import BackendType
 
 
 def to_cerebras_dataloader(loader: Any) -> Any:
-    """Return a restartable `cerebras.pytorch.utils.data.DataLoader` that yields from `loader`."""
+    """Return a restartable `cerebras.pytorch.utils.data.DataLoader`.
+
+    Args:
+        loader: The source of its batches. It must have been taken over.
+    """
     csx.require("to_cerebras_dataloader")
     if not is_ours(loader):
         raise TargetError(
@@ -27,7 +31,7 @@ def to_cerebras_dataloader(loader: Any) -> Any:
 class _Restartable:
     """cstorch's input_fn, and its result. Not a torch loader, or cstorch would end its workers."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DeviceDataLoader[Any]) -> None:
         self._loader = loader
         self._streamer = 0
 

@@ -35,7 +35,7 @@ _PAD = "pad in prediction_step"
 _LOADER_METHODS = hf.TRAINING_METHODS + hf.EVALUATION_METHODS
 _NAMES = {True: "training loader", False: "evaluation loader"}  # By whether it is for training.
 # The trainer that is building a loader, and the method that it was asked for.
-_building: ContextVar[tuple[object, str] | None] = ContextVar("shim.trainer", default=None)
+_building: ContextVar[tuple[hf.Trainer, str] | None] = ContextVar("shim.trainer", default=None)
 
 
 class TrainerLoaders:
@@ -87,7 +87,7 @@ def _state_of(trainer: object) -> _TrainerState:
     return state
 
 
-def adopt(trainer: object, settings: OptionsWithRole) -> None:
+def adopt(trainer: hf.Trainer, settings: OptionsWithRole) -> None:
     hf.check_version()
     state = _state_of(trainer)
     state.adopted = state.adopted.merged_with(settings) if state.adopted else settings
@@ -210,12 +210,12 @@ def get_test_dataloader(self: hf.Trainer, *args: Any, **kwargs: Any) -> Any:
     return _build(self, "get_test_dataloader", _state_of(self).adopted, *args, **kwargs)
 
 
-def get_resumed_dataloader(self: hf.Trainer, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+def get_resumed_dataloader(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: Any) -> Any:
     scope = OptionsWithRole(Options()) if is_ours(accelerate.base_of(dataloader)) else None
     return _build(self, "get_resumed_dataloader", scope, dataloader, *args, **kwargs)
 
 
-def evaluation_loop(self: hf.Trainer, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+def evaluation_loop(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: Any) -> Any:
     state, base = _state_of(self), accelerate.base_of(dataloader)
     loop = functools.partial(
         state.patches.original(self, "evaluation_loop"), dataloader, *args, **kwargs

@@ -28,7 +28,7 @@ class IpuDataLoader(poptorch.DataLoader):  # type: ignore[misc]
         self._require_sync()
         return super().state_dict()
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: object) -> None:
         self._require_sync()
         super().load_state_dict(state_dict)
 
@@ -37,5 +37,5 @@ class IpuDataLoader(poptorch.DataLoader):  # type: ignore[misc]
             raise StateError("On the IPU, only mode='sync' has a position to save or load.")
 
 
-def _cloned(leaf: Any) -> Any:
+def _cloned(leaf: object) -> Any:
     return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf

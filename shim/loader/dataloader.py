@@ -39,7 +39,12 @@ class _soft_property(Generic[T]):
 
 @stored_as("DeviceDataLoader")
 class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
-    """A DataLoader that takes torch's arguments, in torch's order, plus the keyword `options`."""
+    """The loader that a scope makes of torch's. It can also be built directly.
+
+    Args:
+        dataset: As for torch's DataLoader. So are `args` and `kwargs`, in torch's order.
+        options: How it behaves. The fields that are given beat those of an open scope.
+    """
 
     def __init__(
         self, dataset: Any, *args: Any, options: Options | None = None, **kwargs: Any
@@ -135,7 +140,7 @@ def _signature() -> inspect.Signature:
 DeviceDataLoader.__init__.__signature__ = _signature()  # type: ignore[attr-defined]
 
 
-def runtime_of(loader: Any) -> Runtime:
+def runtime_of(loader: object) -> Runtime:
     runtime: Runtime = vars(loader)[RUNTIME]
     return runtime
 
@@ -144,12 +149,12 @@ def is_ours(loader: object) -> bool:
     return RUNTIME in getattr(loader, "__dict__", ())
 
 
-def brings_its_seed(loader: Any) -> bool:
+def brings_its_seed(loader: DataLoader[Any]) -> bool:
     """For a loader that is being built: whether its class or its own options have the seed."""
     return _OWN_SEED in vars(loader) or subclass.is_generated(type(loader))
 
 
-def take_over(loader: Any, settings: OptionsWithRole) -> Runtime:
+def take_over(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime:
     """Make `loader` a DeviceDataLoader, with `settings` over those that it has.
 
     If this raises, the loader is as it was.

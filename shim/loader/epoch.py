@@ -4,14 +4,14 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader
 
 from shim.engines.base import Engine, Source, TaskSource
 from shim.engines.factory import EngineFactory
-from shim.engines.process.messages import StartEpoch, WorkerConfig
+from shim.engines.process.messages import ProcessContext, StartEpoch, WorkerConfig
 from shim.engines.scheduler import Scheduler
 from shim.engines.streams import distributed
 from shim.engines.streams.rebatch import ReplayedSource
@@ -108,7 +108,7 @@ class Epoch(abc.ABC):
             inline,
             WorkerConfig(fetch, init_fn, self.spec.is_tuned),
             epoch,
-            loader.multiprocessing_context or torch.multiprocessing,
+            loader.multiprocessing_context or cast(ProcessContext, torch.multiprocessing),
             self.tracker.base_seed or BaseSeed(0),
             resources.new_blocks,
             resources.workers if loader.persistent_workers else None,

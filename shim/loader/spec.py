@@ -1,7 +1,7 @@
 """One look at a loader: how its rows are ordered, batched and split between ranks just now."""
 
 import dataclasses
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from typing import Any
 
 import torch
@@ -154,7 +154,7 @@ class LoaderSpec:
         return sharding.batch_count(rows, self.batch_size or 1, shard, self.last_batch)
 
 
-def _is_one_replica(sampler: Any, options: Options, process: Shard) -> bool:
+def _is_one_replica(sampler: Iterable[Any], options: Options, process: Shard) -> bool:
     """Whether a sampler says that several ranks are all one data-parallel replica."""
     is_distributed = any(
         isinstance(layer, DistributedSampler) for layer in samplers.layers(sampler)

@@ -83,15 +83,15 @@ def _create(bases: tuple[type, ...], settings: OptionsWithRole, substream: int) 
     return cls  # type: ignore[no-any-return]
 
 
-class _Variant(type):
+class _ByValue(type):
     """Marks the metaclasses whose classes pickle by value. accelerate pickles the class itself."""
 
 
 @functools.cache
 def _picklable(metaclass: type) -> type:
-    if issubclass(metaclass, _Variant):
+    if issubclass(metaclass, _ByValue):
         return metaclass
-    derived = type("VariantType", (_Variant,) if metaclass is type else (_Variant, metaclass), {})
+    derived = type("LoaderType", (_ByValue,) if metaclass is type else (_ByValue, metaclass), {})
     copyreg.pickle(derived, _reduce)
     return derived
 

@@ -48,7 +48,7 @@ def aligned_copy(buffer: Any) -> Bytes:
 
 @stored_as("_tensor")
 def _tensor(
-    buffer: Any, dtype_name: str, shape: tuple[int, ...], axes: list[int] | None, grad: bool
+    buffer: object, dtype_name: str, shape: tuple[int, ...], axes: list[int] | None, grad: bool
 ) -> torch.Tensor:
     dtype = getattr(torch, dtype_name)
     if math.prod(shape):

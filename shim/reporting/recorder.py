@@ -37,6 +37,7 @@ class EpochRecorder:
         profile.workers, profile.is_auto = workers, is_auto
         self._engine = {0: "inline", 1: "1 worker"}.get(workers) or f"{workers} workers"
         self._engine += f" (auto{f': {why}' if why else ''})" * is_auto
+        logger.debug("This epoch runs on: %s", self._engine)
         self._note_path()
 
     def on_device(self, device: str) -> None:

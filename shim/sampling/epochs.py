@@ -50,7 +50,7 @@ def mark_again(targets: Iterable[object]) -> None:
             attributes["epoch"] = _marked(int(epoch))
 
 
-def dataset_targets(dataset: Any) -> Iterator[Any]:
+def dataset_targets(dataset: object) -> Iterator[Any]:
     """Yield the outermost datasets that have `set_epoch`, looking through wrappers like Subset."""
     if callable(getattr(type(dataset), "set_epoch", None)):
         yield dataset
@@ -66,7 +66,7 @@ def dataset_targets(dataset: Any) -> Iterator[Any]:
             yield from dataset_targets(part)
 
 
-def epoch_targets(sampler: Any, dataset: Any) -> list[Any]:
+def epoch_targets(sampler: Iterable[Any], dataset: Any) -> list[Any]:
     """The samplers and datasets that have `set_epoch`."""
     layers = [s for s in samplers.layers(sampler) if callable(getattr(s, "set_epoch", None))]
     return [*layers, *dataset_targets(dataset)]

@@ -96,7 +96,7 @@ def _plain_state(generator: Any) -> Any:
     return generator.getstate()
 
 
-def _without_arrays(state: Any) -> Any:
+def _without_arrays(state: object) -> Any:
     if isinstance(state, dict):
         return {name: _without_arrays(value) for name, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state

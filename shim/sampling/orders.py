@@ -3,7 +3,7 @@
 import contextvars
 import functools
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -138,13 +138,13 @@ class EpochIndices:
         return _packed(self._run[part])
 
 
-def whole(sampler: Any) -> EpochIndices | None:
+def whole(sampler: Iterable[Any]) -> EpochIndices | None:
     """Return None if only the sampler's own code can give the indices."""
     order = _order_of(sampler)
     return None if order is None else EpochIndices([run for run in order(sampler) if len(run)])
 
 
-def chunks(sampler: Any, size: int) -> Iterator[Any]:
+def chunks(sampler: Iterable[Any], size: int) -> Iterator[Any]:
     """Yield runs of `size` indices, then a shorter one. Iterating over one gives plain ints."""
     order = _order_of(sampler)
     if order is None:

@@ -44,10 +44,10 @@ class DropCounter:
         pass
 
 
-def digest(indices: Any) -> str:
+def digest(indices: object) -> str:
     """A short fingerprint that is the same in every process. Loader states hold it."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: object) -> Any:
         return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
     text = json.dumps(indices, default=plain, skipkeys=True)
@@ -75,7 +75,7 @@ def _kept(batch: Any) -> Any:
     return batch if isinstance(batch, Sized) else list(batch)
 
 
-def _may_change_tail(sampler: Any, policy: LastBatch | None) -> bool:
+def _may_change_tail(sampler: Iterable[Any], policy: LastBatch | None) -> bool:
     return policy in (LastBatch.DROP, LastBatch.PAD) and not getattr(sampler, "drop_last", False)
 
 
@@ -97,7 +97,7 @@ def _regular_tasks(
 
 
 def _with_tail(
-    batches: Iterator[Any], sampler: Any, policy: LastBatch | None, reporter: DropReporter
+    batches: Iterator[Any], sampler: Iterable[Any], policy: LastBatch | None, reporter: DropReporter
 ) -> Iterator[BatchTask]:
     """Apply `policy` to the one batch that is shorter than all the others, if those are equal.
 
@@ -158,7 +158,7 @@ def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
 
 
 def seeded(
-    start: Callable[[], Iterator[BatchTask]], sampler: Any, seed: EpochSeed
+    start: Callable[[], Iterator[BatchTask]], sampler: Iterable[Any], seed: EpochSeed
 ) -> Iterator[BatchTask]:
     """Run a plan so that its sampler's draws from the global generators come from `seed`."""
     call, is_known = RandomState({}).call, orders.is_known(sampler)

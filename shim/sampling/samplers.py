@@ -1,8 +1,8 @@
-"""What can be told about a sampler from outside, and the samplers that combine batches."""
+"""What can be known of a sampler from outside, and the samplers that combine batches."""
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch.utils import data
@@ -26,7 +26,7 @@ _DRAW_FROM_TORCH_ALONE = (
 class CombinedBatchSampler(data.BatchSampler):
     """A `BatchSampler` whose size is already combined, so that a rebuilt loader leaves it alone."""
 
-    def __init__(self, sampler: Any, batch_size: int, drop_last: bool) -> None:
+    def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         super().__init__(sampler, batch_size, drop_last)
         # On the instance, because Lightning's wrapper for prediction copies only those attributes.
         self.holds_combined_batches = True
@@ -42,7 +42,7 @@ class ShortBatch(list[Any]):
 class JoinedBatchSampler:
     """Joins each run of `factor` batches from a caller's batch sampler into one."""
 
-    def __init__(self, batch_sampler: Any, factor: int) -> None:
+    def __init__(self, batch_sampler: Collection[Any], factor: int) -> None:
         self.batch_sampler = batch_sampler
         self.factor = factor
         self.holds_combined_batches = True
@@ -81,7 +81,7 @@ def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
             return
 
 
-def layers(sampler: Any) -> Iterator[Any]:
+def layers(sampler: object) -> Iterator[Any]:
     """Yield `sampler` and each sampler that it wraps, outermost first."""
     for _ in range(_MAX_LAYERS):
         if sampler is None:
@@ -99,7 +99,7 @@ def without_skip(sampler: Any) -> tuple[Any, int]:
     return sampler, count
 
 
-def clone(sampler: Any) -> Any:
+def clone(sampler: Iterable[Any]) -> Any:
     """Return a chain of shallow copies, whose counters can move without the originals'."""
     clones = [copy.copy(layer) for layer in layers(sampler)]
     for outer, inner in itertools.pairwise(clones):
@@ -110,7 +110,7 @@ def clone(sampler: Any) -> Any:
     return clones[0]
 
 
-def is_regular(batch_sampler: Any) -> bool:
+def is_regular(batch_sampler: Iterable[Any]) -> bool:
     """Whether this does no more than cut its `sampler` into runs of `batch_size`."""
     return type(batch_sampler) in (data.BatchSampler, CombinedBatchSampler)
 
@@ -126,11 +126,11 @@ def batch_ending_in_a_repeat(batch_sampler: Any) -> int | None:
     return int(last // batch_sampler.batch_size) if is_repeat else None
 
 
-def is_combined(batch_sampler: Any) -> bool:
+def is_combined(batch_sampler: Iterable[Any]) -> bool:
     return any(getattr(layer, "holds_combined_batches", False) for layer in layers(batch_sampler))
 
 
-def is_sequential(sampler: Any) -> bool:
+def is_sequential(sampler: object) -> bool:
     """Whether the order is known to be the same in every epoch."""
     return any(
         isinstance(layer, data.SequentialSampler | range | list | tuple)
@@ -139,7 +139,7 @@ def is_sequential(sampler: Any) -> bool:
     )
 
 
-def is_shuffled(sampler: Any) -> bool:
+def is_shuffled(sampler: object) -> bool:
     """Whether the order is known to be drawn at random."""
     kinds = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
     return any(
@@ -148,11 +148,11 @@ def is_shuffled(sampler: Any) -> bool:
     )
 
 
-def draws_from_torch_alone(sampler: Any) -> bool:
+def draws_from_torch_alone(sampler: Iterable[Any]) -> bool:
     return all(is_regular(s) or type(s) in _DRAW_FROM_TORCH_ALONE for s in layers(sampler))
 
 
-def can_dry_run(sampler: Any) -> bool:
+def can_dry_run(sampler: Iterable[Any]) -> bool:
     """Whether reading a `clone` is known to move nothing but generators."""
     return all(
         is_regular(layer)
@@ -162,6 +162,6 @@ def can_dry_run(sampler: Any) -> bool:
     )
 
 
-def declared_size(batch_sampler: Any) -> int | None:
+def declared_size(batch_sampler: Iterable[Any]) -> int | None:
     size = getattr(batch_sampler, "batch_size", None)
     return size if isinstance(size, int) else None

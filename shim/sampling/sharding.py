@@ -1,7 +1,7 @@
-"""Dealing one epoch out between processes."""
+"""Splitting one epoch between processes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,8 +64,8 @@ def this_process(options: Options | None = None) -> Shard:
     return shard
 
 
-def declared_shard(obj: Any) -> Shard | None:
-    """The share that a sampler or dataset says it has already taken."""
+def declared_shard(obj: object) -> Shard | None:
+    """The shard that a sampler or dataset says it has already taken."""
     for names in _RANK_AND_SIZE:
         rank, world = (getattr(obj, name, None) for name in names)
         if isinstance(rank, int) and isinstance(world, int) and 0 <= rank < world:
@@ -73,7 +73,7 @@ def declared_shard(obj: Any) -> Shard | None:
     return None
 
 
-def samplers_shard(sampler: Any) -> Shard | None:
+def samplers_shard(sampler: Iterable[Any]) -> Shard | None:
     shards = filter(None, map(declared_shard, samplers.layers(sampler)))
     return max(shards, key=lambda shard: shard.world, default=None)
 

@@ -63,13 +63,13 @@ class _Call:
                 resume, value = generator.throw, error
 
     @types.coroutine
-    def wait_for(self, awaitable: Any) -> Generator[Any, Any, Any]:
+    def wait_for(self, awaitable: object) -> Generator[Any, Any, Any]:
         # Tasks that the coroutine starts inherit its scope, and run while it is suspended.
         with self.patched():
             return (yield from self.drive(awaitable))
 
 
-def decorate(function: Any, new_entry: NewEntry) -> Any:
+def decorate(function: Callable[..., Any], new_entry: NewEntry) -> Any:
     """Wrap with a real function of the same kind: those pickle, and pass `inspect`'s checks."""
     if isinstance(function, classmethod | staticmethod):
         return type(function)(decorate(function.__func__, new_entry))
@@ -126,7 +126,7 @@ def decorate(function: Any, new_entry: NewEntry) -> Any:
     return functools.wraps(function)(wrapper)
 
 
-def _first_parameter(function: Any) -> str | None:
+def _first_parameter(function: Callable[..., Any]) -> str | None:
     try:
         return next(iter(inspect.signature(function).parameters), None)
     except (TypeError, ValueError):

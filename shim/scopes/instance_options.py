@@ -9,7 +9,7 @@ from shim.options import Options, layered
 from shim.sampling.series import ScopeEpochs
 
 
-def options_of(instance: Any, for_training: bool | None) -> Options:
+def options_of(instance: object, for_training: bool | None) -> Options:
     """Read `args`, then `opts` or `eval_opts`. Attributes that mean something else are ignored."""
     args = getattr(instance, "args", None)
     fields: dict[str, Any] = {}

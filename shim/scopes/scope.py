@@ -99,8 +99,10 @@ def to_device_dataloader(
 ) -> Any:
     """Take over every DataLoader that is built in a `with` block or by a decorated function.
 
-    Give an `Options`, its fields as keywords, or both. `for_training=True` drops each epoch's
-    short last batch, unless `last_batch` says otherwise.
+    Args:
+        options: An `Options`, or else the function to decorate.
+        for_training: If True, an epoch's short last batch is dropped, unless `last_batch` is set.
+        **fields: Fields of `Options`. They beat those of `options`.
     """
     if callable(options) or isinstance(options, classmethod | property):
         if options is Options:
@@ -115,5 +117,9 @@ def to_device_dataloader(
 
 
 def to_poptorch_dataloader(for_training: bool = False) -> Scope:
-    """`to_device_dataloader` for the IPU. `self.opts` or `self.eval_opts` is a poptorch.Options."""
+    """`to_device_dataloader` for the IPU.
+
+    Args:
+        for_training: Whether a method's poptorch.Options is `self.opts`, and not `self.eval_opts`.
+    """
     return to_device_dataloader(backend="ipu", for_training=for_training)

@@ -70,13 +70,13 @@ class _Call:
         ]
         self._arguments = map_leaves(self._frozen, (args, kwargs), self._is_opaque)
 
-    def _is_opaque(self, node: Any) -> bool:
+    def _is_opaque(self, node: object) -> bool:
         """A closure may append to the very list that it was given, if that holds no tensor."""
         if isinstance(node, torch.Tensor) or any(node is owner for owner in self._owners):
             return True
         return not any(isinstance(leaf, torch.Tensor) for leaf in leaves(node))
 
-    def _frozen(self, leaf: Any) -> Any:
+    def _frozen(self, leaf: object) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
         if not leaf.is_cuda or leaf.is_sparse:
@@ -104,7 +104,7 @@ class _Call:
             )
 
 
-def _on_host(leaf: Any) -> Any:
+def _on_host(leaf: object) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     if leaf.device.type == "xla":

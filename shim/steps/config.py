@@ -7,7 +7,7 @@ from shim.errors import TargetError
 
 
 def update_dataclass_from_dict(obj: object, values: Mapping[str, Any]) -> None:
-    """Set each value on `obj`, adding the members that it lacks. If one fails, none is set."""
+    """Set each of `values` on `obj`, adding any that it lacks. If one fails, none is set."""
     missing = object()
     before: dict[str, Any] = {}
     for name, value in values.items():

@@ -21,7 +21,15 @@ _LOG_SECONDS = 10.0  # When stderr is a file.
 
 
 class DataExecutor:
-    """Yields `num_steps` batches, starting new epochs as needed. The default is one epoch."""
+    """Yields a number of batches, starting new epochs as needed.
+
+    Args:
+        loader: Any iterable of batches that can be started again.
+        num_steps: How many to yield. The default is one epoch.
+        checkpoint_steps: Each so many steps, and the last, is a checkpoint step.
+        writer: The `SummaryWriter` that `summarize_scalar` and `summarize_tensor` write to.
+        progress: Whether to show a progress bar on stderr.
+    """
 
     def __init__(
         self,
@@ -206,6 +214,6 @@ def _length(loader: Any) -> int:
     return length
 
 
-def _rows(batch: Any) -> int:
+def _rows(batch: object) -> int:
     tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim())
     return len(next(tensors, [None]))

@@ -27,7 +27,7 @@ def check_tensor(name: object, tensor: object) -> None:
 
 
 def summarize_scalar(name: str, value: float | torch.Tensor) -> None:
-    """Write a number, or a tensor of one element, to the executor's writer when the step ends."""
+    """When the step ends, write `value`, a number or a tensor of one element, under `name`."""
     is_number = isinstance(value, numbers.Real)
     tensor = torch.tensor(float(value), dtype=torch.float64, device="cpu") if is_number else value
     check_tensor(name, tensor)
@@ -47,7 +47,7 @@ def summarize_scalar(name: str, value: float | torch.Tensor) -> None:
 
 
 def summarize_tensor(name: str, tensor: torch.Tensor) -> None:
-    """Write a tensor to the executor's writer when the step ends."""
+    """When the step ends, write `tensor` under `name` to the executor's writer."""
     check_tensor(name, tensor)
     if found := _writer_and_step():
         _write_tensor(*found, name, tensor)

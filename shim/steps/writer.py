@@ -20,7 +20,13 @@ else:
 
 
 class SummaryWriter(_Base):
-    """torch's writer, plus `add_tensor`. `summarize_*` write at `base_step` plus the iteration."""
+    """torch's writer, plus `add_tensor`.
+
+    Args:
+        log_dir: The folder to write in.
+        base_step: `summarize_*` write at this step plus the executor's iteration.
+        **kwargs: For torch's writer.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str], base_step: int = 0, **kwargs: Any) -> None:
         require_sdk("tensorboard", "SummaryWriter", summaries.INSTALL)

@@ -73,7 +73,7 @@ def _loader(name: str, workers: int, **arguments: Any) -> DataLoader[Any]:
     )
 
 
-def _as_the_device_sees_it(device: torch.device, leaf: Any) -> Any:
+def _as_the_device_sees_it(device: torch.device, leaf: object) -> Any:
     """Use a part of a batch as a training loop would, without waiting for the device."""
     tensor = leaf.tensor if isinstance(leaf, Holder) else leaf
     tensor = torch.from_numpy(tensor) if isinstance(tensor, np.ndarray) else tensor
@@ -109,7 +109,7 @@ def same_batches(name: str, workers: int, device: torch.device) -> None:
         _require(is_same, f"batch {number} differs from torch's")
 
 
-def _is_same(got: Any, expected: Any) -> bool:
+def _is_same(got: object, expected: object) -> bool:
     if not (isinstance(got, torch.Tensor) and isinstance(expected, torch.Tensor)):
         return type(got) is type(expected) and bool(got == expected)
     return got.dtype == expected.dtype and torch.equal(got.cpu(), expected.cpu())
@@ -167,7 +167,7 @@ def no_waiting(device: torch.device) -> None:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def _default_device_merged_with(**variables: str) -> str:
+def _default_device_under(**variables: str) -> str:
     source = "import shim; print(next(iter(shim.DeviceDataLoader([1]))).device)"
     command, environment = [sys.executable, "-c", source], os.environ | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
@@ -176,9 +176,9 @@ def _default_device_merged_with(**variables: str) -> str:
 
 def default_gpu(device: torch.device) -> None:
     last = torch.cuda.device_count() - 1
-    found = _default_device_merged_with(LOCAL_RANK=str(last))
+    found = _default_device_under(LOCAL_RANK=str(last))
     _require(found == f"cuda:{last}", f"local rank {last} gets {found}")
-    found = _default_device_merged_with(CUDA_VISIBLE_DEVICES="")
+    found = _default_device_under(CUDA_VISIBLE_DEVICES="")
     _require(found == "cpu", f"a process that can use no GPU gets {found}")
 
 

@@ -36,7 +36,7 @@ def _name_in_the_store(key: str) -> str:
     return f"dataloader-shim/{attempt}/{key}/{_times_used[key]}"
 
 
-def check_same_order(key: str, first_units: Any) -> None:
+def check_same_order(key: str, first_units: object) -> None:
     """Raise if another rank has begun this epoch with another order. This waits for nobody."""
     name, ours = _name_in_the_store(key), plan.digest(first_units)
     if torch_distributed.first_value(name, ours) != ours:
@@ -191,6 +191,6 @@ class PartitionedStream(Stage):
         return FetchResult(ResultKind.BATCH, batch, 0, self._last.padded)
 
 
-def _copy(batch: Any) -> Any:
+def _copy(batch: object) -> Any:
     """New containers, since the caller may pop from the ones that it was given."""
     return map_leaves(lambda leaf: leaf, batch)
