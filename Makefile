@@ -5,14 +5,19 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet torch==2.13.0
 VENDOR_TOOLS = numpy wrapt pytest pytest-timeout hypothesis psutil
 CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
+QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_rules.py \
+	engines/test_scheduler.py loader/test_drop_in.py loader/test_loader.py memory/test_pool_machine.py
 # The SDKs have no business on the network. Where a private one cannot be made, run them as they are.
 OFFLINE = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	$(shell unshare -rn true 2>/dev/null && echo unshare -rn $(PYTHON) tests/vendors/offline.py)
 
-.PHONY: demo test test-vendors lint bench clean
+.PHONY: demo quick test test-vendors lint bench clean
 
 demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
+
+quick: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix tests/,$(QUICK)) $(ARGS)
 
 test: lint
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
