@@ -147,7 +147,7 @@ def test_every_key_of_format_1_is_still_written():
         with pytest.warns(match="DataPipe"):
             DataLoader(torch.utils.data.datapipes.iter.IterableWrapper([1]))
     saved = json.loads((ROOT / "tests/fixtures/report-format-1.json").read_text())
-    now = json.loads(json.dumps(scope._record.as_data()))  # noqa: SLF001
+    now = json.loads(json.dumps(scope._report.as_data()))  # noqa: SLF001
     assert now["format"] == saved["format"] == 1
     for old, new in zip(saved["loaders"], now["loaders"], strict=True):
         assert {key: type(new[key]) for key in old} == {key: type(old[key]) for key in old}
