@@ -1,24 +1,41 @@
 """`python -m benchmarks [workload ...]`"""
 
 import argparse
+import functools
 import json
 import os
 import platform
 import statistics
 import timeit
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import shim
-from benchmarks import measure, trainer
+from benchmarks import as_written, measure, trainer, workloads
 from benchmarks.contenders import PEERS, contenders, missing_peers
 from benchmarks.studies import STUDIES
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import Workload
 
 Row = dict[str, Any]
+WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
+    "frames": lambda tiny, device: Workload(workloads.Frames(tiny), 64),
+    "tokens": lambda tiny, device: Workload(workloads.Tokens(tiny), 32),
+    "tokens-ragged": lambda tiny, device: Workload(
+        workloads.RaggedTokens(tiny), 32, workloads.pad_tokens
+    ),
+    "tabular": lambda tiny, device: workloads.tabular(tiny),
+    "arrow": lambda tiny, device: workloads.arrow(tiny),
+    "arrow-ragged": lambda tiny, device: workloads.arrow_ragged(tiny),
+    "jpeg": lambda tiny, device: Workload(workloads.Jpegs(tiny), 2 if tiny else 64, is_random=True),
+    "jpeg-device": workloads.jpeg_device,
+    "resnet18": workloads.resnet18,
+    "hf-trainer": lambda tiny, device: workloads.arrow(tiny, in_trainer=True),
+    **{name: functools.partial(as_written.build, name) for name in as_written.NAMES},
+}
 NAMES = [*WORKLOADS, *STUDIES]
 
 

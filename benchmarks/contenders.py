@@ -21,19 +21,26 @@ class Contender:
     workers: int = 0
     pinned: bool = False
     auto: bool = False  # Ours alone. It starts from no workers.
+    formatted: bool = False  # An Arrow dataset gets `with_format("torch")`.
 
     def __str__(self) -> str:
         if self.library == "limit":
             return "no loader (the limit)"
         if self.auto:
             return "shim, auto"
-        return f"{self.library}, {self.workers} workers{', pinned' * self.pinned}"
+        extras = ", pinned" * self.pinned + ", format" * self.formatted
+        return f"{self.library}, {self.workers} workers{extras}"
 
     @property
     def options(self) -> shim.Options:
         return shim.Options(num_workers="auto" if self.auto else None)
 
+    def dataset_of(self, workload: Workload) -> Any:
+        dataset: Any = workload.dataset
+        return dataset.with_format("torch") if self.formatted else dataset
+
     def loader(self, workload: Workload, device: torch.device, shuffle: bool) -> Iterable[Any]:
+        dataset = self.dataset_of(workload)
         arguments: dict[str, Any] = {
             "batch_size": workload.batch_size,
             "shuffle": shuffle,
@@ -45,17 +52,15 @@ class Contender:
             from spdl.dataloader import get_pytorch_dataloader
 
             # SPDL is quickest out of order. Only the check of its batches needs them in order.
-            spdl: Iterable[Any] = get_pytorch_dataloader(
-                workload.dataset, in_order=not shuffle, **arguments
-            )
+            spdl: Iterable[Any] = get_pytorch_dataloader(dataset, in_order=not shuffle, **arguments)
             return spdl
         arguments["persistent_workers"] = self.workers > 0
         if self.library == "torchdata":
             from torchdata.stateful_dataloader import StatefulDataLoader
 
-            stateful: Iterable[Any] = StatefulDataLoader(workload.dataset, **arguments)
+            stateful: Iterable[Any] = StatefulDataLoader(dataset, **arguments)
             return stateful
-        loader = DataLoader(workload.dataset, **arguments)
+        loader = DataLoader(dataset, **arguments)
         if self.library == "limit":
             return itertools.repeat([part.to(device) for part in tensors(next(iter(loader)))])
         if self.library == "shim":
@@ -71,10 +76,11 @@ def contenders(
     workload: Workload, peers: list[str], counts: list[int], device: torch.device
 ) -> list[Contender]:
     pinning = (False, True) if device.type == "cuda" else (False,)
+    formats = (False, True) if workload.is_arrow else (False,)
     peers = [peer for peer in peers if peer == "torch" or not workload.in_trainer]
     found = [
-        Contender(peer, count, pinned)
-        for peer, count, pinned in itertools.product(peers, counts, pinning)
+        Contender(peer, count, pinned, formatted=formatted)
+        for peer, count, pinned, formatted in itertools.product(peers, counts, pinning, formats)
         if peer not in missing_peers() and (count or peer != "spdl")
     ]
     found += [Contender("shim", count) for count in counts] + [Contender("shim", auto=True)]

@@ -1,17 +1,19 @@
 """Measurements that are not a race: a larger dataset, a long run, an epoch's start, a seed."""
 
+import functools
 import gc
 import itertools
+import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import shim
-from benchmarks import measure
+from benchmarks import as_written, measure
 from benchmarks.contenders import Contender
 from benchmarks.workloads import Frames, Jpegs, Tokens, Workload, arrow, tabular, tensors, touch
 
@@ -26,9 +28,12 @@ def ten_times(tiny: bool, device: torch.device, rounds: int, seconds: float) -> 
         "tabular": lambda scale: tabular(tiny, scale),
         "arrow": lambda scale: arrow(tiny, scale),
     }
+    builders |= {
+        name: functools.partial(as_written.build, name, tiny, device) for name in as_written.NAMES
+    }
     for (name, build), scale in itertools.product(builders.items(), (1, 10)):
         workload = build(scale)
-        for library in ("torch", "shim"):
+        for library in ("shim",) if name in as_written.NAMES else ("torch", "shim"):
             results = [
                 measure.time_round(Contender(library), workload, device, seconds)
                 for _ in range(rounds)
@@ -80,17 +85,28 @@ def epoch_start(tiny: bool, device: torch.device, rounds: int, seconds: float) -
     return figures
 
 
+class Lines(IterableDataset[Any]):
+    """An endless JSONL file."""
+
+    def __iter__(self) -> Iterator[Any]:
+        lines = [
+            json.dumps({"id": row, "score": row / 7, "text": "a few words"}) for row in range(1000)
+        ]
+        return map(json.loads, itertools.cycle(lines))
+
+
 def light_work(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
-    """`tokens` without workers, where our own costs show most. Short turns cancel out noise."""
-    dataset = Tokens(tiny)
-    loaders: dict[str, Any] = {
-        "torch": DataLoader(dataset, 32, True),
-        "shim": shim.adopt(DataLoader(dataset, 32, True), device=device),
-        "shim with a seed": shim.adopt(DataLoader(dataset, 32, True), device=device, seed=0),
-    }
+    """The general path without workers, where our own costs show most. Short turns cancel noise."""
+    loaders: dict[str, Any] = {}
+    for name, dataset, shuffle in (("tokens", Tokens(tiny), True), ("jsonl", Lines(), None)):
+        build = functools.partial(DataLoader, dataset, 32, shuffle)
+        options = shim.Options(device=device, fast_paths=False)
+        loaders[f"{name}, torch"] = build()
+        loaders[f"{name}, shim"] = shim.adopt(build(), options)
+        loaders[f"{name}, shim with a seed"] = shim.adopt(build(), options, seed=0)
     batches = {name: iter(loader) for name, loader in loaders.items()}
     turn, times = 2 if tiny else 50, {name: list[float]() for name in loaders}
-    for _, name in itertools.product(range(2 if tiny else 400), loaders):
+    for _, name in itertools.product(range(2 if tiny else 200), loaders):
         started = time.perf_counter()
         for batch in itertools.islice(batches[name], turn):
             touch([part.to(device) for part in tensors(batch)])

@@ -53,7 +53,9 @@ def time_round(
         )
         model = _BagOfTokens()
         model.register_forward_pre_hook(watch)
-        trainer = transformers.Trainer(model, arguments, workload.collate_fn, workload.dataset)
+        trainer = transformers.Trainer(
+            model, arguments, workload.collate_fn, contender.dataset_of(workload)
+        )
         trainer.remove_callback(transformers.PrinterCallback)
         if contender.library == "shim":
             shim.adopt(trainer, contender.options)

@@ -43,6 +43,7 @@ class Workload:
     in_trainer: bool = False
     # Ours runs it as its device_transform. For a peer, the loop does.
     transform: Callable[[Any], Any] | None = None
+    is_arrow: bool = False  # Peers also try `with_format("torch")`.
 
 
 class _Repeated(Dataset[Any]):
@@ -122,7 +123,7 @@ class _JpegBytes(_Repeated):
         return self.files[index % self.stored], index % 1000
 
 
-def _jpeg_device(tiny: bool, device: torch.device) -> Workload:
+def jpeg_device(tiny: bool, device: torch.device) -> Workload:
     from docs.examples.decode_on_device import collate, decode_and_crop
 
     size = 2 if tiny else 256 if device.type == "cuda" else 64
@@ -134,56 +135,54 @@ def tabular(tiny: bool, scale: int = 1) -> Workload:
     return Workload(TensorDataset(torch.rand(rows, 64), torch.randint(10, (rows,))), 1024)
 
 
-def _tokenised(lengths: Any) -> Any:
-    """In chunks of 1,000 rows, as `Dataset.map` leaves them."""
+def tokenised(lengths: Any, labels: Any = None, vocabulary: int = 50_000) -> Any:
+    """In chunks of 1,000 rows, as `Dataset.map` leaves them. `labels` has their lengths, if any."""
     import datasets
     import pyarrow as pa
 
     rng = np.random.default_rng(0)
 
-    def chunk(rows: Any) -> Any:
+    def lists(rows: Any, dtype: str, below: int) -> Any:
         offsets = np.concatenate([[0], np.cumsum(rows)]).astype("i4")
-        ids = rng.integers(50_000, size=offsets[-1], dtype="i4")
-        lists = {"input_ids": ids, "attention_mask": np.ones_like(ids, "i1")}
-        columns = {name: pa.ListArray.from_arrays(offsets, each) for name, each in lists.items()}
-        return pa.record_batch(columns | {"label": rng.integers(2, size=len(rows))})
+        values = rng.integers(below, size=offsets[-1]) if below else np.ones(offsets[-1])
+        return pa.ListArray.from_arrays(offsets, values.astype(dtype))
 
-    table = pa.Table.from_batches(map(chunk, np.split(lengths, range(1000, len(lengths), 1000))))
+    def chunk(start: int) -> Any:
+        rows = lengths[start : start + 1000]
+        columns = {
+            "input_ids": lists(rows, "i4", vocabulary),
+            "attention_mask": lists(rows, "i1", 0),
+        }
+        if labels is None:
+            columns["label"] = rng.integers(2, size=len(rows))
+        elif len(labels):
+            columns["labels"] = lists(labels[start : start + 1000], "i8", 9)
+        return pa.record_batch(columns)
+
+    table = pa.Table.from_batches(map(chunk, range(0, len(lengths), 1000)))
     return datasets.Dataset(table, fingerprint="benchmark")
 
 
 def arrow(tiny: bool, scale: int = 1, in_trainer: bool = False) -> Workload:
     import transformers
 
-    dataset = _tokenised(np.full(scale * (256 if tiny else 50_000), 512))
-    return Workload(dataset, 32, transformers.default_data_collator, in_trainer=in_trainer)
+    dataset = tokenised(np.full(scale * (256 if tiny else 50_000), 512))
+    return Workload(
+        dataset, 32, transformers.default_data_collator, in_trainer=in_trainer, is_arrow=True
+    )
 
 
-def _arrow_ragged(tiny: bool) -> Workload:
+def arrow_ragged(tiny: bool) -> Workload:
     import tokenizers
     import transformers
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"[PAD]": 0}, "[PAD]"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]")
-    dataset = _tokenised(32 + np.arange(256 if tiny else 50_000) * 7919 % 481)
-    return Workload(dataset, 32, transformers.DataCollatorWithPadding(tokenizer))
+    dataset = tokenised(32 + np.arange(256 if tiny else 50_000) * 7919 % 481)
+    return Workload(dataset, 32, transformers.DataCollatorWithPadding(tokenizer), is_arrow=True)
 
 
-def _resnet18(tiny: bool, device: torch.device) -> Workload:
+def resnet18(tiny: bool, device: torch.device) -> Workload:
     # A CPU would take most of a minute over a batch of 256.
     size = 2 if tiny else 256 if device.type == "cuda" else 8
     return Workload(Frames(tiny), size, consume=resnet.training_step(device), has_limit=True)
-
-
-WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
-    "frames": lambda tiny, device: Workload(Frames(tiny), 64),
-    "tokens": lambda tiny, device: Workload(Tokens(tiny), 32),
-    "tokens-ragged": lambda tiny, device: Workload(RaggedTokens(tiny), 32, pad_tokens),
-    "tabular": lambda tiny, device: tabular(tiny),
-    "arrow": lambda tiny, device: arrow(tiny),
-    "arrow-ragged": lambda tiny, device: _arrow_ragged(tiny),
-    "jpeg": lambda tiny, device: Workload(Jpegs(tiny), 2 if tiny else 64, is_random=True),
-    "jpeg-device": _jpeg_device,
-    "resnet18": _resnet18,
-    "hf-trainer": lambda tiny, device: arrow(tiny, in_trainer=True),
-}

@@ -1,8 +1,8 @@
 import json
 
+from benchmarks.__main__ import WORKLOADS
 from benchmarks.contenders import PEERS
 from benchmarks.studies import STUDIES
-from benchmarks.workloads import WORKLOADS
 from tests.support import ROOT
 from tests.test_packaging import python
 
