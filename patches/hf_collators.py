@@ -1,5 +1,6 @@
 """The collators of transformers that have a fast path. transformers >= 4.57, < 6."""
 
+import os
 import sys
 from typing import Any, NamedTuple
 
@@ -9,24 +10,32 @@ _COLLATORS = "transformers.data.data_collator"
 _TOKENIZERS = "transformers.tokenization_utils_base"
 
 
-def _is(collator: object, name: str) -> bool:
-    cls = getattr(sys.modules.get(_COLLATORS), name, None)
-    is_released = cls is not None and originals.inherits(collator, cls, ["__call__"])
-    return is_released and getattr(collator, "return_tensors", None) == "pt"
-
-
-def is_padding(collator: Any) -> bool:
-    """Whether this is a DataCollatorWithPadding that pads with the base tokenizer's code."""
-    if not _is(collator, "DataCollatorWithPadding"):
+def is_released(collator: object, name: str, *methods: str, module: str = _COLLATORS) -> bool:
+    """Whether it is of this class, makes tensors, and has the library's own `methods` for that."""
+    cls = getattr(sys.modules.get(module), name, None)
+    if cls is None or getattr(collator, "return_tensors", "pt") != "pt":
         return False
-    base = sys.modules[_TOKENIZERS].PreTrainedTokenizerBase
-    return originals.inherits(collator.tokenizer, base, ["pad", "_pad"])
+    owners = [
+        (next(base for base in cls.__mro__ if m in vars(base)), m) for m in ("__call__", *methods)
+    ]
+    return isinstance(collator, cls) and all(
+        originals.inherits(collator, o, [m]) for o, m in owners
+    )
+
+
+def is_encoding(obj: object) -> bool:
+    """Whether this is what a tokenizer returns: a dict of columns, in its `data`."""
+    return type(obj) is getattr(sys.modules.get(_TOKENIZERS), "BatchEncoding", None)
+
+
+def has_released(tokenizer: object, *methods: str) -> bool:
+    return originals.inherits(tokenizer, sys.modules[_TOKENIZERS].PreTrainedTokenizerBase, methods)
 
 
 def is_default(collator: Any) -> bool:
     if originals.is_original(collator, _COLLATORS):
         return bool(collator.__name__ in ("default_data_collator", "torch_default_data_collator"))
-    return _is(collator, "DefaultDataCollator")
+    return is_released(collator, "DefaultDataCollator")
 
 
 class PaddingRule(NamedTuple):
@@ -37,10 +46,12 @@ class PaddingRule(NamedTuple):
     is_left: bool
 
 
-def padding_rule(collator: Any) -> PaddingRule:
+def padding_rule(collator: Any, has_settings: bool) -> PaddingRule:
     tokenizer = collator.tokenizer
     strategy, _, width, _ = tokenizer._get_padding_truncation_strategies(
-        padding=collator.padding, max_length=collator.max_length, verbose=False
+        padding=collator.padding if has_settings else True,
+        max_length=collator.max_length if has_settings else None,
+        verbose=False,
     )
     if strategy.value == "do_not_pad":
         raise ValueError("the collator does not pad")
@@ -53,4 +64,12 @@ def padding_rule(collator: Any) -> PaddingRule:
         width if strategy.value == "max_length" else None,
         collator.pad_to_multiple_of,
         {"left": True, "right": False}[tokenizer.padding_side],
+    )
+
+
+def has_its_generator(collator: Any) -> bool:
+    """A masking collator with a `seed` makes its generator at its first call in each process."""
+    pid = getattr(collator, "_generator_pid", os.getpid())
+    return getattr(collator, "seed", None) is None or (
+        collator.generator is not None and pid == os.getpid()
     )

@@ -3,7 +3,7 @@
 import os
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -166,11 +166,17 @@ def default_collate_with(stack: Stack) -> Callable[[Any], Any]:
     return lambda samples: collate.collate(samples, collate_fn_map=table)
 
 
-def collates_as_released() -> bool:
-    """False once somebody has registered their own way for `default_collate` to join a type."""
+def collate_table() -> dict[Any, Any]:
+    return collate.default_collate_fn_map
+
+
+def collates_as_released(kinds: Iterable[type] | None = None) -> bool:
+    """False once somebody has registered their own way to join one of these types, or any type."""
     return all(
-        originals.is_original(join, collate.__name__) or originals.is_original(join, __name__)
-        for join in collate.default_collate_fn_map.values()
+        originals.is_original(join, collate.__name__)
+        or originals.is_original(join, __name__)
+        or (kinds is not None and not any(issubclass(kind, key) for kind in kinds))
+        for key, join in collate.default_collate_fn_map.items()
     )
 
 

@@ -26,7 +26,7 @@ def arrow(dataset: Any, context: Context) -> Kernel:
     if not hf_datasets.reads_as_released(dataset):
         raise Unsupported(f"{type(dataset).__name__} has its own way to read rows")
     form = dataset.format
-    if form["type"] not in (None, "torch") or form["format_kwargs"]:
+    if form["type"] not in (None, "torch", "numpy") or form["format_kwargs"]:
         what = "a transform" if form["type"] == "custom" else "its own format"
         raise Unsupported(f"the dataset has {what}")
     names = dataset.column_names if form["output_all_columns"] else form["columns"]
@@ -46,7 +46,9 @@ def arrow(dataset: Any, context: Context) -> Kernel:
         owners, rows = locate(indices, starts)
         return {column.name: column.read(owners, rows) for column in columns}
 
-    return Kernel(run, Records(contents))
+    return Kernel(
+        run, Records(contents, repr((form["type"], [dataset.features[n] for n in names])))
+    )
 
 
 class _Column(dict[int, Any]):

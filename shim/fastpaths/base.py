@@ -9,7 +9,7 @@ import functools
 import sys
 from array import array
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -21,12 +21,18 @@ from shim.patches import originals
 Indices = npt.NDArray[np.int64]
 # A dataset and a collate_fn. Each file of rules yields some from its `examples()`, for the tests.
 Example = tuple[Any, Callable[[Any], Any] | None]
+T = TypeVar("T")
 R = TypeVar("R", bound=Callable[..., "Kernel"])
-_INTEGERS = frozenset({int, np.int64, np.int32})
+# What each index of a batch is: a Python int, a NumPy one, or a tensor of this dtype.
+IndexType = type | torch.dtype
+_INDEX_TYPES = (int, np.int64, np.int32, torch.int64, torch.int32)
+TRACED = "builtins.object"  # The target of the rule for datasets that no other rule knows.
 
 
 class Unsupported(Exception):
     """The result might not be torch's. The message says why, for the report."""
+
+    subject: object = None  # Set if all that is wrong is that no rule knows this object.
 
 
 class Kernel(NamedTuple):
@@ -39,7 +45,7 @@ class Kernel(NamedTuple):
 class Column(NamedTuple):
     """Rows that are tensors or arrays. A kernel gives them stacked, as a tensor."""
 
-    is_array: bool
+    kind: str  # The rows' type. Those of one batch must be alike to be collated together.
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -49,6 +55,11 @@ class Records(NamedTuple):
 
     # "number" comes as an array, and "numbers" as a list of arrays. "text" and "other" do not come.
     contents: dict[str, str]
+    types: str  # Whatever else decides the dtypes that a collator gives them.
+
+
+class Layout(tuple[object, ...]):
+    """For `Context.watch`: values that count as unchanged while they are equal."""
 
 
 class Rule(NamedTuple):
@@ -83,17 +94,42 @@ class Context:
     """What a rule may ask of the compiler."""
 
     batch_size: int
-    reference: Callable[[Indices], Any]  # Makes a batch with the user's own code.
+    wants_records: bool  # The collator is not torch's, so it takes `Records`.
+    index_type: IndexType  # Of the indices that the dataset which is being compiled gets.
+    # Makes a batch with the user's own code, and leaves the generators as they were.
+    reference: Callable[[Indices], Any]
     uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
     rules: list[Rule] = dataclasses.field(default_factory=list)
+    # What else a rule has compiled. A path is checked again if this differs.
+    signature: list[object] = dataclasses.field(default_factory=list)
     guards: list[tuple[Collection[Any], tuple[Any, ...]]] = dataclasses.field(default_factory=list)
+    watches: list[tuple[Callable[[], object], object]] = dataclasses.field(default_factory=list)
 
     def compile(self, stage: str, obj: object, *rows: Kernel) -> Kernel:
-        rule = next((each for each in RULES if each.stage == stage and each.matches(obj)), None)
-        if rule is None:
+        matching = [each for each in RULES if each.stage == stage and each.matches(obj)]
+        for rule in sorted(matching, key=lambda each: TRACED in each.targets):
+            try:
+                kernel = rule.compile(obj, *rows, self)
+            except Unsupported as error:
+                if error.subject is not obj:
+                    raise
+            else:
+                self.rules.append(rule)
+                return kernel
+        raise unknown(stage, obj)
+
+    def require_rule(self, stage: str, obj: object) -> None:
+        """Raise early what `compile` would, if no rule is for `obj`."""
+        if not any(each.stage == stage and each.matches(obj) for each in RULES):
             raise unknown(stage, obj)
-        self.rules.append(rule)
-        return rule.compile(obj, *rows, self)
+
+    def example_index(self) -> object:
+        return as_index(0, self.index_type)
+
+    def watch(self, getter: Callable[[], T]) -> T:
+        """Return what `getter` gives, and leave the fast path once it gives something else."""
+        self.watches.append((getter, value := getter()))
+        return value
 
     def guard(self, container: Collection[Any]) -> None:
         """Leave the fast path once this list or dict has other items."""
@@ -110,20 +146,37 @@ class Context:
 
 
 def unknown(stage: str, obj: object) -> Unsupported:
+    error = Unsupported(f"{stage} is {getattr(obj, '__name__', type(obj).__name__)}")
     if stage == "dataset":
-        return Unsupported(f"{type(obj).__name__} has its own __getitem__")
-    return Unsupported(f"{stage} is {getattr(obj, '__name__', type(obj).__name__)}")
+        error = Unsupported(f"{type(obj).__name__} has its own __getitem__")
+    error.subject = obj
+    return error
 
 
-def as_indices(indices: Any) -> Indices:
-    if type(indices) is array and indices.typecode == "q":
+def index_type_of(indices: Any) -> IndexType:
+    kind, found = type(indices), None
+    if kind is range or (kind is array and indices.typecode == "q"):
+        return int
+    if kind in (torch.Tensor, np.ndarray) and indices.ndim == 1:
+        found = indices.dtype if kind is torch.Tensor else indices.dtype.type
+    elif kind in (list, tuple) and len(kinds := set(map(type, indices))) == 1:
+        found = kinds.pop()
+    if found not in _INDEX_TYPES:
+        raise Unsupported("the indices are not plain ints")
+    return cast(IndexType, found)
+
+
+def as_indices(indices: Any, expected: IndexType) -> Indices:
+    """A dataset may do other things with another type of index."""
+    if index_type_of(indices) is not expected:
+        raise Unsupported("the indices are of several types")
+    if type(indices) is array:
         return np.frombuffer(indices, np.int64)
-    if type(indices) in (torch.Tensor, np.ndarray):
-        if (values := np.asarray(indices)).ndim == 1 and values.dtype.type in _INTEGERS:
-            return values.astype(np.int64)
-    elif type(indices) in (list, tuple, range) and _INTEGERS.issuperset(map(type, indices)):
-        return np.array(indices, np.int64)
-    raise Unsupported("the indices are not plain ints")
+    return np.array(indices.tolist() if type(indices) is torch.Tensor else indices, np.int64)
+
+
+def as_index(index: int, kind: IndexType) -> object:
+    return torch.tensor(index, dtype=kind) if isinstance(kind, torch.dtype) else kind(index)
 
 
 def check_range(indices: Indices, length: int) -> None:

@@ -26,13 +26,17 @@ from shim.memory.allocate import Allocate, empty, no_memory
 from shim.patches import torch_data
 
 _PATTERN_ROWS = 4
+# All that a kernel's rows may hold. An entry in torch's table for another type does not matter.
+_PLAIN_TYPES = {torch.Tensor, np.ndarray, np.memmap, bool, int, float, str, list, tuple, dict}
+_PLAIN_TYPES |= set(np.sctypeDict.values())
 # Makes one key of a batch from the columns that were read, in a dtype.
 MakeKey = Callable[[str, torch.dtype, Allocate], torch.Tensor]
 
 
 @collate_rule("torch.utils.data.default_collate")
 def default(collate_fn: object, rows: Kernel, context: Context) -> Kernel:
-    if not torch_data.collates_as_released():
+    context.guard(torch_data.collate_table())
+    if not torch_data.collates_as_released(_PLAIN_TYPES):
         raise Unsupported("collate_fn is a changed default_collate")
     if not isinstance(rows.schema, Records):
         return rows  # Columns are stacked as they are read.
@@ -83,6 +87,44 @@ def stacked(rows: Sequence[Any], key: str, dtype: torch.dtype, allocate: Allocat
     out = empty(dtype, (len(rows), *widths), allocate)
     np.concatenate(rows, out=out.numpy().reshape(-1), casting="unsafe")
     return out
+
+
+class Padding:
+    """Where the rows of one batch go, once each is filled up to `width`, or else to the longest."""
+
+    def __init__(
+        self, rows: Sequence[Any], width: int | None, multiple: int | None, is_left: bool
+    ) -> None:
+        self.lengths = list(map(len, rows))
+        longest = max(self.lengths)
+        width = longest if width is None else width
+        self.width = width + -width % (1 if multiple is None else multiple)
+        if longest > self.width or not min(self.lengths):
+            raise Unsupported("a row is empty, or longer than the width that it is padded to")
+        places = np.arange(self.width, dtype=np.int32)
+        self._is_real = (places[::-1] if is_left else places) < np.array(self.lengths, np.int32)[
+            :, None
+        ]
+
+    def pad(
+        self, rows: Sequence[Any], filler: int, dtype: torch.dtype, allocate: Allocate
+    ) -> torch.Tensor:
+        # Padding bools or floats with ints would make the dtype depend on whether any row is short.
+        if (
+            list(map(len, rows)) != self.lengths
+            or rows[0].dtype.kind not in "iu"
+            or type(filler) is not int
+        ):
+            raise Unsupported("a column does not hold an int for each token")
+        out = empty(dtype, self._is_real.shape, allocate)
+        (values := out.numpy()).fill(filler)
+        values[self._is_real] = np.concatenate(rows, dtype=values.dtype)
+        return out
+
+    def mask(self, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+        out = empty(dtype, self._is_real.shape, allocate)
+        out.numpy()[...] = self._is_real
+        return out
 
 
 def examples() -> Iterator[Example]:

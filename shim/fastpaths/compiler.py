@@ -9,9 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from shim import interrupts
-from shim.fastpaths.base import Context, Indices, Unsupported, as_indices
+from shim.fastpaths.base import (
+    Context,
+    IndexType,
+    Indices,
+    Layout,
+    Unsupported,
+    as_index,
+    as_indices,
+    index_type_of,
+)
 from shim.memory.allocate import Allocate
 from shim.memory.serialization import dumps
 from shim.sampling import generators
@@ -19,7 +29,7 @@ from shim.sampling import generators
 RULE_FILES = [
     importlib.import_module(f"{__package__}.{module.name}")
     for module in pkgutil.iter_modules([str(Path(__file__).parent)])
-    if module.name not in ("base", "compiler")
+    if module.name not in ("base", "compiler") and not module.ispkg
 ]
 # After so many batches in a row have fallen back, the rest of the epoch is not tried.
 _MAX_FALLBACKS = 8
@@ -32,40 +42,57 @@ class FastPath:
         self, dataset: object, collate_fn: Callable[[Any], Any], size: int, checked: set[str]
     ) -> None:
         """`checked` has the signatures of the paths that have passed their first-batch check."""
-        self.context = Context(size, functools.partial(_reference, dataset, collate_fn))
-        self.reason, self.is_off = "", False
-        self._checked, self._fallbacks = checked, 0
+        self._dataset, self._collate_fn, self._size, self._checked = (
+            dataset,
+            collate_fn,
+            size,
+            checked,
+        )
+        self.reason, self.signature, self.is_off, self._fallbacks = "", "", False, 0
+        self.context: Context | None = None
+        self._generators: dict[str, Any] = dict(generators.GLOBALS)
+        self._has_generators = False  # Those of the user's objects are among them.
+
+    def compile(self, indices: object) -> Context | None:
+        """This waits for the first batch, whose `indices` show their type. It draws nothing."""
         try:
             if not torch.empty(0).is_cpu:
                 raise Unsupported("torch's default device is not the CPU")
-            rows = self.context.compile("dataset", dataset)
-            self._run = self.context.compile("collate_fn", collate_fn, rows).run
+            kind, is_default = index_type_of(indices), self._collate_fn is default_collate
+            reference = functools.partial(_reference, self._dataset, self._collate_fn, kind)
+            context = Context(
+                self._size,
+                not is_default,
+                kind,
+                functools.partial(_undrawn, reference, self._generators),
+            )
+            context.require_rule("collate_fn", self._collate_fn)
+            rows = context.compile("dataset", self._dataset)
+            self._run = context.compile("collate_fn", self._collate_fn, rows).run
         except Exception as error:
             interrupts.pass_on()
-            self.reason, self.is_off, self.context.guards = _reason(error), True, []
-            return
-        self.signature = repr(([rule.targets for rule in self.context.rules], rows.schema))
-        self._generators = dict(generators.GLOBALS)
-        if self.context.uses_rng:
-            self._generators |= generators.reachable((dataset, collate_fn), "")
-
-    def is_stale(self) -> bool:
-        """Whether the dataset has been given other parts, or another format, since the start."""
-        for now, before in self.context.guards:
-            if len(now) != len(before) or not all(map(operator.is_, now, before)):
-                return True
-        return False
+            self.reason, self.is_off = _reason(error), True
+            return None
+        targets = [rule.targets for rule in context.rules]
+        self.signature = repr((targets, rows.schema, kind, context.signature))
+        self.context, self._reference = context, reference
+        return context
 
     def batch(self, indices: object, allocate: Allocate) -> Any:
         """Return None if the general path must make it. That also raises any error properly."""
-        is_checked = self.signature in self._checked
-        may_draw = self.context.uses_rng or not is_checked
+        context, is_checked = self.context, self.signature in self._checked
+        assert context is not None
+        if context.uses_rng and not self._has_generators:
+            self._generators |= generators.reachable((self._dataset, self._collate_fn), "")
+            self._has_generators = True
+        may_draw = context.uses_rng or not is_checked
         undo = list(map(generators.snapshot, self._generators.values())) if may_draw else ()
         try:
-            if self.is_stale():
+            if _is_stale(context):
                 self.is_off = True
                 raise Unsupported("the dataset changed during the epoch")
-            batch = (self._run if is_checked else self._check)(as_indices(indices), allocate)
+            rows = as_indices(indices, context.index_type)
+            batch = (self._run if is_checked else self._check)(rows, allocate)
         except BaseException as error:
             for put_back in undo:
                 put_back()
@@ -74,6 +101,7 @@ class FastPath:
                 raise
             self.reason, self._fallbacks = _reason(error), self._fallbacks + 1
             self.is_off |= self._fallbacks == _MAX_FALLBACKS
+            self._has_generators = False  # The general path may make one.
             return None
         self.reason, self._fallbacks = "", 0
         return batch
@@ -82,7 +110,7 @@ class FastPath:
         """Compare with the user's own code. That guards against releases that we have not seen."""
         with generators.preserved(self._generators):
             batch, states = self._run(indices, allocate), generators.states(self._generators)
-        expected = self.context.reference(indices)
+        expected = self._reference(indices)
         if not _is_identical(batch, expected) or states != generators.states(self._generators):
             self.is_off = True
             raise Unsupported("the first batch differs from what the dataset and collate_fn give")
@@ -90,13 +118,37 @@ class FastPath:
         return batch
 
 
-def _reference(dataset: Any, collate_fn: Callable[[Any], Any], indices: Indices) -> Any:
-    in_bulk, rows = getattr(dataset, "__getitems__", None), indices.tolist()
+def _is_stale(context: Context) -> bool:
+    """Whether anything has changed that was compiled."""
+    for items, before in context.guards:
+        if len(items) != len(before) or not all(map(operator.is_, items, before)):
+            return True
+    for getter, value in context.watches:
+        # A number may be made anew at each call. Of a float, == would miss the sign of zero.
+        if (now := getter()) is not value and not (
+            type(now) is type(value) in (int, Layout) and now == value
+        ):
+            return True
+    return False
+
+
+def _reference(
+    dataset: Any, collate_fn: Callable[[Any], Any], kind: IndexType, indices: Indices
+) -> Any:
+    in_bulk, rows = (
+        getattr(dataset, "__getitems__", None),
+        [as_index(i, kind) for i in indices.tolist()],
+    )
     return collate_fn(in_bulk(rows) if in_bulk else [dataset[row] for row in rows])
 
 
+def _undrawn(reference: Callable[[Indices], Any], held: dict[str, Any], indices: Indices) -> Any:
+    with generators.preserved(held):
+        return reference(indices)
+
+
 def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Unsupported) else f"a gather raised {error!r:.80}"
+    return str(error) if isinstance(error, Unsupported) else f"a fast path raised {error!r:.80}"
 
 
 def _is_identical(ours: Any, theirs: Any) -> bool:

@@ -40,7 +40,7 @@ def tensor(rows: torch.Tensor, context: Context) -> Kernel:
         out = allocate(rows.dtype, (len(indices), *rows.shape[1:]), size) if size else None
         return torch.index_select(rows, 0, torch.from_numpy(indices), out=out)
 
-    return Kernel(run, Column(False, rows.dtype, tuple(rows.shape[1:])))
+    return Kernel(run, Column("Tensor", rows.dtype, tuple(rows.shape[1:])))
 
 
 @dataset_rule("numpy.ndarray")
@@ -52,7 +52,8 @@ def array(rows: npt.NDArray[Any], context: Context) -> Kernel:
     if rows.ndim > 3 and not rows[:1].flags.c_contiguous:
         raise Unsupported("an array's rows are not contiguous")
     rows = np.asarray(rows)
-    column = Column(True, torch.from_numpy(np.empty(0, rows.dtype)).dtype, rows.shape[1:])
+    kind = "array" if rows.ndim > 1 else rows.dtype.type.__name__
+    column = Column(kind, torch.from_numpy(np.empty(0, rows.dtype)).dtype, rows.shape[1:])
 
     def run(indices: Indices, allocate: Allocate) -> torch.Tensor:
         check_range(indices, len(rows))

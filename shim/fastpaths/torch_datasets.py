@@ -1,6 +1,5 @@
 """torch's datasets that are made of others."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,8 +17,8 @@ from shim.fastpaths.base import (
     Unsupported,
     as_indices,
     dataset_rule,
+    index_type_of,
     locate,
-    unknown,
 )
 from shim.memory.allocate import Allocate, empty, no_memory
 
@@ -30,7 +29,7 @@ _ROWS_FOR_A_PART = 8
 def _part(dataset: object, context: Context) -> Kernel:
     kernel = context.compile("dataset", dataset)
     if isinstance(kernel.schema, Records):
-        raise unknown("dataset", dataset)
+        raise Unsupported(f"{type(dataset).__name__} is one of several datasets side by side")
     return kernel
 
 
@@ -51,17 +50,18 @@ def side_by_side(dataset: object, context: Context) -> Kernel:
 @dataset_rule("torch.utils.data.Subset")
 def subset(dataset: data.Subset[object], context: Context) -> Kernel:
     context.require_unmodified(dataset, data.Subset, "dataset", "indices")
-    inner = context.compile("dataset", dataset.dataset)
     rows: Any = dataset.indices  # Not a copy, since the caller may shuffle it in place.
     if type(rows) not in (list, tuple, range, np.ndarray, torch.Tensor):
         raise Unsupported(f"a Subset's indices are a {type(rows).__name__}")
+    outer, kind = context.index_type, index_type_of(rows[:1]) if len(rows) else int
+    context.index_type = kind
+    inner, context.index_type = context.compile("dataset", dataset.dataset), outer
     rows = np.asarray(rows) if isinstance(rows, torch.Tensor) else rows
 
     def run(indices: Indices, allocate: Allocate) -> Any:
         if isinstance(rows, np.ndarray):
-            return inner.run(as_indices(rows[indices]), allocate)
-        chosen = operator.itemgetter(*indices.tolist())(rows)
-        return inner.run(as_indices(chosen if len(indices) > 1 else [chosen]), allocate)
+            return inner.run(rows[indices].astype(np.int64, copy=False), allocate)
+        return inner.run(as_indices(list(map(rows.__getitem__, indices.tolist())), kind), allocate)
 
     return Kernel(run, inner.schema)
 
@@ -73,7 +73,7 @@ def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
         raise Unsupported(f"{len(dataset.datasets)} parts are too many for batches of this size")
     context.guard(dataset.datasets)
     context.guard(dataset.cumulative_sizes)
-    parts = [_part(part, context) for part in dataset.datasets]
+    parts = [context.compile("dataset", part) for part in dataset.datasets]
     if len({repr(part.schema) for part in parts}) > 1:  # Unlike ==, this sees the order of keys.
         raise Unsupported("the parts of a ConcatDataset differ in type or shape")
     starts = np.array([0, *dataset.cumulative_sizes], np.int64)
@@ -85,16 +85,25 @@ def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
             return parts[numbers[0]].run(local, allocate)
         places = {number: np.flatnonzero(owners == number) for number in numbers}
         pieces = [parts[number].run(local[place], no_memory) for number, place in places.items()]
-        order = torch.from_numpy(np.concatenate([*places.values()]).argsort())
+        order = np.concatenate([*places.values()]).argsort()
+        if isinstance(parts[0].schema, Records):
+            return {name: _joined([piece[name] for piece in pieces], order) for name in pieces[0]}
         columns = zip(*map(leaves, pieces), strict=True)
 
         def join(first: torch.Tensor) -> torch.Tensor:
             out = empty(first.dtype, (len(indices), *first.shape[1:]), allocate)
-            return torch.index_select(torch.cat(next(columns)), 0, order, out=out)
+            return torch.index_select(torch.cat(next(columns)), 0, torch.from_numpy(order), out=out)
 
         return map_leaves(join, pieces[0])
 
     return Kernel(run, parts[0].schema)
+
+
+def _joined(pieces: list[Any], order: Indices) -> Any:
+    if all(isinstance(piece, np.ndarray) for piece in pieces) and pieces[0].ndim != 2:
+        return np.concatenate(pieces)[order]
+    rows = [row for piece in pieces for row in piece]
+    return [rows[place] for place in order.tolist()]
 
 
 def examples() -> Iterator[Example]:

@@ -39,15 +39,16 @@ class MapFetcher(Fetcher):
             if config.collate_fn is not default_collate:
                 self._collate_fn = functools.partial(call_on_one_thread, config.collate_fn)
         self._path = config.fast_path()
-        if self._path is not None:
-            self._fallback_reason = self._path.reason
 
     def _fetch(self, task: BatchTask) -> FetchResult:
         path = self._path if self._path and not self._path.is_off else None
-        if path and not path.context.uses_rng and (result := self._fast(path, task)):
+        if path and path.context is None and path.compile(task.indices) is None:
+            self._fallback_reason, path = path.reason, None
+        uses_rng = path and path.context and path.context.uses_rng
+        if path and not uses_rng and (result := self._fast(path, task)):
             return result  # A seed costs more than many a fast batch.
         general = self._general if self._config.max_skipped is None else self._skipping
-        if path and path.context.uses_rng:
+        if path and uses_rng:
             return self._seeded(
                 ("batch", task.position), lambda: self._fast(path, task) or general(task)
             )

@@ -80,7 +80,7 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
 
 
-def _is_packed(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def is_packed(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """Whether these are the very strides of a new tensor of this shape."""
     step = 1
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -116,12 +116,12 @@ def _reduce_plain(tensor: torch.Tensor) -> tuple[Any, ...]:
             raise pickle.PicklingError("autograd cannot cross processes, so detach() the tensor")
         tensor = tensor.detach()
     axes, shape = None, tuple(tensor.shape)
-    if not _is_packed(shape, tensor.stride()):
+    if not is_packed(shape, tensor.stride()):
         # Keep the order of the axes in memory: channels_last must arrive as channels_last.
         order = sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis])
         permuted = tensor.permute(order)
         shape = tuple(permuted.shape)
-        if not _is_packed(shape, permuted.stride()):
+        if not is_packed(shape, permuted.stride()):
             return _reduce_strided(tensor, grad)
         axes, tensor = [order.index(axis) for axis in range(tensor.dim())], permuted
     dtype = tensor.dtype

@@ -148,7 +148,7 @@ class Reversed(datasets.Dataset):
     ("dataset", "collate_fn", "why"),
     [
         (plain().with_transform(lambda rows: {"z": rows["x"]}), None, "a transform"),
-        (plain().with_format("numpy"), None, "its own format"),
+        (plain().with_format("numpy", dtype="f2"), None, "its own format"),
         (plain().with_format("torch", dtype=torch.half), None, "its own format"),
         (plain(y=[None] * 6), COLLATORS[1], "not numeric"),
         (plain(y=[1, 2, 3, 4, None, None]), COLLATORS[1], "nulls"),

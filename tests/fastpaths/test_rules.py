@@ -30,7 +30,7 @@ def test_the_examples_of_each_file_use_all_its_rules_and_give_torchs_batches(fil
         loader = make(dataset, 4, True, **arguments)
         assert_same(run(loader), run(DataLoader(dataset, 4, True, **arguments)))
         assert ", columnar" in loader.stats.path
-        used.update(compiler.FastPath(dataset, loader.collate_fn, 4, set()).context.rules)
+        used.update(compiler.FastPath(dataset, loader.collate_fn, 4, set()).compile([0]).rules)
     assert {rule for rule in base.RULES if rule.compile.__module__ == file.__name__} <= used
 
 

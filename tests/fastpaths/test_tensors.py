@@ -107,9 +107,9 @@ def test_a_read_only_memory_map_is_gathered(tmp_path):
     assert "columnar" in loader.stats.path
 
 
-class Doubled(TensorDataset):
+class Squared(TensorDataset):
     def __getitem__(self, index):
-        return tuple(2 * part for part in super().__getitem__(index))
+        return tuple(part**2 for part in super().__getitem__(index))
 
 
 class Bulk(TensorDataset):
@@ -128,11 +128,11 @@ def test_a_subclass_that_overrides_nothing_is_gathered():
 @pytest.mark.parametrize(
     ("dataset", "arguments", "why"),
     [
-        (Doubled(torch.arange(5)), {}, "Doubled has its own __getitem__"),
+        (Squared(torch.arange(5)), {}, "Squared has its own __getitem__"),
         (Subset(Bulk(torch.arange(5)), [1, 2, 3]), {}, "Bulk has its own"),
         (table(), {"collate_fn": list}, "collate_fn is list"),
         (table(), {"batch_size": None}, "batch_size is None"),
-        (table(), {"sampler": [0, 1, -1, 2]}, "gather raised IndexError"),
+        (table(), {"sampler": [0, 1, -1, 2]}, "raised IndexError"),
         (np.arange(5), {"sampler": [0, -1]}, "negative"),
         (table(), {"sampler": [[0, 1], [2, 3]]}, "not plain ints"),
         (table(), {"sampler": [True, True]}, "not plain ints"),
@@ -151,7 +151,7 @@ def test_what_could_change_the_result_takes_the_general_path(dataset, arguments,
 
 def test_a_patched_class_or_collation_takes_the_general_path(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(TensorDataset, "__getitem__", lambda self, index: -self.tensors[1][index])
+        patch.setattr(TensorDataset, "__getitem__", lambda self, index: self.tensors[1][index] ** 2)
         assert "general" in same_as_torch(table(), 4)
     joins = default_collate_fn_map
     monkeypatch.setitem(joins, torch.Tensor, lambda rows, collate_fn_map: sum(rows))
@@ -163,11 +163,10 @@ def negate_in_worker(worker):
     dataset.tensors = tuple(-tensor for tensor in dataset.tensors)
 
 
-def test_only_a_worker_init_fn_that_edits_the_dataset_turns_gathering_off():
+def test_a_worker_gathers_from_the_dataset_as_worker_init_fn_has_left_it():
     arguments = {"num_workers": 1, "persistent_workers": True}
     path = same_as_torch(table(), 4, worker_init_fn=negate_in_worker, **arguments)
-    assert "general (worker_init_fn edits the dataset)" in path
-    assert "columnar" in same_as_torch(table(), 4, worker_init_fn=np.random.seed, **arguments)
+    assert "columnar" in path
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,6 @@ import signal
 import socket
 import time
 from collections import deque
-from dataclasses import replace
 from multiprocessing import connection
 from typing import NamedTuple
 
@@ -145,11 +144,7 @@ class _Worker:
                 parts = seed.parts if seed else ()
                 generators.reseed(generator, mix(config.base_seed, self._index, path, *parts))
         if config.init_fn is not None:
-            before = fetch.fast_path()
             config.init_fn(self._index)
-            if before is not None and before.is_stale():
-                fetch = replace(fetch, fallback_reason="worker_init_fn edits the dataset")
-                self._config = replace(config, fetch=fetch)
         self._is_set_up = True
 
     def _run(self, message: RunTask, may_retry: bool = True) -> FetchResult:

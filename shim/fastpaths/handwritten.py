@@ -1,0 +1,253 @@
+"""Any dataset with a `__getitem__` in Python. See Note [Tracing]."""
+
+import itertools
+import os
+import sysconfig
+import traceback
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from shim import interrupts
+from shim.fastpaths.base import (
+    TRACED,
+    Column,
+    Context,
+    Example,
+    Indices,
+    Kernel,
+    Records,
+    Unsupported,
+    dataset_rule,
+    unknown,
+)
+from shim.fastpaths.tracing.functions import TracedGlobals
+from shim.fastpaths.tracing.gathers import Gather
+from shim.fastpaths.tracing.items import Items
+from shim.fastpaths.tracing.objects import symbol_for
+from shim.fastpaths.tracing.rows import TORCH_DTYPES, Array, Rows, rows_from
+from shim.fastpaths.tracing.trace import (
+    INDICES,
+    Refusal,
+    Step,
+    Trace,
+    constant,
+    example_of,
+    unwrap,
+    wrap,
+)
+from shim.memory.allocate import Allocate, empty
+from shim.memory.serialization import is_packed
+
+# Steps work on so many bytes of rows at a time, which then stay in the CPU's cache.
+_CHUNK_BYTES = 256 << 10
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+Fill = Callable[[list[Any], Any], object]  # From the steps' results, into its part of the batch.
+
+
+@dataset_rule(TRACED)
+def traced(dataset: object, context: Context) -> Kernel:
+    cls = type(dataset)
+    if type(getattr(cls, "__getitem__", None)) is not types.FunctionType:
+        raise unknown("dataset", dataset)
+    if getattr(dataset, "__getitems__", None):
+        raise Unsupported(f"{cls.__name__} has its own __getitems__")
+    context.watch(lambda: getattr(cls, "__getitems__", None))
+    context.watch(torch.get_default_dtype)
+    trace = Trace(context, symbol_for)
+    index = Rows(trace, context.example_index(), INDICES, np.dtype(np.int64))
+    try:
+        with np.errstate(all="ignore"):
+            sample = trace.known(dataset)[wrap(index)]
+            if trace.refusal is not None:
+                raise trace.refusal
+            kernel = _records(trace, sample) if context.wants_records else _columns(trace, sample)
+    except Exception as error:
+        interrupts.pass_on()
+        raise Unsupported(_reason(cls, trace.refusal or error)) from None
+    finally:
+        trace.refusal = None  # Its traceback leads back here, and would keep the dataset alive.
+    context.signature.append([getattr(step, "__qualname__", "") for step, _ in trace.steps])
+    return kernel
+
+
+def _reason(cls: type, error: Exception) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    sites = [
+        (f.f_code.co_filename, line) for f, line in frames if type(f.f_globals) is TracedGlobals
+    ]
+    sites += filter(None, [getattr(error, "site", None)])
+    own = [site for site in sites if not site[0].startswith(_INSTALLED)]
+    code = cast(Any, cls).__getitem__.__code__
+    file, line = own[-1] if own else sites[0] if sites else (code.co_filename, code.co_firstlineno)
+    doing = (
+        str(error) if isinstance(error, Refusal) else f"raises {type(error).__name__} when traced"
+    )
+    return (
+        f"{cls.__name__} has its own __getitem__, which {doing} at {os.path.basename(file)}:{line}"
+    )
+
+
+def _run(steps: list[tuple[Step, tuple[int, ...]]], indices: Indices) -> list[Any]:
+    values: list[Any] = [indices]
+    for step, slots in steps:
+        values.append(step(*[values[slot] for slot in slots]))
+    return values
+
+
+def _strict() -> np.errstate:
+    """The user's own code is left to warn of these, or to raise."""
+    return np.errstate(divide="raise", over="raise", invalid="raise")
+
+
+def _children(sample: Any) -> Any:
+    """The dict, list or tuple that `sample` is, with the values inside it. None for a leaf."""
+    if isinstance(symbol := unwrap(sample), Items) and type(symbol.example) is not str:
+        parts = {key: wrap(symbol.item(key)) for key in symbol.keys()}  # noqa: SIM118
+        return parts if type(symbol.example) is dict else list(parts.values())
+    return sample if type(sample) in (dict, list, tuple) else None
+
+
+def _stackable(trace: Trace, sample: Any) -> Rows:
+    rows = rows_from(trace, sample)
+    if isinstance(rows.example, np.ndarray):
+        # This refuses negative strides, as collation does. The flag only spares us its warning.
+        writable = np.lib.stride_tricks.as_strided(
+            np.empty(1, rows.dtype), rows.shape, rows.example.strides
+        )
+        example = torch.from_numpy(writable)
+    else:
+        example = rows.example
+    # torch.stack keeps a layout such as channels_last.
+    if len(rows.shape) > 2 and not is_packed(rows.shape, example.stride()):
+        raise Refusal("returns rows that are not contiguous")
+    return rows
+
+
+def _texts(trace: Trace, sample: Any) -> int | None:
+    """The slot of a list of strings, if the sample is one."""
+    if type(sample) is str:
+        return trace.add(lambda indices: [sample] * len(indices), INDICES)
+    symbol = unwrap(sample)
+    return symbol.slot if isinstance(symbol, Items) and type(symbol.example) is str else None
+
+
+def _columns(trace: Trace, sample: Any) -> Kernel:
+    """What `default_collate` makes of such samples."""
+    columns: list[tuple[Column | type, Fill]] = []
+
+    def lay_out(node: Any, text_type: type | None) -> Any:
+        if isinstance(children := _children(node), dict):
+            return {constant(key): lay_out(child, list) for key, child in children.items()}
+        if children is not None:
+            return [lay_out(child, tuple) for child in children]
+        if text_type is not None and (slot := _texts(trace, node)) is not None:
+            columns.append((text_type, lambda values, out: out.extend(values[slot])))
+        else:
+            rows = _stackable(trace, node)
+            kind = "array" if isinstance(rows.example, np.ndarray) else type(rows.example).__name__
+            columns.append((Column(kind, TORCH_DTYPES[rows.dtype], rows.shape), _filler(rows)))
+        return len(columns) - 1
+
+    layout, lay_out = lay_out(sample, None), None  # type: ignore[assignment]
+    steps, chunk = trace.steps, max(_CHUNK_BYTES // max(trace.row_bytes, 1), 1)
+
+    def run(indices: Indices, allocate: Allocate) -> Any:
+        count = len(indices)
+        outs: list[Any] = [
+            empty(each.dtype, (count, *each.shape), allocate) if type(each) is Column else []
+            for each, _ in columns
+        ]
+        with _strict():
+            for start in range(0, count, chunk):
+                values = _run(steps, indices[start : start + chunk])
+                for out, (_, fill) in zip(outs, columns, strict=True):
+                    fill(
+                        values,
+                        out if count <= chunk or type(out) is list else out[start : start + chunk],
+                    )
+        return _arranged(
+            layout,
+            [
+                tuple(out) if each is tuple else out
+                for out, (each, _) in zip(outs, columns, strict=True)
+            ],
+        )
+
+    return Kernel(run, _arranged(layout, [each for each, _ in columns]))
+
+
+def _arranged(layout: Any, columns: list[Any]) -> Any:
+    if type(layout) is dict:
+        return {key: _arranged(part, columns) for key, part in layout.items()}
+    return columns[layout] if type(layout) is int else [_arranged(part, columns) for part in layout]
+
+
+def _filler(rows: Rows) -> Fill:
+    if isinstance(rows, Gather) and (write := rows.writer()) is not None:
+        (indices,) = rows.indices
+
+        def gather(values: list[Any], out: torch.Tensor) -> None:
+            if len(values[indices]) != len(out):
+                raise Unsupported("an index is the same for every row")
+            write(values[indices], out)
+
+        return gather
+    slot = rows.batch(any_dtype=True)
+    return lambda values, out: np.copyto(out.numpy(), values[slot], "unsafe")
+
+
+def _records(trace: Trace, sample: Any) -> Kernel:
+    """The columns of samples that are dicts, for a collator."""
+    if not isinstance(children := _children(sample), dict):
+        raise Refusal("returns something other than a dict to a collator")
+    contents, slots = {}, {}
+    for name, child in children.items():
+        if _texts(trace, child) is not None:
+            contents[constant(name)] = "text"
+            continue
+        symbol = unwrap(child)
+        rows = symbol.as_numbers() if isinstance(symbol, Items) else _stackable(trace, child)
+        contents[constant(name)] = "numbers" if len(rows.shape) == 1 else "number"
+        if rows.lengths is None:
+            slots[name] = trace.add(_for_each_index, rows.batch(), INDICES)
+        else:
+            slots[name] = trace.add(_split, rows.values(), rows.lengths)
+    steps = trace.steps
+
+    def run(indices: Indices, allocate: Allocate) -> dict[str, Any]:
+        with _strict():
+            values = _run(steps, indices)
+        return {name: values[slot] for name, slot in slots.items()}
+
+    examples = example_of(children).values()
+    kinds = [(type(each).__name__, str(getattr(each, "dtype", ""))) for each in examples]
+    return Kernel(run, Records(contents, repr(kinds)))
+
+
+def _for_each_index(batch: Array, indices: Indices) -> Array:
+    return batch if len(batch) == len(indices) else batch.repeat(len(indices), 0)
+
+
+def _split(values: Array, lengths: list[int]) -> list[Array]:
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [values[start:stop] for start, stop in bounds]
+
+
+class _Windows:
+    def __init__(self) -> None:
+        self.tokens, self.labels = np.arange(40, dtype=np.uint16), [0.5, 1.5] * 5
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        window = torch.from_numpy(self.tokens[3 * index : 3 * index + 5].astype(np.int64))
+        return {"inputs": window[:-1], "targets": window[1:], "label": self.labels[index]}
+
+
+def examples() -> Iterator[Example]:
+    yield _Windows(), None

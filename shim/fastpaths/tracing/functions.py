@@ -1,0 +1,164 @@
+"""Running the user's Python functions in a trace, and the other functions that they may call."""
+
+import builtins
+import dis
+import functools
+import itertools
+import math
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from shim.fastpaths.tracing.rows import rows_from, stacked
+from shim.fastpaths.tracing.trace import Refusal, StandIn, Trace, constant, describe, unwrap
+
+# A stand-in is not asked about these, so they are refused before the code runs.
+_REFUSED = {
+    "STORE_GLOBAL": "writes to a global",
+    "DELETE_GLOBAL": "writes to a global",
+    "IMPORT_NAME": "imports a module",
+    "LOAD_BUILD_CLASS": "defines a class",
+    **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "has a match statement"),
+}
+_ALLOWED_DUNDERS = ("__getitem__", "__len__", "__call__")
+
+
+@functools.lru_cache(256)
+def _objection(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] | None:
+    """What `code` does that cannot be traced, and on which line. `outer` names real cells."""
+    line = code.co_firstlineno
+    for before, now in itertools.pairwise(dis.get_instructions(code)):
+        name, doing = now.argval, _REFUSED.get(now.opname)
+        line = (now.positions and now.positions.lineno) or line
+        # A handler could take an error of a stand-in's for a real one, or retry a refusal for ever.
+        if before.opname == "PUSH_EXC_INFO":
+            doing = "has a try or with statement"
+        elif now.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer:
+            doing = "writes to an enclosing variable"
+        elif now.opname == "IS_OP" and (now.is_jump_target or not _loads_none(before)):
+            doing = "compares with `is`, other than to None"
+        elif now.opname.startswith(("LOAD_ATTR", "LOAD_METHOD")) and name.startswith("__"):
+            doing = None if name in _ALLOWED_DUNDERS else f"uses {name}"
+        if doing is not None:
+            return doing, line
+    inner = (_objection(each, outer) for each in code.co_consts if isinstance(each, types.CodeType))
+    return next(filter(None, list(inner)), None)
+
+
+def _loads_none(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "LOAD_CONST" and instruction.argval is None
+
+
+class TracedGlobals(dict[str, Any]):
+    """A name is looked up, and watched, only when the code uses it."""
+
+    def __init__(self, trace: Trace, real: dict[str, Any]) -> None:
+        super().__init__(__builtins__={})
+        self._trace, self._real = trace, real
+
+    def __missing__(self, name: str) -> Any:
+        real, builtin = self._real, vars(builtins).get(name, _MISSING)
+        value = self._trace.context.watch(functools.partial(real.get, name, builtin))
+        if value is _MISSING:
+            raise Refusal(f"uses the undefined name {name}")
+        return self.setdefault(name, self._trace.apply(self._trace.known, value))
+
+
+_MISSING = object()
+
+
+def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    code = trace.context.watch(lambda: function.__code__)
+    if (found := _objection(code, code.co_freevars)) is not None:
+        refusal = Refusal(found[0])
+        refusal.site = code.co_filename, found[1]
+        raise refusal
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    closure = [
+        trace.watched(functools.partial(getattr, cell, "cell_contents")) for cell in cells.values()
+    ]
+    twin = types.FunctionType(
+        code,
+        TracedGlobals(trace, function.__globals__),
+        argdefs=tuple(map(trace.known, function.__defaults__ or ())),
+        closure=tuple(map(types.CellType, closure)),
+    )
+    twin.__kwdefaults__ = {k: trace.known(v) for k, v in (function.__kwdefaults__ or {}).items()}
+    owner = cells["__class__"].cell_contents if "__class__" in cells else None
+    trace.calls.append((owner, args[0] if args else None))
+    try:
+        return twin(*args, **kwargs)
+    finally:
+        trace.calls.pop()
+
+
+def _convert(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = constant(args), constant(kwargs)
+    if function in (int, float) and type(value) is not StandIn:
+        return function(constant(value), *args)
+    if kwargs.keys() - {"dtype", "copy"} or len(args) > 1:
+        raise Refusal(f"passes {describe(function)} more than a dtype")
+
+    def convert(example: Any) -> Any:
+        if function is torch.tensor and isinstance(example, torch.Tensor):  # Less its warning.
+            return torch.as_tensor(example, *args, **kwargs).clone()
+        return function(example, *args, **kwargs)
+
+    if type(value) in (list, tuple):
+        return stacked(trace, value, convert)
+    return (unwrap(value) if type(value) is StandIn else rows_from(trace, value)).converted(convert)
+
+
+def _reshape(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any) -> Any:
+    def reshape(example: Any) -> Any:
+        return function(example, *constant(args), **constant(kwargs))
+
+    return rows_from(trace, value).reshaped(reshape, *args, *kwargs.values())
+
+
+def _of_examples(function: Any, trace: Trace, value: Any, *classes: Any) -> Any:
+    """Every row has the example's type."""
+    real = unwrap(value).example if type(value) is StandIn else value
+    return trace.known(function(real, *constant(classes)))
+
+
+def _as_it_is(function: Any, trace: Trace, *args: Any, **kwargs: Any) -> Any:
+    """It has no effect, and reaches a stand-in only through the methods that are checked."""
+    return function(*args, **kwargs)
+
+
+_NUMPY_NUMBERS = (
+    np.float16,
+    np.float32,
+    np.float64,
+    np.uint8,
+    np.int8,
+    np.int16,
+    np.int32,
+    np.int64,
+)
+_GROUPS: dict[Callable[..., Any], tuple[object, ...]] = {
+    _convert: (
+        *(torch.tensor, torch.as_tensor, torch.from_numpy, torch.Tensor, torch.clone),
+        *(torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor),
+        *(np.array, np.asarray, np.ascontiguousarray, np.copy, int, float, *_NUMPY_NUMBERS),
+    ),
+    _reshape: (
+        *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze),
+        *(np.reshape, np.ravel, np.squeeze, np.expand_dims),
+    ),
+    _of_examples: (isinstance, callable, torch.is_tensor),
+    _as_it_is: (
+        *(len, range, enumerate, zip, map, reversed, tuple, list, dict, slice, divmod, bool, str),
+        *(min, max, sum, abs, any, all, sorted, round, math.ceil, math.floor, math.sqrt, math.prod),
+    ),
+}
+# By id, since not everything that code calls can be hashed.
+ALLOWED: dict[int, Callable[..., Any]] = {
+    id(each): functools.partial(handler, each)
+    for handler, group in _GROUPS.items()
+    for each in group
+}

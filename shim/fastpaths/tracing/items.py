@@ -1,0 +1,173 @@
+"""Python objects that depend on the index: the items of a list or a dict, and their own items.
+
+The last row may hold anything, so each step checks that all its rows are of the example's type.
+"""
+
+import functools
+import itertools
+import operator
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from shim.fastpaths.base import Unsupported
+from shim.fastpaths.tracing.gathers import window_length
+from shim.fastpaths.tracing.rows import Array, Rows, dtype_of, shape_of
+from shim.fastpaths.tracing.trace import Method, Symbol, Trace, constant, example_of, unwrap, wrap
+
+_MAX_UNPACKED = 64
+
+
+def symbol_for_items(trace: Trace, example: Any, slot: int) -> Symbol:
+    """`slot` has a list with an object for each row."""
+    kind = type(example)
+    trace.add(functools.partial(_require_all, type, kind), slot)
+    if kind in (list, tuple, dict, str):
+        return Items(trace, example, slot)
+    dtype, shape = dtype_of(example), shape_of(example)
+    if kind not in (torch.Tensor, np.ndarray, np.memmap):
+        return Rows(trace, example, trace.add(functools.partial(np.array, dtype=dtype), slot))
+    # Strides decide what a view raises, and the layout of a stack.
+    strides = operator.attrgetter("strides") if kind is not torch.Tensor else kind.stride
+    for getter in (operator.attrgetter("dtype"), strides):
+        trace.add(functools.partial(_require_all, getter, getter(example)), slot)
+    if len(shape) != 1:
+        trace.add(functools.partial(_require_all, operator.attrgetter("shape"), shape), slot)
+        stack = (lambda rows: torch.stack(rows).numpy()) if kind is torch.Tensor else np.stack
+        return Rows(trace, example, trace.add(stack, slot))
+    join = (lambda rows: torch.cat(rows).numpy()) if kind is torch.Tensor else np.concatenate
+    return Rows(trace, example, trace.add(join, slot), lengths=trace.add(_lengths, slot))
+
+
+def look_up(trace: Trace, container: Any, key: Any) -> Symbol:
+    """`container[key]`, for a list, tuple, range or dict of the dataset's. It is read afresh."""
+    example = container[example_of(key)]
+    if type(key) is slice:
+        starts, length = unwrap(key.start).as_index(), window_length(trace, key)
+        slot = trace.add(
+            lambda rows: [container[row : row + length] for row in rows.tolist()], starts
+        )
+        return symbol_for_items(trace, example, slot)
+    symbol, get = unwrap(key), container.__getitem__
+    if isinstance(symbol, Items) and type(symbol.example) is str:
+        return symbol_for_items(
+            trace, example, trace.add(lambda keys: list(map(get, keys)), symbol.slot)
+        )
+    if not isinstance(symbol, Rows):
+        symbol.refuse("takes for an index")
+    slot = trace.add(lambda rows: list(map(get, rows.tolist())), symbol.as_index())
+    return symbol_for_items(trace, example, slot)
+
+
+def _require_all(getter: Callable[[Any], object], expected: object, rows: list[Any]) -> None:
+    if list(map(getter, rows)).count(expected) != len(rows):
+        raise Unsupported("a row differs in type or size from the first")
+
+
+def _lengths(rows: list[Any]) -> list[int]:
+    return list(map(len, rows))
+
+
+class Items(Symbol):
+    """Lists, tuples, dicts or strings."""
+
+    def __init__(self, trace: Trace, example: Any, slot: int) -> None:
+        super().__init__(trace, example)
+        self.slot = slot
+
+    def _require(self, getter: Callable[[Any], object]) -> Any:
+        expected = getter(self.example)
+        self.trace.add(functools.partial(_require_all, getter, expected), self.slot, key=getter)
+        return expected
+
+    def item(self, key: Any) -> Symbol:
+        get = operator.itemgetter(constant(key))
+        example = get(self.example)
+        slot = self.trace.add(lambda rows: list(map(get, rows)), self.slot)
+        return symbol_for_items(self.trace, example, slot)
+
+    def length(self) -> int:
+        return int(self._require(len))
+
+    def keys(self) -> Sequence[Any]:
+        """Those of a dict, or the places in a sequence."""
+        if self.length() > _MAX_UNPACKED or type(self.example) is str:
+            self.refuse("loops over")
+        keys = self._require(tuple) if type(self.example) is dict else range(len(self.example))
+        return cast(Sequence[Any], constant(keys))
+
+    def iterate(self) -> Iterator[Any]:
+        is_dict = type(self.example) is dict
+        return iter([key if is_dict else wrap(self.item(key)) for key in self.keys()])
+
+    def contains(self, key: Any) -> bool:
+        return constant(key) in self.keys() if type(self.example) is dict else self.truth()
+
+    def attribute(self, name: str) -> Any:
+        if type(self.example) is not dict:
+            self.refuse(f"uses .{name} of")
+        return dict_method(self, name)
+
+    def converted(self, convert: Callable[[Any], Any]) -> Rows:
+        example = convert(self.example)
+        rows = self.as_numbers()
+        if shape_of(example) != rows.shape or rows.dtype.kind == "f" != dtype_of(example).kind:
+            self.refuse("changes the shape or kind of")
+        return rows.cast(example)
+
+    def as_numbers(self) -> Rows:
+        """For lists of ints or of floats, perhaps nested. Only flat ones may differ in length."""
+        example = np.array(self.example) if type(self.example) in (list, tuple) else np.array("")
+        if example.dtype not in (np.int64, np.float64) or not example.size:
+            self.refuse("converts")
+        pack, shape = _ints if example.dtype == np.int64 else _floats, example.shape
+        if len(shape) == 1:
+            lengths = self.trace.add(_lengths, self.slot)
+            return Rows(self.trace, example, self.trace.add(pack, self.slot), lengths=lengths)
+
+        def nested(rows: list[Any]) -> Array:
+            for size in shape:
+                _require_all(len, size, inner := rows)
+                if not set(map(type, rows)) <= {list, tuple}:
+                    raise Unsupported("a list holds something other than lists")
+                rows = list(itertools.chain.from_iterable(rows))
+            return pack(inner).reshape(-1, *shape)
+
+        return Rows(self.trace, example, self.trace.add(nested, self.slot))
+
+
+def dict_method(symbol: Symbol, name: str) -> Method:
+    """Those that only read, for a symbol that has a dict's keys and items."""
+    mapping = wrap(symbol)
+    methods: dict[str, Callable[..., Any]] = {
+        "keys": lambda: dict.fromkeys(iter(mapping)).keys(),
+        "values": lambda: {key: mapping[key] for key in mapping}.values(),
+        "items": lambda: {key: mapping[key] for key in mapping}.items(),
+        "copy": lambda: {key: mapping[key] for key in mapping},
+        "get": lambda key, default=None: mapping[key] if key in mapping else default,  # noqa: SIM401
+    }
+    if name not in methods:
+        symbol.refuse(f"uses .{name} of")
+    return Method(symbol.trace, methods[name])
+
+
+def _ints(rows: list[Any]) -> Array:
+    # A row that starts with an int converts to int64 if struct takes the rest, which is the check.
+    _require_all(lambda row: type(row[0]), int, rows)
+    try:
+        return np.frombuffer(
+            b"".join([struct.pack(f"{len(row)}q", *row) for row in rows]), np.int64
+        ).copy()
+    except struct.error:
+        raise Unsupported("a list of ints holds something else") from None
+
+
+def _floats(rows: list[Any]) -> Array:
+    values = list(itertools.chain.from_iterable(rows))
+    kinds = set(map(type, values))
+    if not kinds <= {int, float} or not all(float in map(type, row) for row in rows):
+        raise Unsupported("a list of floats holds something else")
+    return np.frombuffer(struct.pack(f"{len(values)}d", *values), np.float64).copy()

@@ -1,0 +1,70 @@
+"""The collator of TRL's SFTTrainer."""
+
+import dataclasses
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shim.fastpaths.base import (
+    Context,
+    Example,
+    Kernel,
+    Records,
+    Unsupported,
+    collate_rule,
+    unknown,
+)
+from shim.fastpaths.collate import MakeKey, Padding, collate_records
+from shim.memory.allocate import Allocate, no_memory
+from shim.patches import hf_collators
+
+_MODULE, _NAME = "trl.trainer.sft_trainer", "DataCollatorForLanguageModeling"
+# Its releases differ in what they do, and show that by their fields. Any other may truncate, say.
+_FIELDS = {"pad_token_id", "pad_to_multiple_of", "return_tensors", "completion_only_loss"}
+_MUST_BE_OFF = {"padding_free", "return_position_ids", "max_length"}
+_IGNORED_LABEL = -100
+
+
+@collate_rule(f"{_MODULE}.{_NAME}")
+def sft(collator: Any, rows: Kernel, context: Context) -> Kernel:
+    is_known = hf_collators.is_released(collator, _NAME, "torch_call", module=_MODULE)
+    if not (is_known and isinstance(rows.schema, Records)):
+        raise unknown("collate_fn", collator)
+    context.guard(vars(collator))
+    contents, fields = rows.schema.contents, {field.name for field in dataclasses.fields(collator)}
+    for name in fields - _FIELDS - ({"truncation_mode"} if "max_length" in fields else set()):
+        if name not in _MUST_BE_OFF or getattr(collator, name):
+            raise Unsupported(f"the collator has {name}={getattr(collator, name)!r}")
+    if "seq_lengths" in contents:
+        raise Unsupported("the rows are packed")
+    masks = []  # The releases that have the field apply these. Later ones have them in the labels.
+    if "completion_only_loss" in fields:
+        wanted = ["assistant_masks", *["completion_mask"] * collator.completion_only_loss]
+        masks = [name for name in wanted if name in contents]
+
+    def start_batch(read: dict[str, Any]) -> MakeKey:
+        ids = read["input_ids"]
+        padding = Padding(ids, None, collator.pad_to_multiple_of, is_left=False)
+
+        def make(key: str, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+            if key == "attention_mask":
+                return padding.mask(dtype, allocate)
+            if key == "input_ids":
+                return padding.pad(ids, collator.pad_token_id, dtype, allocate)
+            labels = padding.pad(read.get(key, ids), _IGNORED_LABEL, dtype, allocate)
+            for name in masks:
+                labels[padding.pad(read[name], 0, torch.int64, no_memory) == 0] = _IGNORED_LABEL
+            return labels
+
+        return make
+
+    texts = [name for name, kind in contents.items() if kind == "text"]
+    return collate_records(rows, context, start_batch, texts)
+
+
+def examples() -> Iterator[Example]:
+    tokens = [[2] * length for length in range(1, 11)]
+    dataset = importlib.import_module("datasets").Dataset.from_dict({"input_ids": tokens})
+    yield dataset, getattr(importlib.import_module(_MODULE), _NAME)(0, pad_to_multiple_of=4)

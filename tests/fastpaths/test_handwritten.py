@@ -1,0 +1,256 @@
+"""Hand-written `__getitem__` methods, as people write them. torch's loader is the oracle."""
+
+import argparse
+import functools
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from tests.fastpaths.bodies import dataset_of, outcome, path_if_same
+from tests.support import START_METHODS, flat, make
+
+pd = pytest.importorskip("pandas")
+
+
+def attributes():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": rng.random(14), "b": rng.random(14, "f4"), "label": range(14)})
+    return {
+        "x": torch.from_numpy(rng.random((12, 2, 3), "f4")),
+        "y": torch.arange(12),
+        "a": rng.random((12, 6)),
+        "pixels": rng.integers(256, size=(12, 2, 3, 3), dtype="u1"),
+        "tokens": np.arange(60, dtype="u2"),
+        "order": rng.permutation(12),
+        "labels": [row % 3 for row in range(12)],
+        "names": [f"row {row}" for row in range(12)],
+        "numbers": {f"row {row}": row / 7 for row in range(12)},
+        "pairs": [(torch.full((2,), row), row) for row in range(12)],
+        "records": [{"ids": [row, 2, 3], "score": row / 3} for row in range(12)],
+        "encodings": {key: [[row, 1, 2] for row in range(12)] for key in ("ids", "mask")},
+        "df": frame,
+        "named": frame.assign(name="text").set_axis(range(13, -1, -1)),
+        "series": frame["a"],
+        "features": ["b", "a"],
+        "mean": torch.tensor([[0.5], [0.25]]),
+        "config": argparse.Namespace(width=4, mode="train"),
+        "transform": None,
+        "double": lambda value: value * 2,
+        "shift": functools.partial(lambda by, value: value + by, 1),
+        "calls": 0,
+    }
+
+
+TRACED = [
+    "return self.x[i], self.y[i]",
+    "return {'x': torch.tensor(self.a[i], dtype=torch.float32), 'y': torch.tensor(self.labels[i])}",
+    "return torch.from_numpy(self.a[i]).float(), torch.as_tensor(self.order[i]), i",
+    "return torch.FloatTensor(self.a[i, :-1]), torch.LongTensor([self.labels[i], i])",
+    "return self.x[i].view(-1).clone(), self.x[i, 0]",
+    "return self.x[:, 1][i].unsqueeze(0), self.x[i][..., 1]",
+    "return int(self.y[i]), float(self.a[i, 0]), self.y[i].item(), self.a[i][2], 0, 0.5",
+    "return torch.from_numpy(self.pixels[i]).float() / 255, (self.x[i] - self.mean) / 0.3",
+    "return self.pixels[i].astype(np.float32) / 127.5 - 1, -self.a[i] * SCALE",
+    "chunk = self.tokens[4 * i : 4 * i + 5].astype(np.int64)\nreturn chunk[:-1], chunk[1:]",
+    "return self.y[i // 2 : i // 2 + self.config.width], self.a[self.order[i]], self.x[i % 5]",
+    "row, start = divmod(i, 3)\nreturn self.a[row, start : start + 2], self.x[row][1, start]",
+    "return {key: torch.tensor(rows[i]) for key, rows in self.encodings.items()}",
+    "x, y = self.pairs[i]\nreturn x, y, self.names[i], self.numbers[self.names[i]]",
+    "return self.records[i]",
+    "row = self.records[i]\nreturn {'ids': torch.tensor(row['ids'][:2]), 'name': self.names[i]}",
+    "row = self.df.iloc[i]\nreturn row[self.features].values, int(row['label']), row.a",
+    "return self.df.iloc[i, :-1].values.astype('float32'), self.df.iloc[i, -1]",
+    "return self.df.loc[i, 'label'], self.df['a'][i], self.df.b.iloc[i], self.series[i]",
+    "return self.df.values[i], self.df[self.features].to_numpy()[i, 1:], self.df.at[i, 'b']",
+    "return torch.tensor(self.df.iloc[i : i + 3].values), self.df['a'].values[i : i + 2]",
+    "row = self.named.loc[i]\nreturn row[self.features].values.astype(np.float32), row['label']",
+    "return self.df.iloc[i].drop('label').astype('float32').to_numpy()",
+    """
+    if torch.is_tensor(i):
+        i = i.tolist()
+    x = self.x[i]
+    if self.transform:
+        x = self.transform(x)
+    if self.transform is not None or self.config.mode != "train" or hasattr(self, "other"):
+        print(i)
+    return self.shift(self.double(x)) if isinstance(i, int) else None
+    """,
+]
+
+
+@pytest.mark.parametrize("body", TRACED)
+def test_it_takes_the_fast_path(body):
+    assert ", columnar" in path_if_same(lambda: dataset_of(body, **attributes()), 5, True)
+
+
+REFUSED = {
+    "self.calls += 1": "changes a value of type Mine",
+    "LOG.append(i)": "uses .append of a value of type list",
+    "global SCALE; SCALE = 4": "writes to a global",
+    "import os": "imports a module",
+    "print(end='')": "calls print",
+    "self.a[i] *= 2": "changes in place",
+    "self.x[i].add_(1)": "uses .add_",
+    "torch.rand(1)": "calls rand",
+    "random.random()": "calls random",
+    "np.random.rand()": "calls ",
+    "if i == 7: x = self.x[0]": "branches on the index or the data",
+    "if self.labels[i]: x = self.x[0]": "branches on the index or the data",
+    "if self.labels[i] is True: x = self.x[0]": "compares with `is`",
+    "self.x[i].mean()": "uses .mean",
+    "np.exp(self.a[i])": "calls ",
+    "f'{i}'": "makes text of",
+    "try: print(end='')\nexcept BaseException: pass": "has a try or with statement",
+}
+
+
+@pytest.mark.parametrize("line", REFUSED)
+def test_other_code_takes_the_general_path_with_its_line_named_and_no_extra_effect(line):
+    built = []
+
+    def build():
+        built.append(dataset_of(f"x = self.x[i]\n{line}\nreturn x, self.a[i]", **attributes()))
+        return built[-1]
+
+    path = path_if_same(build, 5, True)
+    assert f"general (Mine has its own __getitem__, which {REFUSED[line]}" in path
+    assert f" at body.py:{2 + len(line.splitlines())})" in path
+    ours, theirs = ((d.calls, d.module["LOG"], d.module["SCALE"], d.a.tolist()) for d in built)
+    assert ours == theirs
+
+
+class Base(data.Dataset):
+    offset = 1
+
+    def __init__(self):
+        self.rows = torch.arange(24.0).view(12, 2)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class Derived(Base):
+    @property
+    def last(self):
+        return len(self) - 1
+
+    @staticmethod
+    def scaled(row, by=2):
+        return row * by
+
+    def __getitem__(self, index):
+        return self.scaled(super().__getitem__(self.last - index)) + self.offset
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_helpers_properties_and_super_are_followed_in_workers_too(method):
+    path = path_if_same(Derived, 5, True, num_workers=2, multiprocessing_context=method)
+    assert "2 workers, columnar" in path
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor, lambda x: np.array(x, "i4")])
+def test_inside_torchs_wrappers_the_dataset_gets_the_type_of_index_that_it_would(kind):
+    def build():
+        part = data.Subset(
+            dataset_of("return self.a[i], i, i / 2", **attributes()), kind([7, 1, 4])
+        )
+        return data.StackDataset(data.ConcatDataset([part, part]), data.Subset(Derived(), range(6)))
+
+    assert ", columnar" in path_if_same(build, 4, True)
+    sampler = data.SubsetRandomSampler(kind([7, 1, 4]))
+    path_if_same(lambda: dataset_of("return i, i / 2"), 2, sampler=sampler)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda d: setattr(d, "transform", d.double),
+        lambda d: setattr(d, "x", -d.x),
+        lambda d: setattr(d.x, "data", d.x.double()),
+        lambda d: d.x.mul_(2),
+        lambda d: d.labels.reverse(),
+        lambda d: d.features.reverse(),
+        lambda d: d.module.update(SCALE=4.0),
+        lambda d: setattr(type(d), "__getitem__", lambda self, i: i),
+        lambda d: d.df.__setitem__("a", 1.5),
+        lambda d: d.df.__setitem__("label", "text"),
+        lambda d: d.df.sort_values("a", inplace=True),
+        lambda d: d.df.insert(0, "new", 1),
+    ],
+)
+def test_an_edit_in_the_middle_of_an_epoch_shows_in_the_next_batch(edit):
+    body = """
+    x = self.transform(self.x[i]) if self.transform else self.x[i]
+    return x * SCALE, self.labels[i], self.df.loc[i][self.features].values
+    """
+    runs = []
+    for cls in (make, data.DataLoader):
+        batches = iter(cls(dataset := dataset_of(body, **attributes()), 4))
+        first = next(batches)
+        edit(dataset)
+        runs.append((outcome([first]), outcome(Rest(batches))))
+    assert runs[0] == runs[1]
+
+
+class Rest:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return self.batches
+
+    def __len__(self):
+        return 2
+
+
+def test_a_memmap_is_read_in_windows_and_never_copied(tmp_path):
+    np.arange(4_000_000, dtype="u2").tofile(tmp_path / "tokens")
+    tokens = np.memmap(tmp_path / "tokens", "u2", "r")
+    body = "return self.tokens[i * 1000 : i * 1000 + 9].astype(np.int64), self.wide[i % 2][:3]"
+    loader = make(dataset_of(body, 4000, tokens=tokens, wide=tokens.reshape(2, -1)), 100)
+    tracemalloc.start()
+    try:
+        assert sum(len(batch[0]) for batch in loader) == 4000
+        assert tracemalloc.get_traced_memory()[1] < 2_000_000
+    finally:
+        tracemalloc.stop()
+    assert ", columnar" in loader.stats.path
+
+
+def test_large_rows_are_worked_on_in_parts():
+    rows = torch.rand(12, 40_000)
+    path = path_if_same(lambda: dataset_of("return self.x[i] * 2, self.x[i], 'a'", x=rows), 7, True)
+    assert ", columnar" in path
+
+
+def test_a_traced_dataset_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        for dataset in (Derived, lambda: dataset_of("return self.x[i].sum()", x=torch.ones(12))):
+            loader = make(dataset(), 4)
+            list(loader)
+            watched = weakref.ref(loader.dataset)
+            del loader
+            assert watched() is None
+    finally:
+        gc.enable()
+
+
+def test_an_entry_in_torchs_collate_table_matters_only_for_its_own_type(monkeypatch):
+    class Meta(torch.Tensor):
+        pass
+
+    monkeypatch.setitem(default_collate_fn_map, Meta, lambda batch, collate_fn_map: None)
+    assert ", columnar" in path_if_same(Derived, 4)
+    monkeypatch.setitem(default_collate_fn_map, int, lambda batch, collate_fn_map: np.array(batch))
+    assert flat(make(dataset_of("return i"), 4)) == list(range(12))
+    assert "general" in path_if_same(lambda: dataset_of("return i"), 4)
