@@ -108,7 +108,10 @@ class Scheduler:
                     engine = self.engine = self.open_engine(self)
                     self.thread = threading.get_ident()
                 is_waiting = True
-                pending = self._wait(engine, wait)
+                if self.num_workers:
+                    pending = self._wait(engine, wait)
+                elif (pending := queue[0]).result is None:
+                    engine.poll(0, pending)
                 is_waiting = self._is_stalled = False
                 if pending.result is None:
                     break

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
 from shim import interrupts
 from shim.batches.padding import filler
@@ -21,10 +21,10 @@ from shim.fetch.stream_state import Snapshot
 from shim.introspection import find_reachable
 from shim.memory.serialization import dumps
 from shim.options import LastBatch
-from shim.patches import hf_datasets
+from shim.patches import hf_datasets, torch_data
 from shim.sampling import epochs, generators, samplers
 from shim.sampling.plan import PROBE, BatchTask
-from shim.sampling.seeds import mix, seed_globals
+from shim.sampling.seeds import mix, seed_globals, snapshot_globals
 from shim.sampling.sharding import SINGLE_PROCESS, Shard
 
 T = TypeVar("T")
@@ -65,7 +65,8 @@ class IterableFetcher(Fetcher):
         self.takes_snapshots = self._has_state and has_complete_state(dataset)
         if self.takes_snapshots:
             _newest[id(dataset)] = self
-        self._is_resuming = snapshot is not None
+        is_torchs = config.collate_fn is default_collate and torch_data.collates_as_released()
+        self._collate_may_draw, self._is_resuming = not is_torchs, snapshot is not None
         self._may_be_spent = snapshot is not None and snapshot.is_final
         within = snapshot
         if snapshot is not None and (snapshot.is_final or snapshot.is_cut):
@@ -165,20 +166,19 @@ class IterableFetcher(Fetcher):
         """Call `function` with the global generators as the stream left them."""
         if self._seed is None:
             return function(*args)
-        is_inline = self._worker is None
-        with generators.preserved(generators.GLOBALS if is_inline else {}):
+        callers = snapshot_globals() if self._worker is None else []
+        try:
             if step == "open" or self._has_state:
                 derive = self._seed.shared if self._config.read_by_all else self._seed.own
                 seed_globals(derive("stream", self._worker or 0, step))
             else:
                 for put_back in self._left:
                     put_back()
-            try:
-                return function(*args)
-            finally:
-                self._left = (
-                    list(map(generators.snapshot, generators.GLOBALS.values())) if is_inline else []
-                )
+            return function(*args)
+        finally:
+            self._left = snapshot_globals() if callers and not self._has_state else []
+            for put_back in callers:
+                put_back()
 
     def _fetch(self, task: BatchTask) -> FetchResult:
         result = self._next(task)
@@ -199,6 +199,8 @@ class IterableFetcher(Fetcher):
         is_past_the_end, self._is_exhausted = self._is_exhausted, info.exhausted
         self._may_be_spent = False
         self._settled_at = None if is_past_the_end else task.position + 1
+        if self._seed is None or not self._collate_may_draw:
+            return self._finish(samples, info, shard)
         finish = functools.partial(self._finish, samples, info, shard)
         return self._seeded(("collate", self._worker or 0, task.position), finish)
 

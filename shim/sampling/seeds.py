@@ -1,6 +1,7 @@
 """Deriving seeds, and running code under them without disturbing the caller's random state."""
 
 import dataclasses
+import functools
 import hashlib
 import random
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from shim.options import integer
+from shim.patches import numpy_random
 from shim.pickling import stored_as
 from shim.sampling import generators, sharding
 
@@ -57,6 +59,16 @@ def seed_globals(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def snapshot_globals() -> list[Callable[[], object]]:
+    """Quicker than `generators.snapshot`, for code that goes on to seed them anyway."""
+    torchs = torch.default_generator
+    return [
+        functools.partial(random.setstate, random.getstate()),
+        functools.partial(torchs.set_state, torchs.get_state()),
+        numpy_random.snapshot() or generators.snapshot(np.random),
+    ]
+
+
 class RandomState:
     """The three global generators, plus named others, seeded and restored as one."""
 
@@ -70,9 +82,14 @@ class RandomState:
 
     def call(self, seed: int, function: Callable[..., T], *args: Any) -> T:
         """Call `function` under `seed`, then put every generator back as it was."""
-        with generators.preserved({**generators.GLOBALS, **self._others}):
+        saved = snapshot_globals()
+        saved += map(generators.snapshot, self._others.values())
+        try:
             self.seed(seed)
             return function(*args)
+        finally:
+            for put_back in saved:
+                put_back()
 
 
 def call_with_torch_seed(seed: int, function: Callable[..., T], *args: Any) -> T:

@@ -353,3 +353,19 @@ def test_a_background_thread_gets_the_seeds_batches_where_it_need_not_draw(argum
 
     expected = run()
     assert in_a_thread(run) == expected
+
+
+@pytest.mark.parametrize("normals", [0, 1, 2, 311])
+@pytest.mark.parametrize("bits", [np.random.MT19937, np.random.PCG64])
+def test_the_callers_numpy_generator_is_left_whole_with_its_waiting_normal_draw(normals, bits):
+    before = np.random.get_bit_generator()
+    try:
+        runs = []
+        for dataset in ([], Noisy(4), Stream(4, Noisy(4).__getitem__)):
+            np.random.set_bit_generator(bits(0))
+            np.random.standard_normal(normals)
+            list(make(dataset, 2, options={"seed": 0}))
+            runs.append((repr(np.random.get_state(legacy=False)), np.random.randn(3).tolist()))
+        assert runs[0] == runs[1] == runs[2]
+    finally:
+        np.random.set_bit_generator(before)
