@@ -6,6 +6,7 @@ that does that object's work for a whole batch, bit for bit, or else raises `Uns
 
 import dataclasses
 import functools
+import operator
 import sys
 from array import array
 from collections.abc import Callable, Collection
@@ -58,10 +59,6 @@ class Records(NamedTuple):
     types: str  # Whatever else decides the dtypes that a collator gives them.
 
 
-class Layout(tuple[object, ...]):
-    """For `Context.watch`: values that count as unchanged while they are equal."""
-
-
 class Rule(NamedTuple):
     stage: str
     targets: tuple[str, ...]  # Dotted names, so that nothing is imported before the user has.
@@ -103,7 +100,13 @@ class Context:
     # What else a rule has compiled. A path is checked again if this differs.
     signature: list[object] = dataclasses.field(default_factory=list)
     guards: list[tuple[Collection[Any], tuple[Any, ...]]] = dataclasses.field(default_factory=list)
-    watches: list[tuple[Callable[[], object], object]] = dataclasses.field(default_factory=list)
+    # Getters, and what they gave.
+    watches: tuple[list[Callable[[], object]], list[object]] = dataclasses.field(
+        default_factory=lambda: ([], [])
+    )
+    measures: tuple[list[Callable[[], object]], list[object]] = dataclasses.field(
+        default_factory=lambda: ([], [])
+    )
 
     def compile(self, stage: str, obj: object, *rows: Kernel) -> Kernel:
         matching = [each for each in RULES if each.stage == stage and each.matches(obj)]
@@ -126,10 +129,22 @@ class Context:
     def example_index(self) -> object:
         return as_index(0, self.index_type)
 
-    def watch(self, getter: Callable[[], T]) -> T:
-        """Return what `getter` gives, and leave the fast path once it gives something else."""
-        self.watches.append((getter, value := getter()))
+    def watch(self, getter: Callable[[], T], by_value: bool = False) -> T:
+        """Return what `getter` gives, and leave the fast path once it gives another object."""
+        value = getter()
+        getters, values = self.measures if by_value else self.watches
+        getters.append(getter)
+        values.append(value)
         return value
+
+    def is_stale(self) -> bool:
+        for items, before in self.guards:
+            if len(items) != len(before) or not all(map(operator.is_, items, before)):
+                return True
+        getters, values = self.watches
+        if not all(map(operator.is_, map(operator.call, getters), values)):
+            return True
+        return list(map(operator.call, self.measures[0])) != self.measures[1]
 
     def guard(self, container: Collection[Any]) -> None:
         """Leave the fast path once this list or dict has other items."""
@@ -168,10 +183,10 @@ def index_type_of(indices: Any) -> IndexType:
 
 def as_indices(indices: Any, expected: IndexType) -> Indices:
     """A dataset may do other things with another type of index."""
+    if type(indices) is array and indices.typecode == "q" and expected is int:
+        return np.frombuffer(indices, np.int64)
     if index_type_of(indices) is not expected:
         raise Unsupported("the indices are of several types")
-    if type(indices) is array:
-        return np.frombuffer(indices, np.int64)
     return np.array(indices.tolist() if type(indices) is torch.Tensor else indices, np.int64)
 
 
@@ -181,7 +196,8 @@ def as_index(index: int, kind: IndexType) -> object:
 
 def check_range(indices: Indices, length: int) -> None:
     # Read as unsigned, a negative index is a very large one.
-    if indices.view(np.uint64).max() >= length:
+    unsigned = indices.view(np.uint64)
+    if unsigned.item(unsigned.argmax()) >= length:  # `max` takes several times as long.
         raise Unsupported("an index is negative or out of range")
 
 

@@ -101,10 +101,11 @@ class Padding:
         self.width = width + -width % (1 if multiple is None else multiple)
         if longest > self.width or not min(self.lengths):
             raise Unsupported("a row is empty, or longer than the width that it is padded to")
-        places = np.arange(self.width, dtype=np.int32)
-        self._is_real = (places[::-1] if is_left else places) < np.array(self.lengths, np.int32)[
-            :, None
-        ]
+        # Each row of the mask is a window over a run of True and then of False.
+        steps = np.arange(2 * self.width) < self.width
+        windows = np.ndarray((self.width + 1, self.width), np.bool_, steps, 0, (1, 1))
+        counts = np.array(self.lengths)
+        self._is_real = ~windows[counts] if is_left else windows[self.width - counts]
 
     def pad(
         self, rows: Sequence[Any], filler: int, dtype: torch.dtype, allocate: Allocate

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import operator
 import pkgutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,7 +15,6 @@ from shim.fastpaths.base import (
     Context,
     IndexType,
     Indices,
-    Layout,
     Unsupported,
     as_index,
     as_indices,
@@ -88,7 +86,7 @@ class FastPath:
         may_draw = context.uses_rng or not is_checked
         undo = list(map(generators.snapshot, self._generators.values())) if may_draw else ()
         try:
-            if _is_stale(context):
+            if context.is_stale():
                 self.is_off = True
                 raise Unsupported("the dataset changed during the epoch")
             rows = as_indices(indices, context.index_type)
@@ -116,20 +114,6 @@ class FastPath:
             raise Unsupported("the first batch differs from what the dataset and collate_fn give")
         self._checked.add(self.signature)
         return batch
-
-
-def _is_stale(context: Context) -> bool:
-    """Whether anything has changed that was compiled."""
-    for items, before in context.guards:
-        if len(items) != len(before) or not all(map(operator.is_, items, before)):
-            return True
-    for getter, value in context.watches:
-        # A number may be made anew at each call. Of a float, == would miss the sign of zero.
-        if (now := getter()) is not value and not (
-            type(now) is type(value) in (int, Layout) and now == value
-        ):
-            return True
-    return False
 
 
 def _reference(

@@ -28,7 +28,7 @@ from shim.fastpaths.tracing.functions import TracedGlobals
 from shim.fastpaths.tracing.gathers import Gather
 from shim.fastpaths.tracing.items import Items
 from shim.fastpaths.tracing.objects import symbol_for
-from shim.fastpaths.tracing.rows import TORCH_DTYPES, Array, Rows, rows_from
+from shim.fastpaths.tracing.rows import MAX_INDEX, TORCH_DTYPES, Array, Rows, rows_from
 from shim.fastpaths.tracing.trace import (
     INDICES,
     Refusal,
@@ -44,6 +44,8 @@ from shim.memory.serialization import is_packed
 
 # Steps work on so many bytes of rows at a time, which then stay in the CPU's cache.
 _CHUNK_BYTES = 256 << 10
+# The user's own code is left to warn of these, or to raise.
+_STRICT: dict[str, Any] = {"divide": "raise", "over": "raise", "invalid": "raise"}
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 Fill = Callable[[list[Any], Any], object]  # From the steps' results, into its part of the batch.
 
@@ -59,6 +61,7 @@ def traced(dataset: object, context: Context) -> Kernel:
     context.watch(torch.get_default_dtype)
     trace = Trace(context, symbol_for)
     index = Rows(trace, context.example_index(), INDICES, np.dtype(np.int64))
+    index.bound = MAX_INDEX
     try:
         with np.errstate(all="ignore"):
             sample = trace.known(dataset)[wrap(index)]
@@ -94,13 +97,10 @@ def _reason(cls: type, error: Exception) -> str:
 def _run(steps: list[tuple[Step, tuple[int, ...]]], indices: Indices) -> list[Any]:
     values: list[Any] = [indices]
     for step, slots in steps:
-        values.append(step(*[values[slot] for slot in slots]))
+        values.append(
+            step(values[slots[0]]) if len(slots) == 1 else step(*map(values.__getitem__, slots))
+        )
     return values
-
-
-def _strict() -> np.errstate:
-    """The user's own code is left to warn of these, or to raise."""
-    return np.errstate(divide="raise", over="raise", invalid="raise")
 
 
 def _children(sample: Any) -> Any:
@@ -155,29 +155,30 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
     layout, lay_out = lay_out(sample, None), None  # type: ignore[assignment]
     steps, chunk = trace.steps, max(_CHUNK_BYTES // max(trace.row_bytes, 1), 1)
 
+    kinds, fills = [kind for kind, _ in columns], [fill for _, fill in columns]
+    is_flat = layout == list(range(len(columns)))
+
+    @np.errstate(**_STRICT)
     def run(indices: Indices, allocate: Allocate) -> Any:
         count = len(indices)
         outs: list[Any] = [
-            empty(each.dtype, (count, *each.shape), allocate) if type(each) is Column else []
-            for each, _ in columns
+            empty(kind.dtype, (count, *kind.shape), allocate) if type(kind) is Column else []
+            for kind in kinds
         ]
-        with _strict():
-            for start in range(0, count, chunk):
-                values = _run(steps, indices[start : start + chunk])
-                for out, (_, fill) in zip(outs, columns, strict=True):
-                    fill(
-                        values,
-                        out if count <= chunk or type(out) is list else out[start : start + chunk],
-                    )
-        return _arranged(
-            layout,
-            [
-                tuple(out) if each is tuple else out
-                for out, (each, _) in zip(outs, columns, strict=True)
-            ],
-        )
+        for start in range(0, count, chunk):
+            values = _run(steps, indices[start : start + chunk])
+            for out, fill in zip(outs, fills, strict=True):
+                fill(
+                    values,
+                    out if count <= chunk or type(out) is list else out[start : start + chunk],
+                )
+        if tuple in kinds:
+            outs = [
+                tuple(out) if kind is tuple else out for out, kind in zip(outs, kinds, strict=True)
+            ]
+        return outs if is_flat else _arranged(layout, outs)
 
-    return Kernel(run, _arranged(layout, [each for each, _ in columns]))
+    return Kernel(run, _arranged(layout, kinds))
 
 
 def _arranged(layout: Any, columns: list[Any]) -> Any:
@@ -191,7 +192,7 @@ def _filler(rows: Rows) -> Fill:
         (indices,) = rows.indices
 
         def gather(values: list[Any], out: torch.Tensor) -> None:
-            if len(values[indices]) != len(out):
+            if len(values[indices]) != out.shape[0]:
                 raise Unsupported("an index is the same for every row")
             write(values[indices], out)
 
@@ -218,9 +219,9 @@ def _records(trace: Trace, sample: Any) -> Kernel:
             slots[name] = trace.add(_split, rows.values(), rows.lengths)
     steps = trace.steps
 
+    @np.errstate(**_STRICT)
     def run(indices: Indices, allocate: Allocate) -> dict[str, Any]:
-        with _strict():
-            values = _run(steps, indices)
+        values = _run(steps, indices)
         return {name: values[slot] for name, slot in slots.items()}
 
     examples = example_of(children).values()

@@ -82,7 +82,9 @@ def token_classification(collator: Any, rows: Kernel, context: Context) -> Kerne
     def start_batch(read: dict[str, Any]) -> MakeKey:
         labels = read.pop(name)
         batch = _Padded(collator, read)
-        padding = Padding(labels, batch.padding.width, None, batch.rule.is_left)
+        padding = batch.padding
+        if list(map(len, labels)) != padding.lengths:
+            padding = Padding(labels, padding.width, None, batch.rule.is_left)
         batch.own[name] = functools.partial(padding.pad, labels, collator.label_pad_token_id)
         return batch
 
@@ -134,7 +136,8 @@ def language_modeling(collator: Any, rows: Kernel, context: Context) -> Kernel:
             if "special_tokens_mask" in read:
                 special = batch("special_tokens_mask", torch.int64, no_memory)
             elif knows_special:
-                special = torch.from_numpy(np.isin(inputs.numpy(), tokenizer.all_special_ids))
+                ids = inputs.numpy()
+                special = torch.from_numpy(np.isin(ids, tokenizer.all_special_ids, kind="sort"))
             # Its own code makes the draws. That is quick, since it works on the whole batch.
             inputs, labels = collator.torch_mask_tokens(inputs, special_tokens_mask=special)
         batch.own |= {"input_ids": lambda *_: inputs, "labels": lambda *_: labels}

@@ -17,7 +17,7 @@ def no_memory(dtype: torch.dtype, shape: tuple[int, ...], size: int) -> None:
 def empty(dtype: torch.dtype, shape: tuple[int, ...], allocate: Allocate) -> torch.Tensor:
     size = dtype.itemsize * math.prod(shape)
     out = allocate(dtype, shape, size) if size else None
-    return torch.empty(shape, dtype=dtype) if out is None else out
+    return torch.empty(size=shape, dtype=dtype) if out is None else out
 
 
 class Stacker:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shim.fastpaths.base import Layout, Unsupported, check_range
+from shim.fastpaths.base import check_range
 from shim.fastpaths.tracing.gathers import window_length
 from shim.fastpaths.tracing.rows import Array, Rows, dtype_of, shape_of
 from shim.fastpaths.tracing.trace import Method, Refusal, Symbol, Trace, constant, unwrap
@@ -127,7 +127,7 @@ class Table(Symbol):
         if isinstance(self.names, list):  # A row's dtype depends on every column's.
             get = functools.partial(pandas.column, source)
             places = list(map(source.columns.get_loc, self.names))
-            self.trace.context.watch(lambda: Layout([get(place).dtype for place in places]))
+            self.trace.context.watch(lambda: [get(place).dtype for place in places], by_value=True)
         return _selected(self.trace, source, slot, example, names, ())
 
 
@@ -168,14 +168,15 @@ def _selected(
         [0] if source.ndim == 1 else list(map(source.columns.get_loc, names if many else [names]))
     )
     own = [dtype_of(pandas.column(source, place)) for place in places]
+    trace.context.watch(
+        lambda: [pandas.column(source, place).dtype for place in places], by_value=True
+    )
     first = casts[0] if casts else np.result_type(*own)
 
     def read(rows: Array) -> Array:
         out = np.empty((len(places), *rows.shape), first)
-        for part, place, expected in zip(out, places, own, strict=True):
-            if (column := pandas.column(source, place)).dtype is not expected:
-                raise Unsupported("a column has another dtype now")
-            part[...] = column[rows]
+        for part, place in zip(out, places, strict=True):
+            part[...] = pandas.column(source, place)[rows]
         return np.moveaxis(out, 0, -1) if many else out[0]
 
     rows = Rows(trace, np.zeros(shape_of(example), first), trace.add(read, slot))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shim.fastpaths.base import Layout, Unsupported, check_range
+from shim.fastpaths.base import Unsupported, check_range
 from shim.fastpaths.tracing.rows import Array, Rows, basic_key, dtype_of, shape_of
 from shim.fastpaths.tracing.trace import Refusal, Step, Symbol, Trace, constant, example_of, unwrap
 
@@ -37,12 +37,17 @@ class Gather(Rows):
         if type(data) is torch.Tensor:
             dtype_of(data)
             trace.context.watch(
-                lambda: Layout(
-                    (data.data_ptr(), data.shape, data.stride(), data.dtype, data.requires_grad)
-                )
+                lambda: (
+                    data.data_ptr(),
+                    data.shape,
+                    data.stride(),
+                    data.dtype,
+                    data.requires_grad,
+                ),
+                by_value=True,
             )
             return cls(trace, data, data)
-        trace.context.watch(lambda: Layout((data.shape, data.strides, data.dtype)))
+        trace.context.watch(lambda: (data.shape, data.strides, data.dtype), by_value=True)
         return cls(trace, data, np.asarray(data))
 
     def values(self) -> int:

@@ -69,7 +69,7 @@ class Container(Symbol):
         return self.trace.watched(functools.partial(operator.getitem, items, constant(key)))
 
     def length(self) -> int:
-        return int(self.trace.context.watch(self._items.__len__))
+        return int(self.trace.context.watch(self._items.__len__, by_value=True))
 
     def truth(self) -> bool:
         return self.length() > 0

@@ -16,10 +16,12 @@ import numpy.typing as npt
 import torch
 
 from shim.batches.walk import leaves
-from shim.fastpaths.base import Unsupported
+from shim.fastpaths.base import Unsupported, check_range
 from shim.fastpaths.tracing.trace import (
+    INDICES,
     Method,
     Refusal,
+    Step,
     Symbol,
     Trace,
     constant,
@@ -51,6 +53,7 @@ TORCH_DTYPES = {dtype: cast(torch.dtype, theirs) for theirs, dtype in _DTYPES.it
 _DTYPES |= {kind: np.dtype(kind) for kind in (bool, float)} | {int: np.dtype(np.int64)}
 _EXACT_AS_FLOAT = 1 << 53  # Beyond this, an int rounds differently if it goes through a double.
 _MAX_UNPACKED = 64
+MAX_INDEX = 1 << 36  # With this bound, most arithmetic on an index is known not to overflow.
 # These keep the elements and their order. The first may change the dtype, and the second the shape.
 _CASTS = frozenset(
     [
@@ -101,8 +104,12 @@ def shape_of(example: object) -> tuple[int, ...]:
 
 
 def require_within(least: float, most: float, batch: Array) -> None:
-    if batch.size and not least <= batch.min().item() <= batch.max().item() <= most:
+    if batch.size and not least <= batch.item(batch.argmin()) <= batch.item(batch.argmax()) <= most:
         raise Unsupported("a value is too large for its type, or is not a number")
+
+
+def _require_small_indices(indices: Array) -> None:
+    check_range(indices, MAX_INDEX)
 
 
 class Rows(Symbol):
@@ -110,6 +117,8 @@ class Rows(Symbol):
 
     With `lengths`, the rows may differ in length, and `slot` has them end to end.
     """
+
+    bound: float = math.inf  # For an int: no row's is further from 0.
 
     def __init__(
         self,
@@ -192,8 +201,10 @@ class Rows(Symbol):
 
     def _reshaped(self, example: Any) -> "Rows":
         shape = shape_of(example)
-        slot = self.trace.add(lambda batch: batch.reshape(len(batch), *shape), self.batch())
-        return Rows(self.trace, example, slot)
+        slot = self.trace.add(
+            lambda batch: batch.reshape(len(batch), *shape), self.batch(any_dtype=True)
+        )
+        return Rows(self.trace, example, slot, self.stored)
 
     def attribute(self, name: str) -> Any:
         if name in ("dtype", "ndim"):
@@ -228,8 +239,8 @@ class Rows(Symbol):
     def item(self, key: Any) -> "Rows":
         key = basic_key(constant(key))
         example = self.example[key]
-        slot = self.trace.add(operator.itemgetter((slice(None), *key)), self.batch())
-        return Rows(self.trace, example, slot)
+        slot = self.trace.add(operator.itemgetter((slice(None), *key)), self.batch(any_dtype=True))
+        return Rows(self.trace, example, slot, self.stored)
 
     def length(self) -> int:
         self._require_shape()
@@ -273,20 +284,36 @@ class Rows(Symbol):
         shapes = [(1,) * (rank - len(each.shape)) + each.shape for each in rows]
         fixed = [None if isinstance(x, Rows) else dtype.type(x) for x in operands]
         # Python's ints have no bound, and NumPy's scalars warn at theirs.
-        may_overflow = (
-            is_scalar and dtype.kind in "iu" and operation not in (operator.floordiv, operator.mod)
-        )
-        least = max(np.iinfo(dtype).min, -_EXACT_AS_FLOAT) if may_overflow else 0
-        most = min(np.iinfo(dtype).max, _EXACT_AS_FLOAT) if may_overflow else 0
+        may_overflow, bound, most = False, math.inf, 0
+        if is_scalar and dtype.kind in "iu":
+            most = min(np.iinfo(dtype).max, _EXACT_AS_FLOAT)
+            sizes = [x.bound if isinstance(x, Rows) else abs(int(x)) for x in operands]
+            self.trace.add(_require_small_indices, INDICES, key="small")
+            bound = math.prod(sizes) if operation is operator.mul else sum(sizes)
+            is_division = operation in (operator.floordiv, operator.mod)
+            may_overflow = not (is_division or (bound <= most and dtype.kind == "i"))
 
         def step(*batches: Array) -> Any:
             aligned = (x.reshape(len(x), *shape) for x, shape in zip(batches, shapes, strict=True))
             given = [next(aligned) if x is None else x for x in fixed]
             if may_overflow:
-                require_within(least, most, operation(*[x.astype(np.float64) for x in given]))
+                require_within(
+                    -most * (dtype.kind == "i"),
+                    most,
+                    operation(*[x.astype(np.float64) for x in given]),
+                )
             return operation(*given)
 
-        result = Rows(self.trace, example, self.trace.add(step, *slots))
+        quick: Step = step
+        if (
+            len(rows) == 1 < len(operands) and not may_overflow
+        ):  # The usual case: a row and a number.
+            left, right = fixed
+            quick = (
+                (lambda x: operation(x, right)) if left is None else (lambda x: operation(left, x))
+            )
+        result = Rows(self.trace, example, self.trace.add(quick, *slots))
+        result.bound = bound
         result.values()  # This counts its size.
         return result
 
