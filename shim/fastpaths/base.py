@@ -149,7 +149,7 @@ class Context:
     def guard(self, container: Collection[Any]) -> None:
         """Leave the fast path once this list or dict has other items."""
         items = container.values() if isinstance(container, dict) else container
-        if not isinstance(container, tuple):
+        if not isinstance(container, tuple | range):
             self.guards.append((items, tuple(items)))
 
     def require_unmodified(self, dataset: object, base: type, *attributes: str) -> None:

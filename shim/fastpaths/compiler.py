@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,8 @@ class FastPath:
         targets = [rule.targets for rule in context.rules]
         self.signature = repr((targets, rows.schema, kind, context.signature))
         self.context, self._reference = context, reference
+        if not context.uses_rng and threading.active_count() > 1:
+            self._generators.clear()  # Another thread's draws are not to be compared, or undone.
         return context
 
     def batch(self, indices: object, allocate: Allocate) -> Any:

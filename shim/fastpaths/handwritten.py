@@ -205,13 +205,15 @@ def _records(trace: Trace, sample: Any) -> Kernel:
     """The columns of samples that are dicts, for a collator."""
     if not isinstance(children := _children(sample), dict):
         raise Refusal("returns something other than a dict to a collator")
-    contents, slots = {}, {}
+    contents, slots, kinds = {}, {}, []
     for name, child in children.items():
         if _texts(trace, child) is not None:
             contents[constant(name)] = "text"
             continue
         symbol = unwrap(child)
-        rows = symbol.as_numbers() if isinstance(symbol, Items) else _stackable(trace, child)
+        rows = symbol.for_a_collator() if isinstance(symbol, Items) else _stackable(trace, child)
+        example = example_of(child)
+        kinds.append((type(example), type(example) is list and type(example[0]), rows.dtype))
         contents[constant(name)] = "numbers" if len(rows.shape) == 1 else "number"
         if rows.lengths is None:
             slots[name] = trace.add(_for_each_index, rows.batch(), INDICES)
@@ -224,8 +226,6 @@ def _records(trace: Trace, sample: Any) -> Kernel:
         values = _run(steps, indices)
         return {name: values[slot] for name, slot in slots.items()}
 
-    examples = example_of(children).values()
-    kinds = [(type(each).__name__, str(getattr(each, "dtype", ""))) for each in examples]
     return Kernel(run, Records(contents, repr(kinds)))
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from shim.batches.walk import leaves, map_leaves
 from shim.fastpaths.base import (
+    Column,
     Context,
     Example,
     Indices,
@@ -56,9 +56,12 @@ def subset(dataset: data.Subset[object], context: Context) -> Kernel:
     outer, kind = context.index_type, index_type_of(rows[:1]) if len(rows) else int
     context.index_type = kind
     inner, context.index_type = context.compile("dataset", dataset.dataset), outer
-    rows = np.asarray(rows) if isinstance(rows, torch.Tensor) else rows
 
     def run(indices: Indices, allocate: Allocate) -> Any:
+        if isinstance(rows, torch.Tensor):
+            return inner.run(
+                rows.index_select(0, torch.from_numpy(indices)).long().numpy(), allocate
+            )
         if isinstance(rows, np.ndarray):
             return inner.run(rows[indices].astype(np.int64, copy=False), allocate)
         return inner.run(as_indices(list(map(rows.__getitem__, indices.tolist())), kind), allocate)
@@ -88,15 +91,22 @@ def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
         order = np.concatenate([*places.values()]).argsort()
         if isinstance(parts[0].schema, Records):
             return {name: _joined([piece[name] for piece in pieces], order) for name in pieces[0]}
-        columns = zip(*map(leaves, pieces), strict=True)
-
-        def join(first: torch.Tensor) -> torch.Tensor:
-            out = empty(first.dtype, (len(indices), *first.shape[1:]), allocate)
-            return torch.index_select(torch.cat(next(columns)), 0, torch.from_numpy(order), out=out)
-
-        return map_leaves(join, pieces[0])
+        return _merged(parts[0].schema, pieces, order, allocate)
 
     return Kernel(run, parts[0].schema)
+
+
+def _merged(schema: Any, pieces: list[Any], order: Indices, allocate: Allocate) -> Any:
+    if isinstance(schema, Column):
+        out = empty(schema.dtype, (len(order), *schema.shape), allocate)
+        return torch.index_select(torch.cat(pieces), 0, torch.from_numpy(order), out=out)
+    if isinstance(schema, type):  # A list or tuple of strings.
+        return schema(_joined(pieces, order))
+    keys = schema if isinstance(schema, dict) else range(len(schema))
+    merged = {
+        key: _merged(schema[key], [each[key] for each in pieces], order, allocate) for key in keys
+    }
+    return merged if isinstance(schema, dict) else list(merged.values())
 
 
 def _joined(pieces: list[Any], order: Indices) -> Any:

@@ -41,7 +41,7 @@ def sft(collator: Any, rows: Kernel, context: Context) -> Kernel:
         raise Unsupported("the rows are packed")
     masks = []  # The releases that have the field apply these. Later ones have them in the labels.
     if "completion_only_loss" in fields:
-        wanted = ["assistant_masks", *["completion_mask"] * collator.completion_only_loss]
+        wanted = ["assistant_masks", *["completion_mask"] * bool(collator.completion_only_loss)]
         masks = [name for name in wanted if name in contents]
 
     def start_batch(read: dict[str, Any]) -> MakeKey:

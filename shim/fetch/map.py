@@ -61,6 +61,7 @@ class MapFetcher(Fetcher):
             return None
         if self._reported_reason != "":
             self.diagnostics["checked_path"] = path.signature
+            self.diagnostics["path_draws"] = bool(path.context and path.context.uses_rng)
         rows, key = len(task.indices) - task.padded, self._config.mask_key
         if key is not None:
             batch = with_mask(batch, key, mask_for(rows, task.padded, None, None))

@@ -128,8 +128,7 @@ class BatchIterator(LoaderIterator):
             result.value = _stopped_early(result.value)
 
     def _warn_of_shared_generators(self) -> None:
-        profile = self._recorder.stats.profile
-        is_inline = not (profile.workers or profile.is_columnar)
+        is_inline = self._recorder.may_draw and not self._recorder.stats.profile.workers
         if is_inline or self._transform is not None or not self._is_order_known:
             self._recorder.notify(
                 "This seeded loader is read from a background thread, where it seeds the global "

@@ -24,6 +24,7 @@ class EpochRecorder:
     max_skipped: int
     promised_length: int | None = None  # A stream's, if the caller has asked for it.
     checked_paths: set[str] = dataclasses.field(default_factory=set)  # The loader's too.
+    may_draw: bool = True  # False on a fast path that draws no random number.
     _skipped: int = 0
     unsent_warnings: list[str] = dataclasses.field(default_factory=list)
     _batches: int = 0
@@ -59,6 +60,7 @@ class EpochRecorder:
         if (why := diagnostics.get("fallback_reason")) is not None:
             profile.is_columnar = not why
             self._method = f", general ({why})" if why else ", columnar"
+            self.may_draw = bool(why) or diagnostics.get("path_draws", False)
             self._note_path()
         if signature := diagnostics.get("checked_path"):
             self.checked_paths.add(signature)

@@ -11,11 +11,11 @@ from tests.support import script_environment, torchrun
 
 TRAIN = """
     import atexit, os, pickle, sys, threading
-    from torch.utils.data import DataLoader
+    from torch.utils.data import DataLoader; import torch
 
     class Rows:
         def __len__(self): return 10
-        def __getitem__(self, index): return index
+        def __getitem__(self, index): return torch.rand(())
 
     def show(**arguments):
         print([len(batch) for batch in DataLoader(Rows(), 4, **arguments)], flush=True)

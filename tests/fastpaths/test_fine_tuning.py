@@ -187,3 +187,22 @@ def test_the_trainer_takes_the_fast_path_through_its_wrapper_and_learns_the_same
         weights.append([each.tolist() for each in trainer.model.parameters()])
     assert weights[0] == weights[1]
     assert ", columnar" in trainer.shim.report()
+
+
+@pytest.mark.parametrize(
+    "collator", [hf.default_data_collator, COLLATORS["padding"](small_tokenizer())]
+)
+@pytest.mark.parametrize(
+    ("early", "late"),
+    [
+        ({"input_ids": [2, 3], "labels": [0, 1]}, {"input_ids": [2, 3], "labels": [0.1, 0.9]}),
+        ({"input_ids": [2], "label_ids": [0.5, 0]}, {"input_ids": [2], "label_ids": [0, 0.5]}),
+        ({"input_ids": (2, 3)}, {"input_ids": (2,)}),
+    ],
+)
+def test_later_rows_of_another_kind_give_what_they_do_under_torch(collator, early, late):
+    def rows(*rows):
+        return dataset_of("return self.rows[i]", len(rows), rows=list(rows))
+
+    path_if_same(lambda: (rows(early, early, late, early), collator), 2)
+    path_if_same(lambda: (data.ConcatDataset([rows(early, early), rows(late, late)]), collator), 2)

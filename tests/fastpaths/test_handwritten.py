@@ -44,6 +44,8 @@ def attributes():
         "double": lambda value: value * 2,
         "shift": functools.partial(lambda by, value: value + by, 1),
         "calls": 0,
+        "device": torch.device("cpu"),
+        "starts": range(300, 360, 5),
     }
 
 
@@ -62,7 +64,9 @@ TRACED = [
     "row, start = divmod(i, 3)\nreturn self.a[row, start : start + 2], self.x[row][1, start]",
     "return {key: torch.tensor(rows[i]) for key, rows in self.encodings.items()}",
     "x, y = self.pairs[i]\nreturn x, y, self.names[i], self.numbers[self.names[i]]",
-    "return self.records[i]",
+    "return torch.tensor(self.a[i], device='cpu').to(self.device) * self.labels[i]",
+    "return self.df[self.features].to_numpy(dtype=np.float32)[i], self.names[self.order[0]]",
+    "return self.records[i], self.starts[i], self.df[i : i + 2].values",
     "row = self.records[i]\nreturn {'ids': torch.tensor(row['ids'][:2]), 'name': self.names[i]}",
     "row = self.df.iloc[i]\nreturn row[self.features].values, int(row['label']), row.a",
     "return self.df.iloc[i, :-1].values.astype('float32'), self.df.iloc[i, -1]",
@@ -105,6 +109,7 @@ REFUSED = {
     "if self.labels[i] is True: x = self.x[0]": "compares with `is`",
     "self.x[i].mean()": "uses .mean",
     "np.exp(self.a[i])": "calls ",
+    "self.df[::-1].iloc[i]": "has an unusual index",
     "f'{i}'": "makes text of",
     "try: print(end='')\nexcept BaseException: pass": "has a try or with statement",
 }
@@ -161,7 +166,7 @@ def test_helpers_properties_and_super_are_followed_in_workers_too(method):
 def test_inside_torchs_wrappers_the_dataset_gets_the_type_of_index_that_it_would(kind):
     def build():
         part = data.Subset(
-            dataset_of("return self.a[i], i, i / 2", **attributes()), kind([7, 1, 4])
+            dataset_of("return self.a[i], i, i / 2, self.names[i]", **attributes()), kind([7, 1, 4])
         )
         return data.StackDataset(data.ConcatDataset([part, part]), data.Subset(Derived(), range(6)))
 
@@ -254,3 +259,25 @@ def test_an_entry_in_torchs_collate_table_matters_only_for_its_own_type(monkeypa
     monkeypatch.setitem(default_collate_fn_map, int, lambda batch, collate_fn_map: np.array(batch))
     assert flat(make(dataset_of("return i"), 4)) == list(range(12))
     assert "general" in path_if_same(lambda: dataset_of("return i"), 4)
+
+
+def late(early, odd):
+    return [early] * 9 + [odd] * 3
+
+
+@pytest.mark.parametrize(
+    ("body", "columns"),
+    [
+        ("self.df.iloc[i]['a']", {"a": late(1, 300), "b": pd.Categorical(late(1, None))}),
+        ("self.df.iloc[i]['a']", {"a": late(0.5, np.nan), "b": pd.array(late(1, 2), "Int64")}),
+        ("self.df.iloc[i][['a']].astype(np.int8).values", {"a": late(1, 300), "b": "text"}),
+        ("self.a[i] / self.b[i]", {"a": late(1.0, np.inf), "b": late(2.0, 0.0)}),
+        ("np.array(self.a[i])", {"a": late([1, 2], [1, np.uint64(2)])}),
+        (
+            "torch.tensor(self.a[i]) * torch.tensor(self.b[i])",
+            {"a": late(1.0, np.nan), "b": late(1.0, -np.nan)},
+        ),
+    ],
+)
+def test_a_late_surprise_gives_what_it_does_under_torch(body, columns):
+    path_if_same(lambda: dataset_of(f"return {body}", df=pd.DataFrame(columns), **columns), 4)

@@ -19,6 +19,7 @@ from shim.fastpaths.tracing.trace import Method, Refusal, Symbol, Trace, constan
 from shim.patches import pandas
 
 _BY_LABEL, _BY_POSITION = ("loc", "at"), ("iloc", "iat")
+_TEXT = ("str", "string")
 
 
 class Table(Symbol):
@@ -46,6 +47,12 @@ class Table(Symbol):
             names = list(result.columns) if result.ndim == 2 else result.name
         return Table(self.trace, self.source, lambda table: operation(select(table)), names)
 
+    def _to_numpy(self, dtype: Any = None) -> "Table":
+        # A cast to ints could raise for a row that no batch has.
+        if (dtype := constant(dtype)) is not None and np.dtype(dtype).kind != "f":
+            self.refuse("casts all of")
+        return self._then(operator.methodcaller("to_numpy", dtype))
+
     def length(self) -> int:
         return len(self.source)
 
@@ -59,7 +66,7 @@ class Table(Symbol):
         if name == "values":
             return self._then(operator.attrgetter(name))
         if name == "to_numpy":
-            return Method(self.trace, lambda: self._then(operator.methodcaller(name)))
+            return Method(self.trace, self._to_numpy)
         if (
             self.example.ndim == 1
             or hasattr(type(self.example), name)
@@ -75,7 +82,7 @@ class Table(Symbol):
             is_window = type(rows) is slice
             selected = self._selection(slot, head if is_window else head[0], self.names)
             return selected.item((*[slice(None)] * is_window, *rest)) if rest else selected
-        if self.example.ndim == 2:
+        if self.example.ndim == 2 and type(key) is not slice:
             return self._then(operator.itemgetter(_labels(key)))
         return self._access("iloc" if type(key) is slice else "loc", key)
 
@@ -127,7 +134,13 @@ class Table(Symbol):
         if isinstance(self.names, list):  # A row's dtype depends on every column's.
             get = functools.partial(pandas.column, source)
             places = list(map(source.columns.get_loc, self.names))
-            self.trace.context.watch(lambda: [get(place).dtype for place in places], by_value=True)
+            dtypes = self.trace.context.watch(
+                lambda: [get(place).dtype for place in places], by_value=True
+            )
+            # With a categorical or nullable one, it also depends on whether a value is missing.
+            is_plain = all(isinstance(each, np.dtype) or each.name in _TEXT for each in dtypes)
+            if np.ndim(example) and not is_plain:
+                raise Refusal("takes a row of a frame with a categorical or nullable column")
         return _selected(self.trace, source, slot, example, names, ())
 
 
@@ -159,10 +172,8 @@ def _selected(
         getattr(example, "dtype", None) if is_pandas or isinstance(example, np.ndarray) else None
     )
     if is_pandas or dtype == np.object_:
-        is_numeric = isinstance(dtype, np.dtype) and dtype != np.object_
-        return _Selection(
-            trace, example, source, slot, names, (*casts, dtype) if is_numeric else casts
-        )
+        later = () if dtype is None or dtype in casts[-1:] else (dtype,)
+        return _Selection(trace, example, source, slot, names, (*casts, *later))
     many = isinstance(names, list)
     places = (
         [0] if source.ndim == 1 else list(map(source.columns.get_loc, names if many else [names]))
@@ -171,7 +182,7 @@ def _selected(
     trace.context.watch(
         lambda: [pandas.column(source, place).dtype for place in places], by_value=True
     )
-    first = casts[0] if casts else np.result_type(*own)
+    first = np.result_type(*own)
 
     def read(rows: Array) -> Array:
         out = np.empty((len(places), *rows.shape), first)
@@ -180,10 +191,11 @@ def _selected(
         return np.moveaxis(out, 0, -1) if many else out[0]
 
     rows = Rows(trace, np.zeros(shape_of(example), first), trace.add(read, slot))
-    for each in casts[1:]:
+    targets = [each for each in (*casts, dtype_of(example)) if each != np.object_]
+    if first.kind == "f" != targets[0].kind and np.dtype(np.int64) in own:
+        raise Refusal("converts a row of mixed columns to ints")  # They would go through floats.
+    for each in targets:
         rows = rows.cast(np.zeros(rows.shape, each))
-    if many and not casts and first.kind == "f" and dtype_of(example).kind != "f":
-        raise Refusal("converts a row of mixed columns to ints")
     return rows.cast(example)
 
 

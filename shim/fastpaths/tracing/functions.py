@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from shim.fastpaths.tracing.rows import rows_from, stacked
+from shim.fastpaths.tracing.rows import require_dtypes, rows_from, stacked
 from shim.fastpaths.tracing.trace import Refusal, StandIn, Trace, constant, describe, unwrap
 
 # A stand-in is not asked about these, so they are refused before the code runs.
@@ -99,7 +99,8 @@ def _convert(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any)
     args, kwargs = constant(args), constant(kwargs)
     if function in (int, float) and type(value) is not StandIn:
         return function(constant(value), *args)
-    if kwargs.keys() - {"dtype", "copy"} or len(args) > 1:
+    require_dtypes(kwargs.get("device", "cpu"))
+    if kwargs.keys() - {"dtype", "copy", "device"} or len(args) > 1:
         raise Refusal(f"passes {describe(function)} more than a dtype")
 
     def convert(example: Any) -> Any:
@@ -123,6 +124,11 @@ def _of_examples(function: Any, trace: Trace, value: Any, *classes: Any) -> Any:
     """Every row has the example's type."""
     real = unwrap(value).example if type(value) is StandIn else value
     return trace.known(function(real, *constant(classes)))
+
+
+def _sum(function: Any, trace: Trace, values: Any) -> Any:
+    """Python's own sum of floats is more exact than adding them one by one."""
+    return function(constant(list(values)))
 
 
 def _as_it_is(function: Any, trace: Trace, *args: Any, **kwargs: Any) -> Any:
@@ -151,9 +157,10 @@ _GROUPS: dict[Callable[..., Any], tuple[object, ...]] = {
         *(np.reshape, np.ravel, np.squeeze, np.expand_dims),
     ),
     _of_examples: (isinstance, callable, torch.is_tensor),
+    _sum: (sum,),
     _as_it_is: (
         *(len, range, enumerate, zip, map, reversed, tuple, list, dict, slice, divmod, bool, str),
-        *(min, max, sum, abs, any, all, sorted, round, math.ceil, math.floor, math.sqrt, math.prod),
+        *(min, max, abs, any, all, sorted, round, math.ceil, math.floor, math.sqrt, math.prod),
     ),
 }
 # By id, since not everything that code calls can be hashed.

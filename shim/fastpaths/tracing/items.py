@@ -16,7 +16,16 @@ import torch
 from shim.fastpaths.base import Unsupported
 from shim.fastpaths.tracing.gathers import window_length
 from shim.fastpaths.tracing.rows import Array, Rows, dtype_of, shape_of
-from shim.fastpaths.tracing.trace import Method, Symbol, Trace, constant, example_of, unwrap, wrap
+from shim.fastpaths.tracing.trace import (
+    INDICES,
+    Method,
+    Symbol,
+    Trace,
+    constant,
+    example_of,
+    unwrap,
+    wrap,
+)
 
 _MAX_UNPACKED = 64
 
@@ -46,7 +55,7 @@ def look_up(trace: Trace, container: Any, key: Any) -> Symbol:
     """`container[key]`, for a list, tuple, range or dict of the dataset's. It is read afresh."""
     example = container[example_of(key)]
     if type(key) is slice:
-        starts, length = unwrap(key.start).as_index(), window_length(trace, key)
+        starts, length = _for_each_row(trace, unwrap(key.start)), window_length(trace, key)
         slot = trace.add(
             lambda rows: [container[row : row + length] for row in rows.tolist()], starts
         )
@@ -58,13 +67,25 @@ def look_up(trace: Trace, container: Any, key: Any) -> Symbol:
         )
     if not isinstance(symbol, Rows):
         symbol.refuse("takes for an index")
-    slot = trace.add(lambda rows: list(map(get, rows.tolist())), symbol.as_index())
+    slot = trace.add(lambda rows: list(map(get, rows.tolist())), _for_each_row(trace, symbol))
     return symbol_for_items(trace, example, slot)
+
+
+def _for_each_row(trace: Trace, index: Rows) -> int:
+    """A list of items has no axis that could be broadcast later."""
+    slot = index.as_index()
+    if slot == INDICES:
+        return slot
+    return trace.add(lambda rows, indices: np.broadcast_to(rows, indices.shape), slot, INDICES)
 
 
 def _require_all(getter: Callable[[Any], object], expected: object, rows: list[Any]) -> None:
     if list(map(getter, rows)).count(expected) != len(rows):
         raise Unsupported("a row differs in type or size from the first")
+
+
+def _first_type(row: Sequence[object]) -> type:
+    return type(row[0])
 
 
 def _lengths(rows: list[Any]) -> list[int]:
@@ -118,6 +139,13 @@ class Items(Symbol):
             self.refuse("changes the shape or kind of")
         return rows.cast(example)
 
+    def for_a_collator(self) -> Rows:
+        """Collators pad only lists, and some take the dtype from the first number."""
+        if type(self.example) is not list or isinstance(self.example[0], list | tuple):
+            self.refuse("gives a collator")
+        self._require(_first_type)
+        return self.as_numbers()
+
     def as_numbers(self) -> Rows:
         """For lists of ints or of floats, perhaps nested. Only flat ones may differ in length."""
         example = np.array(self.example) if type(self.example) in (list, tuple) else np.array("")
@@ -155,8 +183,9 @@ def dict_method(symbol: Symbol, name: str) -> Method:
 
 
 def _ints(rows: list[Any]) -> Array:
-    # A row that starts with an int converts to int64 if struct takes the rest, which is the check.
-    _require_all(lambda row: type(row[0]), int, rows)
+    # A sum is an int only if every term is an int or a bool. That is the quickest check.
+    _require_all(_first_type, int, rows)
+    _require_all(type, int, list(map(sum, rows)))
     try:
         return np.frombuffer(
             b"".join([struct.pack(f"{len(row)}q", *row) for row in rows]), np.int64

@@ -44,7 +44,7 @@ def symbol_for(trace: Trace, value: Any) -> Symbol:
             return Gather.of(trace, value)
     if pandas.is_a(value, "DataFrame", "Series"):
         return Table.of(trace, value)
-    if type(value) in (list, tuple, dict, collections.OrderedDict):
+    if type(value) in (list, tuple, range, dict, collections.OrderedDict):
         return Container(trace, value, value)
     if hf_collators.is_encoding(value):
         return Container(trace, value, trace.context.watch(lambda: value.data))
@@ -64,7 +64,7 @@ class Container(Symbol):
             if self._is_dict and type(unwrap(key).example) is torch.Tensor:
                 self.refuse("looks a tensor up in")  # Its hash is not its value's.
             return look_up(self.trace, items, key)
-        if type(key) is slice:
+        if type(key) is slice and type(items) is not range:
             return type(items)(self.iterate())[constant(key)]
         return self.trace.watched(functools.partial(operator.getitem, items, constant(key)))
 
@@ -99,7 +99,7 @@ class Container(Symbol):
         )
 
     def constant(self) -> Any:
-        if self._is_dict:
+        if self._is_dict or type(self._items) is range:
             self.refuse("passes on")
         return type(self._items)(constant(each) for each in self.iterate())
 

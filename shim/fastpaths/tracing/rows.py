@@ -112,6 +112,11 @@ def _require_small_indices(indices: Array) -> None:
     check_range(indices, MAX_INDEX)
 
 
+def _require_nonzero(batch: Array) -> None:
+    if not batch.all():
+        raise Unsupported("a divisor is 0")
+
+
 class Rows(Symbol):
     """`slot` has the batch as `stored`, and it is cast to the example's dtype when it is needed.
 
@@ -196,7 +201,7 @@ class Rows(Symbol):
         if type(example) in (int, float, bool) and self.shape:
             return self._reshaped(self.example.reshape(())).cast(example)
         if shape_of(example) != self.shape:
-            raise Refusal("makes a tensor of a given size")
+            raise Refusal("converts rows to lists, or to a tensor of a given size")
         return self.cast(example)
 
     def _reshaped(self, example: Any) -> "Rows":
@@ -264,9 +269,14 @@ class Rows(Symbol):
             dtype in (np.bool_, np.float16)
             or any(each.dtype.kind == "b" for each in rows)
             or (dtype.kind == "f" and operation in (operator.floordiv, operator.mod))
-            or any(is_tensor != (type(each.example) is torch.Tensor) for each in rows)
+            or (is_tensor and any(type(x.example) not in (torch.Tensor, int, float) for x in rows))
+            or (not is_tensor and any(type(x.example) is torch.Tensor for x in rows))
             # torch multiplies by the reciprocal here.
-            or (is_tensor and operation is operator.truediv and operands[0] is not rows[0])
+            or (
+                is_tensor
+                and operation is operator.truediv
+                and type(getattr(operands[0], "example", None)) is not torch.Tensor
+            )
             # There, the dtype of a result depends on the values of scalars.
             or (
                 _IS_NUMPY_1
@@ -281,6 +291,10 @@ class Rows(Symbol):
                 f"does {operation.__name__} on values for which a batch may round differently"
             )
         slots = [each.cast(dtype.type(0)).batch() for each in rows]
+        if len(slots) == 2 and dtype.kind == "f":  # Of two NaNs, either may come out.
+            self.trace.add(functools.partial(require_within, -math.inf, math.inf), slots[1])
+        if type(example) is float and operation is operator.truediv and operands[1] is rows[-1]:
+            self.trace.add(_require_nonzero, slots[-1])  # Python raises even for inf / 0.
         shapes = [(1,) * (rank - len(each.shape)) + each.shape for each in rows]
         fixed = [None if isinstance(x, Rows) else dtype.type(x) for x in operands]
         # Python's ints have no bound, and NumPy's scalars warn at theirs.
@@ -320,7 +334,7 @@ class Rows(Symbol):
 
 def require_dtypes(*arguments: Any) -> None:
     """Even the example of a move to a device would start that device."""
-    if not all(isinstance(each, torch.dtype) or each == "cpu" for each in constant(arguments)):
+    if not all(isinstance(each, torch.dtype) or str(each) == "cpu" for each in constant(arguments)):
         raise Refusal("moves or converts a tensor by something other than a dtype")
 
 

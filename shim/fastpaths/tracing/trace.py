@@ -61,7 +61,8 @@ class Trace:
 
     def known(self, value: object) -> Any:
         """What the code gets for a real `value` that is the same for every index."""
-        return value if is_atom(value) else StandIn(self._symbol_for(self, value))
+        is_plain = is_atom(value) and type(value) is not range  # The index may go into a range.
+        return value if is_plain else StandIn(self._symbol_for(self, value))
 
     def watched(self, getter: Callable[[], object]) -> Any:
         return self.known(self.context.watch(getter))
