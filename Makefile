@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Users need only torch>=2.4. The pin keeps development on one known build.
-INSTALL = $(BIN)/python -m pip install --quiet torch==2.13.0
+INSTALL = $(BIN)/python -m pip install --quiet torch==2.14.1
 VENDOR_TOOLS = numpy wrapt pytest pytest-timeout hypothesis psutil
 CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
 QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_rules.py \
@@ -46,7 +46,7 @@ $(VENV)/.core: setup.cfg
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(INSTALL) --editable '.[test,bench,summaries]'
+	$(INSTALL) torchvision==0.29.1 --editable '.[test,bench,summaries]'
 	touch $@
 
 .venv-csx/.done:
