@@ -6,13 +6,21 @@ from benchmarks.studies import STUDIES
 from tests.support import ROOT
 from tests.test_packaging import python
 
+TINY = "-m", "benchmarks", "--tiny", "--json"
+
+
+def test_every_peer_runs_with_and_without_workers(tmp_path):
+    saved = tmp_path / "results.json"
+    python(*TINY, saved, "frames", "--workers", "0", "1", cwd=ROOT)
+    rows = json.loads(saved.read_text())["workloads"]["frames"]["rows"]
+    assert {row["library"] for row in rows} == {*PEERS, "shim"}
+
 
 def test_every_workload_runs_at_a_tiny_size(tmp_path):
     saved = tmp_path / "results.json"
-    python("-m", "benchmarks", "--tiny", "--workers", "0", "1", "--json", saved, cwd=ROOT)
+    python(*TINY, saved, "--peers", "torch", "--workers", "0", cwd=ROOT)
     results = json.loads(saved.read_text())["workloads"]
     assert list(results) == list(WORKLOADS)
-    assert {row["library"] for row in results["frames"]["rows"]} == {*PEERS, "shim"}
     for result in results.values():
         assert all(row["samples_per_second"] > 0 for row in result["rows"])
     assert list(json.loads(saved.read_text())["studies"]) == list(STUDIES)
