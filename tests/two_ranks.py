@@ -26,4 +26,6 @@ if __name__ == "__main__":
             failures[name] = traceback.format_exc()
     Path(f"rank{os.environ['RANK']}.json").write_text(json.dumps(failures))
     dist.barrier()
-    dist.destroy_process_group()
+    # A DDP model keeps gloo's threads alive. One that frees its last work while Python is shutting
+    # down aborts the process.
+    os._exit(0)
