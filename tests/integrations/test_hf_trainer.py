@@ -347,5 +347,5 @@ def test_a_helper_loader_is_not_taken_for_the_training_loader(tmp_path, form, he
     with trainer_for(tmp_path, form, train=Calls(8, classified), num_train_epochs=1) as trainer:
         type(trainer).get_train_dataloader = get_train_dataloader
         trainer.train()
-    rows = re.findall(r"^  (.*) at .*\n +\d+ batches, (\d+) rows", trainer.shim.report(), re.M)
+    rows = re.findall(r"^  (.*?) at .*\n +\d+ batches, (\d+) rows", trainer.shim.report(), re.M)
     assert sorted(rows) == [("DataLoader", "7"), ("training loader", "8")]
