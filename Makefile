@@ -38,15 +38,15 @@ test-vendors: .venv-csx/.done .venv-xla/.done
 	$(OFFLINE) .venv-csx/bin/python -m pytest -q $(CORE_TESTS) $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-csx .venv-xla build dist *.egg-info
+	rm -rf $(VENV) .venv-csx .venv-xla build dist *.egg-info shim/fastpaths/images/*.so
 
-$(VENV)/.core: setup.cfg
+$(VENV)/.core: setup.cfg setup.py shim/fastpaths/images/_kernels.c
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.core
-	$(INSTALL) torchvision==0.29.1 --editable '.[test,bench,summaries]'
+	$(INSTALL) torchvision==0.29.1 --editable '.[test,bench,images,summaries]'
 	touch $@
 
 .venv-csx/.done:

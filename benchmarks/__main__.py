@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import shim
-from benchmarks import as_written, measure, trainer, workloads
+from benchmarks import as_written, images, measure, trainer, workloads
 from benchmarks.contenders import PEERS, contenders, missing_peers
 from benchmarks.studies import STUDIES
 from benchmarks.workloads import Workload
@@ -35,6 +35,7 @@ WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
     "resnet18": workloads.resnet18,
     "hf-trainer": lambda tiny, device: workloads.arrow(tiny, in_trainer=True),
     **{name: functools.partial(as_written.build, name) for name in as_written.NAMES},
+    **{name: functools.partial(images.build, name) for name in images.NAMES},
 }
 NAMES = [*WORKLOADS, *STUDIES]
 
@@ -94,8 +95,10 @@ def _ratios(rows: list[Row]) -> dict[str, float]:
         return ratios
     ratios["best against best peer"] = best(("shim",)) / best(PEERS)
     ratios["auto against best peer"] = auto / best(PEERS)
-    for count in sorted({row["workers"] for row in rows if row["library"] in PEERS}):
-        ratios[f"{count} workers each"] = best(("shim",), count) / best(PEERS, count)
+    # DALI has other pixels and needs other code, so it gets ratios of its own.
+    for label, peers in (("", PEERS[:-1]), (", against DALI", PEERS[-1:])):
+        for count in sorted({row["workers"] for row in rows if row["library"] in peers}):
+            ratios[f"{count} workers each{label}"] = best(("shim",), count) / best(peers, count)
     if limit := best(("limit",)):
         ratios["against the limit"] = best(("shim",)) / limit
         ratios["best peer against the limit"] = best(PEERS) / limit
@@ -137,7 +140,7 @@ def main() -> None:
     saved: dict[str, Any] = {"hardware": _hardware(arguments.device), "torch": torch.__version__}
     print(f"{saved['hardware']}; torch {saved['torch']}")
     if missing := missing_peers():
-        print(f"Not installed, so not compared: {', '.join(missing)}. Install the 'bench' extra.")
+        print(f"Not installed, so not compared: {', '.join(missing)}. See docs/benchmarks.md.")
     saved["scope_microseconds"] = _scope_microseconds()
     print(f"Entering and leaving a scope: {saved['scope_microseconds']:.0f} us")
     saved |= {"rounds": arguments.rounds, "workloads": {}, "studies": {}}

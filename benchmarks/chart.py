@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 def draw(results: Path, chart: Path) -> None:
     saved = json.loads(results.read_text())
     ratios = {
-        name: workload["ratios"]["auto against best peer"]
+        name: workload["ratios"]["best against best peer"]
         for name, workload in saved["workloads"].items()
     }
     names = sorted(ratios, key=ratios.__getitem__)
@@ -23,12 +23,12 @@ def draw(results: Path, chart: Path) -> None:
         axes.text(max(ratios[name], 1), bar.get_center()[1], label, va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
-    ticks = [1, 2, 5, 10, 20, 50]
+    ticks = [1, 2, 5, 10, 20, 50, 100]
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_xlim(min(0.8, *ratios.values()), 1.6 * max(ratios.values()))
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title('Samples/s with num_workers="auto", against the best-tuned peer', loc="left")
+    axes.set_title("Samples/s against the best peer, each with its best settings", loc="left")
     axes.set_xlabel(f"Log scale. Measured on {saved['hardware']}")
     figure.savefig(chart, metadata={"Date": None} if chart.suffix == ".svg" else None)
 

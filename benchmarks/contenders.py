@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import shim
 from benchmarks.workloads import Workload, tensors
 
-PEERS = ("torch", "torchdata", "spdl")
+PEERS = ("torch", "torchdata", "spdl", "dali")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Contender:
     pinned: bool = False
     auto: bool = False  # Ours alone. It starts from no workers.
     formatted: bool = False  # An Arrow dataset gets `with_format("torch")`.
+    is_general: bool = False  # Ours, with no fast path.
 
     def __str__(self) -> str:
         if self.library == "limit":
@@ -33,13 +34,17 @@ class Contender:
 
     @property
     def options(self) -> shim.Options:
-        return shim.Options(num_workers="auto" if self.auto else None)
+        return shim.Options(
+            num_workers="auto" if self.auto else None, fast_paths=not self.is_general
+        )
 
     def dataset_of(self, workload: Workload) -> Any:
         dataset: Any = workload.dataset
         return dataset.with_format("torch") if self.formatted else dataset
 
     def loader(self, workload: Workload, device: torch.device, shuffle: bool) -> Iterable[Any]:
+        if self.library == "dali" and workload.dali:
+            return workload.dali(workload.batch_size, max(self.workers, 1))
         dataset = self.dataset_of(workload)
         arguments: dict[str, Any] = {
             "batch_size": workload.batch_size,
@@ -64,12 +69,20 @@ class Contender:
         if self.library == "limit":
             return itertools.repeat([part.to(device) for part in tensors(next(iter(loader)))])
         if self.library == "shim":
-            shim.adopt(loader, self.options, device=device, device_transform=workload.transform)
+            shim.adopt(
+                loader,
+                self.options,
+                device=device,
+                device_transform=workload.transform,
+                seed=workload.seed,
+            )
         return loader
 
 
 def missing_peers() -> list[str]:
-    return [peer for peer in PEERS if importlib.util.find_spec(peer) is None]
+    has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
+    found = {peer: has_dali if peer == "dali" else importlib.util.find_spec(peer) for peer in PEERS}
+    return [peer for peer in PEERS if not found[peer]]
 
 
 def contenders(
@@ -78,6 +91,7 @@ def contenders(
     pinning = (False, True) if device.type == "cuda" else (False,)
     formats = (False, True) if workload.is_arrow else (False,)
     peers = [peer for peer in peers if peer == "torch" or not workload.in_trainer]
+    peers = [peer for peer in peers if peer != "dali" or workload.dali]
     found = [
         Contender(peer, count, pinned, formatted=formatted)
         for peer, count, pinned, formatted in itertools.product(peers, counts, pinning, formats)

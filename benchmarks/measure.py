@@ -1,6 +1,7 @@
 """Checking one contender's batches, and timing one round of it."""
 
 import contextlib
+import dataclasses
 import gc
 import itertools
 import time
@@ -53,9 +54,12 @@ def check(contender: Contender, workload: Workload, device: torch.device) -> Non
     if contender.library in ("torch", "limit"):
         return
     oracle = Contender("torch", contender.workers if is_ours else 0)
+    may_differ = contender.library == "dali" or (workload.is_random and not is_ours)
+    if is_ours and workload.seed is not None:  # A seed changes the draws, whatever the path.
+        oracle = dataclasses.replace(contender, is_general=True)
     for expected, got in zip(first_batches(oracle), first_batches(contender), strict=True):
         same_kind = (expected.shape, expected.dtype) == (got.shape, got.dtype)
-        if not same_kind or not ((workload.is_random and not is_ours) or expected.equal(got)):
+        if not same_kind or not (may_differ or expected.equal(got)):
             raise AssertionError(f"{contender} gives other batches than torch.")
 
 

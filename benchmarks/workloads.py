@@ -44,6 +44,8 @@ class Workload:
     # Ours runs it as its device_transform. For a peer, the loop does.
     transform: Callable[[Any], Any] | None = None
     is_arrow: bool = False  # Peers also try `with_format("torch")`.
+    seed: int | None = None  # Ours is given this.
+    dali: Callable[[int, int], Iterator[Any]] | None = None  # From a batch size and threads.
 
 
 class _Repeated(Dataset[Any]):

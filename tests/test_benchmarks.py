@@ -13,7 +13,7 @@ def test_every_peer_runs_with_and_without_workers(tmp_path):
     saved = tmp_path / "results.json"
     python(*TINY, saved, "frames", "--workers", "0", "1", cwd=ROOT)
     rows = json.loads(saved.read_text())["workloads"]["frames"]["rows"]
-    assert {row["library"] for row in rows} == {*PEERS, "shim"}
+    assert {row["library"] for row in rows} == {*PEERS, "shim"} - {"dali"}
 
 
 def test_every_workload_runs_at_a_tiny_size(tmp_path):

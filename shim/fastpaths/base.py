@@ -27,6 +27,7 @@ R = TypeVar("R", bound=Callable[..., "Kernel"])
 # What each index of a batch is: a Python int, a NumPy one, or a tensor of this dtype.
 IndexType = type | torch.dtype
 _INDEX_TYPES = (int, np.int64, np.int32, torch.int64, torch.int32)
+COLUMNAR = "columnar"
 TRACED = "builtins.object"  # The target of the rule for datasets that no other rule knows.
 
 
@@ -95,7 +96,17 @@ class Context:
     index_type: IndexType  # Of the indices that the dataset which is being compiled gets.
     # Makes a batch with the user's own code, and leaves the generators as they were.
     reference: Callable[[Indices], Any]
+    # The fetcher's: how it collates samples, and where it notes which one is being loaded.
+    collate: Callable[[list[Any]], Any]
+    phase: Any
+    name: str = COLUMNAR  # For the report.
     uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
+    reads_images: bool = False
+    # For these four, see Note [Steps that run as written].
+    has_effects: bool = False  # The kernel calls code of the user's.
+    is_committed: bool = False  # It has done so for this batch.
+    is_checking: bool = False  # It is to compare its other parts with the real ones,
+    has_differed: bool = False  # and one of them was wrong.
     rules: list[Rule] = dataclasses.field(default_factory=list)
     # What else a rule has compiled. A path is checked again if this differs.
     signature: list[object] = dataclasses.field(default_factory=list)

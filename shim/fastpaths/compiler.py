@@ -32,27 +32,34 @@ RULE_FILES = [
 ]
 # After so many batches in a row have fallen back, the rest of the epoch is not tried.
 _MAX_FALLBACKS = 8
+_DIFFERS = "the first batch differs from what the dataset and collate_fn give"
 
 
 class FastPath:
     """One epoch's, in one process. `reason` says why the latest batch could not take it."""
 
     def __init__(
-        self, dataset: object, collate_fn: Callable[[Any], Any], size: int, checked: set[str]
+        self,
+        dataset: object,
+        collate_fn: Callable[[Any], Any],
+        size: int,
+        checked: set[str],
+        may_repeat: bool = False,
     ) -> None:
-        """`checked` has the signatures of the paths that have passed their first-batch check."""
-        self._dataset, self._collate_fn, self._size, self._checked = (
-            dataset,
-            collate_fn,
-            size,
-            checked,
-        )
+        """`checked` has the signatures of the paths that have passed their first-batch check.
+
+        With `may_repeat`, the samples of a batch that raises are loaded again anyway.
+        """
+        self._dataset, self._collate_fn, self._size = dataset, collate_fn, size
+        self._checked, self._may_repeat = checked, may_repeat
         self.reason, self.signature, self.is_off, self._fallbacks = "", "", False, 0
         self.context: Context | None = None
         self._generators: dict[str, Any] = dict(generators.GLOBALS)
         self._has_generators = False  # Those of the user's objects are among them.
 
-    def compile(self, indices: object) -> Context | None:
+    def compile(
+        self, indices: object, collate: Callable[[Any], Any] = default_collate, phase: Any = None
+    ) -> Context | None:
         """This waits for the first batch, whose `indices` show their type. It draws nothing."""
         try:
             if not torch.empty(0).is_cpu:
@@ -64,6 +71,8 @@ class FastPath:
                 not is_default,
                 kind,
                 functools.partial(_undrawn, reference, self._generators),
+                collate,
+                [0] if phase is None else phase,
             )
             context.require_rule("collate_fn", self._collate_fn)
             rows = context.compile("dataset", self._dataset)
@@ -88,13 +97,17 @@ class FastPath:
             self._has_generators = True
         may_draw = context.uses_rng or not is_checked
         undo = list(map(generators.snapshot, self._generators.values())) if may_draw else ()
+        context.is_committed = False
         try:
-            if context.is_stale():
-                self.is_off = True
-                raise Unsupported("the dataset changed during the epoch")
+            self._require_unchanged(context)
             rows = as_indices(indices, context.index_type)
-            batch = (self._run if is_checked else self._check)(rows, allocate)
+            if context.has_effects:
+                batch = self._run_once(context, rows, allocate)
+            else:
+                batch = (self._run if is_checked else self._check)(rows, allocate)
         except BaseException as error:
+            if context.is_committed and not (self._may_repeat or isinstance(error, Unsupported)):
+                raise
             for put_back in undo:
                 put_back()
             interrupts.pass_on()
@@ -104,7 +117,23 @@ class FastPath:
             self.is_off |= self._fallbacks == _MAX_FALLBACKS
             self._has_generators = False  # The general path may make one.
             return None
-        self.reason, self._fallbacks = "", 0
+        self.reason, self._fallbacks = _DIFFERS if context.has_differed else "", 0
+        return batch
+
+    def _require_unchanged(self, context: Context) -> None:
+        if context.is_stale():
+            self.is_off = True
+            raise Unsupported("the dataset changed during the epoch")
+
+    def _run_once(self, context: Context, indices: Indices, allocate: Allocate) -> Any:
+        """See Note [Steps that run as written]."""
+        context.is_checking = self.signature not in self._checked
+        batch = self._run(indices, allocate)
+        self._require_unchanged(context)
+        if context.has_differed:
+            self.is_off = True
+        else:
+            self._checked.add(self.signature)
         return batch
 
     def _check(self, indices: Indices, allocate: Allocate) -> Any:
@@ -114,7 +143,7 @@ class FastPath:
         expected = self._reference(indices)
         if not _is_identical(batch, expected) or states != generators.states(self._generators):
             self.is_off = True
-            raise Unsupported("the first batch differs from what the dataset and collate_fn give")
+            raise Unsupported(_DIFFERS)
         self._checked.add(self.signature)
         return batch
 

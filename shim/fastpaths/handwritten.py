@@ -28,7 +28,15 @@ from shim.fastpaths.tracing.functions import TracedGlobals
 from shim.fastpaths.tracing.gathers import Gather
 from shim.fastpaths.tracing.items import Items
 from shim.fastpaths.tracing.objects import symbol_for
-from shim.fastpaths.tracing.rows import MAX_INDEX, TORCH_DTYPES, Array, Rows, rows_from
+from shim.fastpaths.tracing.pictures import Picture, require_returned
+from shim.fastpaths.tracing.rows import (
+    MAX_INDEX,
+    TORCH_DTYPES,
+    Array,
+    Rows,
+    for_each_index,
+    rows_from,
+)
 from shim.fastpaths.tracing.trace import (
     INDICES,
     Refusal,
@@ -70,9 +78,12 @@ def traced(dataset: object, context: Context) -> Kernel:
             kernel = _records(trace, sample) if context.wants_records else _columns(trace, sample)
     except Exception as error:
         interrupts.pass_on()
+        if type(error) is Unsupported:
+            raise
         raise Unsupported(_reason(cls, trace.refusal or error)) from None
     finally:
-        trace.refusal = None  # Its traceback leads back here, and would keep the dataset alive.
+        # These lead back here, and would keep the dataset alive.
+        trace.refusal = trace.chain = trace.file = None
     context.signature.append([getattr(step, "__qualname__", "") for step, _ in trace.steps])
     return kernel
 
@@ -138,13 +149,18 @@ def _texts(trace: Trace, sample: Any) -> int | None:
 def _columns(trace: Trace, sample: Any) -> Kernel:
     """What `default_collate` makes of such samples."""
     columns: list[tuple[Column | type, Fill]] = []
+    images: list[tuple[int, int, Callable[[Any, Allocate], Any]]] = []  # At most one.
 
     def lay_out(node: Any, text_type: type | None) -> Any:
         if isinstance(children := _children(node), dict):
             return {constant(key): lay_out(child, list) for key, child in children.items()}
         if children is not None:
             return [lay_out(child, tuple) for child in children]
-        if text_type is not None and (slot := _texts(trace, node)) is not None:
+        if isinstance(picture := unwrap(node), Picture):
+            chain = picture.take()
+            images.append((len(columns), chain.slot, chain.pipeline()))
+            columns.append((Picture, lambda values, out: None))
+        elif text_type is not None and (slot := _texts(trace, node)) is not None:
             columns.append((text_type, lambda values, out: out.extend(values[slot])))
         else:
             rows = _stackable(trace, node)
@@ -153,13 +169,15 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
         return len(columns) - 1
 
     layout, lay_out = lay_out(sample, None), None  # type: ignore[assignment]
-    steps, chunk = trace.steps, max(_CHUNK_BYTES // max(trace.row_bytes, 1), 1)
+    require_returned(trace, bool(images))
+    steps = trace.steps
+    chunk = MAX_INDEX if images else max(_CHUNK_BYTES // max(trace.row_bytes, 1), 1)
 
     kinds, fills = [kind for kind, _ in columns], [fill for _, fill in columns]
     is_flat = layout == list(range(len(columns)))
 
     @np.errstate(**_STRICT)
-    def run(indices: Indices, allocate: Allocate) -> Any:
+    def read(indices: Indices, allocate: Allocate) -> tuple[list[Any], list[Any]]:
         count = len(indices)
         outs: list[Any] = [
             empty(kind.dtype, (count, *kind.shape), allocate) if type(kind) is Column else []
@@ -172,6 +190,12 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
                     values,
                     out if count <= chunk or type(out) is list else out[start : start + chunk],
                 )
+        return outs, values
+
+    def run(indices: Indices, allocate: Allocate) -> Any:
+        outs, values = read(indices, allocate)
+        for place, slot, pipeline in images:  # Last, as it may call steps that must run only once.
+            outs[place] = pipeline(values[slot], allocate)
         if tuple in kinds:
             outs = [
                 tuple(out) if kind is tuple else out for out, kind in zip(outs, kinds, strict=True)
@@ -205,6 +229,7 @@ def _records(trace: Trace, sample: Any) -> Kernel:
     """The columns of samples that are dicts, for a collator."""
     if not isinstance(children := _children(sample), dict):
         raise Refusal("returns something other than a dict to a collator")
+    require_returned(trace, False)
     contents, slots, kinds = {}, {}, []
     for name, child in children.items():
         if _texts(trace, child) is not None:
@@ -216,7 +241,7 @@ def _records(trace: Trace, sample: Any) -> Kernel:
         kinds.append((type(example), type(example) is list and type(example[0]), rows.dtype))
         contents[constant(name)] = "numbers" if len(rows.shape) == 1 else "number"
         if rows.lengths is None:
-            slots[name] = trace.add(_for_each_index, rows.batch(), INDICES)
+            slots[name] = trace.add(for_each_index, rows.batch(), INDICES)
         else:
             slots[name] = trace.add(_split, rows.values(), rows.lengths)
     steps = trace.steps
@@ -227,10 +252,6 @@ def _records(trace: Trace, sample: Any) -> Kernel:
         return {name: values[slot] for name, slot in slots.items()}
 
     return Kernel(run, Records(contents, repr(kinds)))
-
-
-def _for_each_index(batch: Array, indices: Indices) -> Array:
-    return batch if len(batch) == len(indices) else batch.repeat(len(indices), 0)
 
 
 def _split(values: Array, lengths: list[int]) -> list[Array]:

@@ -28,7 +28,7 @@ _ROWS_FOR_A_PART = 8
 
 def _part(dataset: object, context: Context) -> Kernel:
     kernel = context.compile("dataset", dataset)
-    if isinstance(kernel.schema, Records):
+    if isinstance(kernel.schema, Records) or context.reads_images:
         raise Unsupported(f"{type(dataset).__name__} is one of several datasets side by side")
     return kernel
 
@@ -77,6 +77,8 @@ def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
     context.guard(dataset.datasets)
     context.guard(dataset.cumulative_sizes)
     parts = [context.compile("dataset", part) for part in dataset.datasets]
+    if context.reads_images:  # Their draws would come part by part, and not in the batch's order.
+        raise Unsupported("a ConcatDataset's parts read images")
     if len({repr(part.schema) for part in parts}) > 1:  # Unlike ==, this sees the order of keys.
         raise Unsupported("the parts of a ConcatDataset differ in type or shape")
     starts = np.array([0, *dataset.cumulative_sizes], np.int64)

@@ -103,8 +103,14 @@ class Fetcher(abc.ABC):
         return result
 
     def _collate(self, samples: Any, rows: int, padded: int) -> FetchResult:
-        self._phase[0], self._loaded_at = phases.COLLATING, perf_counter()
         given = list(samples) if padded and isinstance(samples, list) else None
+        batch = self._collated(samples)
+        if self._config.mask_key is not None:
+            batch = with_mask(batch, self._config.mask_key, mask_for(rows, padded, given, samples))
+        return FetchResult(ResultKind.BATCH, batch, rows, padded)
+
+    def _collated(self, samples: Any) -> Any:
+        self._phase[0], self._loaded_at = phases.COLLATING, perf_counter()
         if self._may_hide_tensors and plain_leaves(samples[0]) is None:
             self._stacker.allocate = no_memory
         try:
@@ -116,6 +122,4 @@ class Fetcher(abc.ABC):
                 raise error from None  # Not with a thousand frames of recursion.
             raise
         check_depth(batch)
-        if self._config.mask_key is not None:
-            batch = with_mask(batch, self._config.mask_key, mask_for(rows, padded, given, samples))
-        return FetchResult(ResultKind.BATCH, batch, rows, padded)
+        return batch

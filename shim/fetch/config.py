@@ -47,4 +47,5 @@ class FetchConfig:
     def fast_path(self) -> FastPath | None:
         if self.fallback_reason is not None:
             return None
-        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.checked_paths)
+        skips = self.max_skipped is not None
+        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.checked_paths, skips)

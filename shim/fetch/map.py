@@ -42,7 +42,7 @@ class MapFetcher(Fetcher):
 
     def _fetch(self, task: BatchTask) -> FetchResult:
         path = self._path if self._path and not self._path.is_off else None
-        if path and path.context is None and path.compile(task.indices) is None:
+        if path and not (path.context or path.compile(task.indices, self._collated, self._phase)):
             self._fallback_reason, path = path.reason, None
         uses_rng = path and path.context and path.context.uses_rng
         if path and not uses_rng and (result := self._fast(path, task)):
@@ -55,13 +55,19 @@ class MapFetcher(Fetcher):
         return self._seeded(("batch", task.position), functools.partial(general, task))
 
     def _fast(self, path: FastPath, task: BatchTask) -> FetchResult | None:
-        batch = path.batch(task.indices, self._stacker.allocate)
+        context, allocate = path.context, self._stacker.allocate
+        assert context is not None
+        if context.has_effects and self._seed is not None and self._worker is None:
+            batch = call_on_one_thread(lambda rows: path.batch(rows, allocate), task.indices)
+        else:
+            batch = path.batch(task.indices, allocate)
         self._fallback_reason = path.reason
         if batch is None:
             return None
-        if self._reported_reason != "":
+        if self._reported_reason != "" == path.reason:
             self.diagnostics["checked_path"] = path.signature
-            self.diagnostics["path_draws"] = bool(path.context and path.context.uses_rng)
+            self.diagnostics["path_draws"] = context.uses_rng
+            self.diagnostics["path_name"] = context.name
         rows, key = len(task.indices) - task.padded, self._config.mask_key
         if key is not None:
             batch = with_mask(batch, key, mask_for(rows, task.padded, None, None))

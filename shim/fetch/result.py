@@ -37,6 +37,7 @@ class Diagnostics(TypedDict, total=False):
 
     fallback_reason: str  # The path from here on. Empty for a fast one.
     checked_path: str  # The signature of a fast path that has passed its check.
+    path_name: str
     path_draws: bool  # That path uses the generators.
     slow_samples: list[tuple[float, Any]]
     worker_growth_bytes: int

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 from shim import interrupts
 from shim.errors import annotate
+from shim.patches import pillow
 
 
 class Skipped(NamedTuple):
     index: Any
     cause: str
+    file: str | None  # The image that was being read.
 
 
-def _cause(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
+def _skipped(index: object, error: Exception) -> Skipped:
+    return Skipped(index, f"{type(error).__name__}: {error}", pillow.file_of(error))
 
 
 def find_bad_samples(
@@ -31,7 +33,7 @@ def find_bad_samples(
             collate(samples)
         except Exception as error:
             interrupts.pass_on()
-            blame[place] = Skipped(index, _cause(error))
+            blame[place] = _skipped(index, error)
     # If no sample can be collated alone, that says more about collate_fn than about the samples.
     return unloadable or (uncollatable if len(uncollatable) < len(indices) else {})
 
@@ -47,7 +49,7 @@ def skip_errors(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Ite
         except Exception as error:
             interrupts.pass_on()
             failure, run = error, run + 1
-            skipped.append(Skipped(number, _cause(error)))
+            skipped.append(_skipped(number, error))
             if run > most:
                 raise
         else:

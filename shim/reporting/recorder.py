@@ -5,6 +5,7 @@ import logging
 import warnings
 
 from shim.errors import BatchError, LoadingError
+from shim.fastpaths.base import COLUMNAR
 from shim.fetch.result import Diagnostics, FetchResult
 from shim.fetch.skipping import Skipped
 from shim.stats import OUTLIER_SECONDS, Stats
@@ -58,8 +59,8 @@ class EpochRecorder:
     def _record_diagnostics(self, diagnostics: Diagnostics) -> None:
         profile = self.stats.profile
         if (why := diagnostics.get("fallback_reason")) is not None:
-            profile.is_columnar = not why
-            self._method = f", general ({why})" if why else ", columnar"
+            name = f"general ({why})" if why else diagnostics["path_name"]
+            profile.is_columnar, self._method = name == COLUMNAR, f", {name}"
             self.may_draw = bool(why) or diagnostics.get("path_draws", False)
             self._note_path()
         if signature := diagnostics.get("checked_path"):
@@ -91,16 +92,17 @@ class EpochRecorder:
 
     def skip(self, skipped: list[Skipped]) -> LoadingError | None:
         """Return the error to raise, if these are too many."""
-        for index, cause in skipped:
+        for index, cause, file in skipped:
+            where = f"at index {index!r}" + f" ({file!r})" * (file is not None)
             if self._skipped == self.max_skipped:
                 return LoadingError(
                     f"More than max_skipped={self.max_skipped} samples have raised in this epoch. "
-                    f"The next, at index {index!r}, raised {cause}. Mend the data, or raise "
+                    f"The next, {where}, raised {cause}. Mend the data, or raise "
                     "max_skipped."
                 )
-            if not self.stats.skipped:
+            if file is not None or not self.stats.skipped:
                 self.notify(
-                    f"The sample at index {index!r} was skipped, as it raised {cause}. "
+                    f"The sample {where} was skipped, as it raised {cause}. "
                     "loader.stats.skipped lists it, and any others."
                 )
             self._skipped += 1

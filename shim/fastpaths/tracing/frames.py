@@ -14,8 +14,9 @@ import torch
 
 from shim.fastpaths.base import check_range
 from shim.fastpaths.tracing.gathers import window_length
+from shim.fastpaths.tracing.items import symbol_for_items
 from shim.fastpaths.tracing.rows import Array, Rows, dtype_of, shape_of
-from shim.fastpaths.tracing.trace import Method, Refusal, Symbol, Trace, constant, unwrap
+from shim.fastpaths.tracing.trace import INDICES, Method, Refusal, Symbol, Trace, constant, unwrap
 from shim.patches import pandas
 
 _BY_LABEL, _BY_POSITION = ("loc", "at"), ("iloc", "iat")
@@ -178,6 +179,13 @@ def _selected(
     places = (
         [0] if source.ndim == 1 else list(map(source.columns.get_loc, names if many else [names]))
     )
+    if type(example) is str and not many and all(x == np.object_ or x.name in _TEXT for x in casts):
+
+        def cells(rows: Array, indices: Array) -> list[Any]:
+            column = pandas.column(source, places[0])
+            return [column[row] for row in np.broadcast_to(rows, indices.shape).tolist()]
+
+        return symbol_for_items(trace, example, trace.add(cells, slot, INDICES))
     own = [dtype_of(pandas.column(source, place)) for place in places]
     trace.context.watch(
         lambda: [pandas.column(source, place).dtype for place in places], by_value=True

@@ -5,6 +5,8 @@ import dis
 import functools
 import itertools
 import math
+import os
+import pathlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shim.fastpaths.tracing.items import texts
 from shim.fastpaths.tracing.rows import require_dtypes, rows_from, stacked
 from shim.fastpaths.tracing.trace import Refusal, StandIn, Trace, constant, describe, unwrap
 
@@ -34,8 +37,8 @@ def _objection(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] 
         name, doing = now.argval, _REFUSED.get(now.opname)
         line = (now.positions and now.positions.lineno) or line
         # A handler could take an error of a stand-in's for a real one, or retry a refusal for ever.
-        if before.opname == "PUSH_EXC_INFO":
-            doing = "has a try or with statement"
+        if before.opname == "PUSH_EXC_INFO" and now.opname != "WITH_EXCEPT_START":
+            doing = "has a try statement"
         elif now.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer:
             doing = "writes to an enclosing variable"
         elif now.opname == "IS_OP" and (now.is_jump_target or not _loads_none(before)):
@@ -120,6 +123,10 @@ def _reshape(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any)
     return rows_from(trace, value).reshaped(reshape, *args, *kwargs.values())
 
 
+def _transpose(function: Any, trace: Trace, value: Any, axes: Any = None) -> Any:
+    return rows_from(trace, value).transposed(constant(axes))
+
+
 def _of_examples(function: Any, trace: Trace, value: Any, *classes: Any) -> Any:
     """Every row has the example's type."""
     real = unwrap(value).example if type(value) is StandIn else value
@@ -146,7 +153,7 @@ _NUMPY_NUMBERS = (
     np.int32,
     np.int64,
 )
-_GROUPS: dict[Callable[..., Any], tuple[object, ...]] = {
+_GROUPS: dict[Any, tuple[object, ...]] = {
     _convert: (
         *(torch.tensor, torch.as_tensor, torch.from_numpy, torch.Tensor, torch.clone),
         *(torch.FloatTensor, torch.DoubleTensor, torch.LongTensor, torch.IntTensor),
@@ -156,10 +163,12 @@ _GROUPS: dict[Callable[..., Any], tuple[object, ...]] = {
         *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze),
         *(np.reshape, np.ravel, np.squeeze, np.expand_dims),
     ),
+    _transpose: (np.transpose,),
+    texts: (str, os.path.join, os.fspath, pathlib.Path),
     _of_examples: (isinstance, callable, torch.is_tensor),
     _sum: (sum,),
     _as_it_is: (
-        *(len, range, enumerate, zip, map, reversed, tuple, list, dict, slice, divmod, bool, str),
+        *(len, range, enumerate, zip, map, reversed, tuple, list, dict, slice, divmod, bool),
         *(min, max, abs, any, all, sorted, round, math.ceil, math.floor, math.sqrt, math.prod),
     ),
 }

@@ -6,8 +6,10 @@ The last row may hold anything, so each step checks that all its rows are of the
 import functools
 import itertools
 import operator
+import pathlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
 from typing import Any, cast
 
 import numpy as np
@@ -30,11 +32,39 @@ from shim.fastpaths.tracing.trace import (
 _MAX_UNPACKED = 64
 
 
+def is_path(value: object) -> bool:
+    return type(value) in (str, pathlib.PosixPath, pathlib.WindowsPath)
+
+
+def texts(function: Callable[..., Any], trace: Trace, *arguments: Any) -> Any:
+    """A call that makes a string or a path, and has no effect. It is made for each row."""
+    parts: list[Any] = []
+    for symbol in map(unwrap, arguments):
+        if function is str and isinstance(symbol, Rows) and isinstance(symbol.example, Integral):
+            parts.append(Items(trace, symbol.example, trace.add(list, for_each_row(trace, symbol))))
+        elif isinstance(symbol, Symbol) and not is_path(symbol.example):
+            symbol.refuse("makes text of")
+        elif isinstance(symbol, Symbol):
+            parts.append(symbol if isinstance(symbol, Items) else symbol.example)
+        else:
+            parts.append(constant(symbol))
+    example = function(*(x.example if isinstance(x, Items) else x for x in parts))
+    if not (slots := [x.slot for x in parts if isinstance(x, Items)]):
+        return trace.known(example)
+    fixed = [None if isinstance(x, Items) else itertools.repeat(x) for x in parts]
+
+    def step(*columns: list[Any]) -> list[Any]:
+        given = iter(columns)
+        return list(map(function, *[x or next(given) for x in fixed]))
+
+    return symbol_for_items(trace, example, trace.add(step, *slots))
+
+
 def symbol_for_items(trace: Trace, example: Any, slot: int) -> Symbol:
     """`slot` has a list with an object for each row."""
     kind = type(example)
     trace.add(functools.partial(_require_all, type, kind), slot)
-    if kind in (list, tuple, dict, str):
+    if kind in (list, tuple, dict) or is_path(example):
         return Items(trace, example, slot)
     dtype, shape = dtype_of(example), shape_of(example)
     if kind not in (torch.Tensor, np.ndarray, np.memmap):
@@ -55,7 +85,7 @@ def look_up(trace: Trace, container: Any, key: Any) -> Symbol:
     """`container[key]`, for a list, tuple, range or dict of the dataset's. It is read afresh."""
     example = container[example_of(key)]
     if type(key) is slice:
-        starts, length = _for_each_row(trace, unwrap(key.start)), window_length(trace, key)
+        starts, length = for_each_row(trace, unwrap(key.start)), window_length(trace, key)
         slot = trace.add(
             lambda rows: [container[row : row + length] for row in rows.tolist()], starts
         )
@@ -67,11 +97,11 @@ def look_up(trace: Trace, container: Any, key: Any) -> Symbol:
         )
     if not isinstance(symbol, Rows):
         symbol.refuse("takes for an index")
-    slot = trace.add(lambda rows: list(map(get, rows.tolist())), _for_each_row(trace, symbol))
+    slot = trace.add(lambda rows: list(map(get, rows.tolist())), for_each_row(trace, symbol))
     return symbol_for_items(trace, example, slot)
 
 
-def _for_each_row(trace: Trace, index: Rows) -> int:
+def for_each_row(trace: Trace, index: Rows) -> int:
     """A list of items has no axis that could be broadcast later."""
     slot = index.as_index()
     if slot == INDICES:
@@ -93,7 +123,7 @@ def _lengths(rows: list[Any]) -> list[int]:
 
 
 class Items(Symbol):
-    """Lists, tuples, dicts or strings."""
+    """Lists, tuples, dicts, strings or paths."""
 
     def __init__(self, trace: Trace, example: Any, slot: int) -> None:
         super().__init__(trace, example)
@@ -132,6 +162,9 @@ class Items(Symbol):
             self.refuse(f"uses .{name} of")
         return dict_method(self, name)
 
+    def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        return joined(self, operation, operands)
+
     def converted(self, convert: Callable[[Any], Any]) -> Rows:
         example = convert(self.example)
         rows = self.as_numbers()
@@ -165,6 +198,13 @@ class Items(Symbol):
             return pack(inner).reshape(-1, *shape)
 
         return Rows(self.trace, example, self.trace.add(nested, self.slot))
+
+
+def joined(symbol: Symbol, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """`folder / name`, or `name + suffix`."""
+    if not is_path(symbol.example) or operation not in (operator.add, operator.truediv):
+        symbol.refuse("computes with")
+    return texts(operation, symbol.trace, *operands)
 
 
 def dict_method(symbol: Symbol, name: str) -> Method:

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -17,7 +17,8 @@ import torch
 from shim.fastpaths.tracing.frames import Table
 from shim.fastpaths.tracing.functions import ALLOWED, call_python
 from shim.fastpaths.tracing.gathers import Gather
-from shim.fastpaths.tracing.items import dict_method, look_up
+from shim.fastpaths.tracing.items import dict_method, joined, look_up
+from shim.fastpaths.tracing.pictures import Picture, opener
 from shim.fastpaths.tracing.rows import stacked
 from shim.fastpaths.tracing.trace import (
     Method,
@@ -117,6 +118,8 @@ class Object(Symbol):
     def find(self, name: str, after: type | None = None) -> Any:
         obj, trace, watch = self.example, self.trace, self.trace.context.watch
         cls, is_class = type(obj), isinstance(obj, type)
+        if not isinstance(obj, types.ModuleType):
+            trace.read[id(obj)] = obj
         if name.startswith("__") and name not in ("__getitem__", "__len__", "__call__", "__bool__"):
             self.refuse(f"uses .{name} of")
         if not is_class and cls.__getattribute__ not in _GENERIC_LOOKUPS:
@@ -168,7 +171,9 @@ class Object(Symbol):
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         function, trace = self.example, self.trace
-        if (allowed := ALLOWED.get(id(function))) is not None:
+        if len(args) == 1 and not kwargs and isinstance(picture := unwrap(args[0]), Picture):
+            return picture.given_to(function)
+        if (allowed := ALLOWED.get(id(function)) or opener(function)) is not None:
             return allowed(trace, *args, **kwargs)
         if function is super:
             owner, first = (constant(args[0]), args[1]) if args else trace.calls[-1]
@@ -197,6 +202,9 @@ class Object(Symbol):
         if hasattr(type(self.example), "__bool__"):
             return bool(self._special("__bool__", "branches on")())
         return not hasattr(type(self.example), "__len__") or self.length() > 0
+
+    def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        return joined(self, operation, operands)
 
     def equals(self, other: Any) -> bool:
         other = unwrap(other)

@@ -35,19 +35,10 @@ from shim.patches.torch_data import is_plain
 Array = npt.NDArray[Any]
 _DTYPES: dict[object, np.dtype[Any]] = {
     getattr(torch, name): np.dtype(name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "uint16",
-        "uint32",
-        "float16",
-        "float32",
-        "float64",
-    ]
+    for name in (
+        *("bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32"),
+        *("float16", "float32", "float64"),
+    )
 }
 TORCH_DTYPES = {dtype: cast(torch.dtype, theirs) for theirs, dtype in _DTYPES.items()}
 _DTYPES |= {kind: np.dtype(kind) for kind in (bool, float)} | {int: np.dtype(np.int64)}
@@ -56,27 +47,22 @@ _MAX_UNPACKED = 64
 MAX_INDEX = 1 << 36  # With this bound, most arithmetic on an index is known not to overflow.
 # These keep the elements and their order. The first may change the dtype, and the second the shape.
 _CASTS = frozenset(
-    [
-        "astype",
-        "to",
-        "type",
-        "float",
-        "double",
-        "half",
-        "long",
-        "int",
-        "short",
-        "byte",
-        "bool",
-        "item",
-        "tolist",
-        "numpy",
-        "clone",
-        "copy",
-        "detach",
-        "cpu",
-        "contiguous",
-    ]
+    (
+        *(
+            "astype",
+            "to",
+            "type",
+            "float",
+            "double",
+            "half",
+            "long",
+            "int",
+            "short",
+            "byte",
+            "bool",
+        ),
+        *("item", "tolist", "numpy", "clone", "copy", "detach", "cpu", "contiguous"),
+    )
 )
 _RESHAPES = frozenset(["reshape", "view", "flatten", "ravel", "squeeze", "unsqueeze"])
 _IS_NUMPY_1 = np.lib.NumpyVersion(np.__version__) < "2.0.0"
@@ -211,9 +197,20 @@ class Rows(Symbol):
         )
         return Rows(self.trace, example, slot, self.stored)
 
+    def transposed(self, *axes: Any) -> "Rows":
+        if not isinstance(self.example, np.ndarray):
+            self.refuse("transposes")
+        example = self.example.transpose(*constant(axes))
+        # Each axis of this array has its own number for a length, which shows where it goes.
+        order = np.empty(range(len(self.shape))).transpose(*constant(axes)).shape
+        move = operator.methodcaller("transpose", 0, *(axis + 1 for axis in order))
+        return Rows(self.trace, example, self.trace.add(move, self.batch(True)), self.stored)
+
     def attribute(self, name: str) -> Any:
         if name in ("dtype", "ndim"):
             return getattr(self.example, name)
+        if name == "transpose":
+            return Method(self.trace, self.transposed)
         if name in ("shape", "size", "dim", "numel"):
             self._require_shape()
             found = getattr(self.example, name)
@@ -330,6 +327,10 @@ class Rows(Symbol):
         result.bound = bound
         result.values()  # This counts its size.
         return result
+
+
+def for_each_index(batch: Array, indices: Array) -> Array:
+    return batch if len(batch) == len(indices) else batch.repeat(len(indices), 0)
 
 
 def require_dtypes(*arguments: Any) -> None:

@@ -12,6 +12,7 @@ depends on the index also adds steps, which make its value for a batch. A step r
 are unlike the example, or if its result might not be exact. That batch takes the general path.
 """
 
+import enum
 import functools
 import operator
 import types
@@ -46,6 +47,9 @@ class Trace:
         self.refusal: Exception | None = None  # The first stays, in case the code swallows it.
         self.row_bytes = 0  # Of the largest value that a step makes.
         self.calls: list[tuple[type | None, object]] = []  # Each one's class and self, for super().
+        self.read: dict[int, object] = {}  # The objects whose contents the code may depend on.
+        self.chain: Any = None  # See pictures.py, for this and the next.
+        self.file: Any = None
         self._operations = 0
         self._once: dict[Hashable, int] = {}
 
@@ -62,7 +66,11 @@ class Trace:
     def known(self, value: object) -> Any:
         """What the code gets for a real `value` that is the same for every index."""
         is_plain = is_atom(value) and type(value) is not range  # The index may go into a range.
-        return value if is_plain else StandIn(self._symbol_for(self, value))
+        if is_plain:
+            return value
+        if not callable(value) and not isinstance(value, types.ModuleType | tuple | enum.Enum):
+            self.read[id(value)] = value
+        return StandIn(self._symbol_for(self, value))
 
     def watched(self, getter: Callable[[], object]) -> Any:
         return self.known(self.context.watch(getter))
@@ -113,6 +121,12 @@ class Symbol:
 
     def contains(self, key: Any) -> bool:
         self.refuse("searches")
+
+    def enter(self) -> Any:
+        self.refuse("has a with statement on")
+
+    def exit(self) -> None:
+        raise NotImplementedError
 
     def truth(self) -> bool:
         raise Refusal("branches on the index or the data")
@@ -212,12 +226,13 @@ def _arithmetic(name: str) -> None:
 
 
 def _set_up() -> None:
-    allowed = {"call": "call", "getitem": "item", "len": "length"}
+    allowed = {"call": "call", "getitem": "item", "len": "length", "enter": "enter"}
     allowed |= {"iter": "iterate", "contains": "contains", "bool": "truth", "eq": "equals"}
     for name, to in allowed.items():
         _forward(
             name, lambda symbol, /, *args, _to=to, **kwargs: getattr(symbol, _to)(*args, **kwargs)
         )
+    _forward("exit", lambda symbol, *error: symbol.exit())
     _forward("ne", lambda symbol, other: not symbol.equals(other))
     _forward("divmod", lambda symbol, other: (wrap(symbol) // other, wrap(symbol) % other))
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg"):

@@ -1,0 +1,73 @@
+"""torchvision's transforms and datasets, and timm's transforms. torchvision >= 0.19."""
+
+import sys
+import types
+from typing import Any
+
+import torch
+from torch.nn.modules import module as modules
+
+FROM_ARRAY = "torchvision.utils._Image_fromarray"
+_LIBRARIES = ("torchvision.", "timm.")
+_MODULE_METHODS = ("__call__", "_call_impl", "_wrapped_call_impl")
+
+
+def is_image_tensor(value: object) -> bool:
+    image = getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+    return type(value) is torch.Tensor or type(value) is image
+
+
+def keeps_tensor_types() -> bool:
+    """Whether `set_return_type` has been used, so that even a batch is a `tv_tensors.Image`."""
+    helpers = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
+    return getattr(helpers, "_TORCHFUNCTION_SUBCLASS", False)
+
+
+def hooks(step: Any) -> list[dict[Any, Any]]:
+    """The tables of whatever else runs when this transform is called."""
+    if not isinstance(step, torch.nn.Module):
+        return []
+    shared = [modules._global_forward_hooks, modules._global_forward_pre_hooks]
+    return [step._forward_hooks, step._forward_pre_hooks, *shared]
+
+
+def is_released(step: Any) -> bool:
+    """Whether it runs its library's own code, with no hook, patch or compilation."""
+    if any(hooks(step)) or getattr(step, "_compiled_call_impl", None):
+        return False
+    for cls in type(step).__mro__:
+        if not cls.__module__.startswith(_LIBRARIES):
+            continue
+        for name, value in vars(cls).items():
+            if isinstance(value, types.FunctionType | staticmethod):
+                function = value.__func__ if isinstance(value, staticmethod) else value
+                home = getattr(function, "__globals__", {}).get("__name__", "")
+                if name in vars(step) or not home.startswith(_LIBRARIES):
+                    return False
+            elif callable(value) and not isinstance(value, type):
+                return False
+    return not any(name in vars(step) for name in _MODULE_METHODS)
+
+
+def fill_of(step: Any) -> Any:
+    """A v2 step keeps a table by type. With more than the default in it, this returns the table."""
+    table = getattr(step, "_fill", {"others": step.fill})
+    return table["others"] if table.keys() == {"others"} else table
+
+
+def crop_box(step: Any, height: int, width: int) -> tuple[int, int, int, int]:
+    """Top, left, height and width, as a `RandomResizedCrop` draws them."""
+    stand_in = _BYTE.expand(3, height, width)
+    make = getattr(step, "make_params", None) or getattr(step, "_get_params", None)
+    if make is None:
+        return step.get_params(stand_in, step.scale, step.ratio)  # type: ignore[no-any-return]
+    box = make([stand_in])
+    return box["top"], box["left"], box["height"], box["width"]
+
+
+_BYTE = torch.empty(1, dtype=torch.uint8, device="cpu")
+
+
+def resized_size(height: int, width: int, size: list[int], max_size: int | None) -> list[int]:
+    functional = sys.modules["torchvision.transforms.functional"]
+    return list(functional._compute_resized_output_size((height, width), size, max_size))

@@ -1,0 +1,68 @@
+"""The draws that torchvision's steps make from torch's generator, for one image or for a batch.
+
+Note [Drawing in bulk]
+On the CPU, a small `randint` and a float32 `rand` each take one 32-bit word from the generator: the
+word modulo n, and its low 24 bits. Images of one size all make the same draws in the same order. So
+one call can take a whole batch's words, which leaves the generator where the real steps would.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from shim.fastpaths.images.kernels import Array
+
+_FRACTION = 1 << 24
+
+
+class Draws:
+    """For one image."""
+
+    def below(self, bound: int) -> Any:
+        return int(torch.randint(0, bound, ()))
+
+    def chance(self, probability: float) -> Any:
+        return bool(torch.rand(()).item() < np.float32(probability).item())
+
+
+class CountedDraws(Draws):
+    """It draws nothing, and finds how many words an image takes."""
+
+    count = 0
+
+    def below(self, bound: int) -> int:
+        self.count += 1
+        return 0
+
+    def chance(self, probability: float) -> bool:
+        self.count += 1
+        return False
+
+
+class BulkDraws(Draws):
+    """Each draw is an array, with a value for each image."""
+
+    def __init__(self, images: int, words_each: int) -> None:
+        self._words = iter(_words(images * words_each).reshape(images, words_each).T)
+
+    def below(self, bound: int) -> Array:
+        drawn: Array = next(self._words) % bound
+        return drawn
+
+    def chance(self, probability: float) -> Array:
+        fractions: Array = next(self._words) % _FRACTION / _FRACTION
+        return fractions < np.float32(probability).item()
+
+
+def _words(count: int) -> Array:
+    pairs = torch.empty((count + 1) // 2, dtype=torch.int64)
+    if count % 2 == 0:
+        pairs.random_(-(1 << 63), None)
+    else:  # No call gives a single word whole. So look at two, and then take one.
+        pairs[:-1].random_(-(1 << 63), None)
+        state = torch.get_rng_state()
+        pairs[-1:].random_(-(1 << 63), None)
+        torch.set_rng_state(state)
+        torch.rand(())
+    return pairs.numpy().astype(">i8").view(">u4")[:count].astype(np.int64)

@@ -1,0 +1,127 @@
+"""From paths or arrays, through the user's transforms, to a batch of images.
+
+Note [Steps that run as written]
+A step that is not known may count its calls or keep a state. So it is called once for each sample,
+in order, as under torch. Such a batch cannot be made twice to be compared. Each run of known steps
+is compared with the real ones instead, and an error is raised as it is, with no second attempt.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+
+from shim.fastpaths.base import Context, Unsupported
+from shim.fastpaths.images import kernels
+from shim.fastpaths.images.runs import Pending, Run, in_runs
+from shim.fastpaths.images.steps import Step
+from shim.memory.allocate import Allocate, empty
+from shim.memory.serialization import dumps
+from shim.patches import torchvision
+from shim.sampling import generators
+
+# From a path or an array to an image. It is told whether known steps come first.
+Open = Callable[[Any, bool], Any]
+
+
+class Pipeline:
+    """With `takes_arrays`, a batch of rows is an array that has the images' very pixels."""
+
+    def __init__(
+        self, open_image: Open, takes_arrays: bool, steps: Sequence[Step], context: Context
+    ) -> None:
+        self._open, self._context, self._stages = open_image, context, in_runs(steps)
+        self.as_written = [stage for stage in self._stages if isinstance(stage, Step)]
+        self._starts_with_run = bool(steps) and isinstance(self._stages[0], Run)
+        self._whole = self._stages[0] if takes_arrays and len(self._stages) == 1 else None
+        if len(self.as_written) == len(self._stages):
+            raise Unsupported("no step of its image transform is a known one")
+        if context.watch(torchvision.keeps_tensor_types):
+            raise Unsupported("torchvision's return type is TVTensor")
+        if torch.get_default_dtype() is not torch.float32:
+            raise Unsupported("torch's default dtype is not float32")
+        context.uses_rng = context.reads_images = True
+        context.has_effects = bool(self.as_written)
+        context.signature.append(
+            [repr(s.real) if s not in self.as_written else s.name for s in steps]
+        )
+        context.name = f"images{self._remarks()}"
+
+    def _remarks(self) -> str:
+        remarks = []
+        if names := list(dict.fromkeys(step.name for step in self.as_written)):
+            remarks.append(f"as written: {', '.join(names)}")
+        if not kernels.IS_BUILT:
+            remarks.append("the C kernels were not built, so resizing and normalizing are slower")
+        elif kernels.pass_order() is None:
+            remarks.append(
+                "this release of Pillow resizes in an unknown way, so it does that itself"
+            )
+        return f" ({'; '.join(remarks)})" if remarks else ""
+
+    def __call__(self, rows: Any, allocate: Allocate) -> Any:
+        if isinstance(self._whole, Run) and (batch := self._whole.batch(rows)):
+            batch.write(whole := empty(batch.table.dtype, (len(rows), *batch.shape), allocate))
+            return whole
+        out: torch.Tensor | None = None
+        others: dict[int, Any] = {}
+        for place, row in enumerate(rows):
+            self._context.phase[0] = place
+            value = self._sample(row)
+            if type(value) is not Pending:
+                others[place] = value
+                continue
+            if out is None:
+                out = empty(value.table.dtype, (len(rows), *value.shape), allocate)
+            if (out.dtype, out.shape[1:]) == (value.table.dtype, value.shape):
+                value.write(out[place : place + 1])
+            else:
+                others[place] = value.tensor()
+        if not others:
+            return out
+        # Those that are there already take on the layout of none, so they stack as the real would.
+        samples = dict(enumerate(() if out is None else out)) | others
+        return self._context.collate([samples[place] for place in range(len(rows))])
+
+    def _sample(self, row: Any) -> Any:
+        context, value = self._context, self._open(row, self._starts_with_run)
+        for stage in self._stages:
+            if isinstance(stage, Run):
+                value = self._compared(stage, value) if context.is_checking else stage(value)
+                continue
+            context.is_committed = True
+            if (value := stage.real(value)) is None:  # The trace took it for an image.
+                raise Unsupported(f"{stage.name} has returned None")
+        return value
+
+    def _compared(self, run: Run, value: Any) -> Any:
+        with generators.preserved(_DRAWN):
+            ours, states = run(value.clone() if torch.is_tensor(value) else value), _states()
+        theirs = run.real(value)
+        if states != _states() or not _is_same(ours, theirs):
+            self._context.has_differed = True
+        return theirs
+
+
+_DRAWN = {name: generators.GLOBALS[name] for name in ("random", "torch")}
+
+
+def _states() -> object:
+    return generators.states(_DRAWN)
+
+
+def _is_same(ours: Any, theirs: Any) -> bool:
+    if type(ours) is Pending:
+        ours, theirs = ours.tensor()[None], torch.stack([theirs])
+    if type(ours) is not type(theirs):
+        return False
+    if isinstance(ours, Image.Image):
+        return (ours.mode, ours.size, ours.info, ours.tobytes()) == (
+            theirs.mode,
+            theirs.size,
+            theirs.info,
+            theirs.tobytes(),
+        )
+    # Anything else has come from the real steps both times.
+    return type(ours) is not torch.Tensor or dumps(ours.contiguous()) == dumps(theirs.contiguous())

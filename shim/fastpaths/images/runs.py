@@ -1,0 +1,165 @@
+"""Known steps that follow each other, done in one pass over the pixels."""
+
+import functools
+import random
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from shim import interrupts
+from shim.fastpaths.images import sources
+from shim.fastpaths.images.draws import BulkDraws, CountedDraws, Draws
+from shim.fastpaths.images.kernels import FILL, Array
+from shim.fastpaths.images.sources import Declined
+from shim.fastpaths.images.steps import Kind, Step
+from shim.fastpaths.images.views import Fill, View
+from shim.patches import torchvision
+from shim.sampling import generators
+
+_AS_INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy lacks bfloat16.
+_RAMP_SIDE = 16
+_ONE_IMAGE = Draws()
+
+
+class Table(NamedTuple):
+    bits: Array  # By channel and byte.
+    dtype: torch.dtype
+    is_plain: bool  # The real steps give a contiguous tensor of no subclass, as we do.
+
+
+class Pending(NamedTuple):
+    """A tensor, or a batch of them, that is yet to be written."""
+
+    view: View
+    table: Table
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.source.channels, *self.view.size
+
+    def write(self, out: torch.Tensor) -> None:
+        self.view.write(self.table.bits, out.view(_AS_INTS[out.itemsize]).numpy())
+
+    def tensor(self) -> torch.Tensor:
+        self.write((out := torch.empty(self.shape, dtype=self.table.dtype))[None])
+        return out
+
+
+class Run:
+    """The last one of a pipeline gives a `Pending`, since only its values matter.
+
+    Any other gives the next step just what it would have got. It has no crop after a conversion.
+    """
+
+    def __init__(self, steps: Sequence[Step], is_last: bool) -> None:
+        self._steps, self._is_last = steps, is_last
+        self._conversions = [step.real for step in steps if step.kind is Kind.VALUES]
+        self._tables: dict[object, Table | None] = {}
+        self._words: dict[tuple[int, ...], int | None] = {}
+        self._has_resize = any(step.kind is Kind.RESIZE for step in steps)
+        self._generators = [torch.default_generator, *[random] * self._has_resize]
+
+    def real(self, value: Any) -> Any:
+        return _apply([step.real for step in self._steps], sources.real(value))
+
+    def __call__(self, value: Any) -> Any:
+        source = sources.source_of(value)
+        if source is None or not (self._is_last or source.kind is Image.Image):
+            return self.real(value)
+        undo = list(map(generators.snapshot, self._generators))
+        try:
+            view = self._view(start := View.of(source), _ONE_IMAGE)
+            if self._is_last:
+                return self._pending(view)
+            if self._conversions and (table := self._table(view)) and table.is_plain:
+                return self._pending(view).tensor()
+            if view is start:  # The real steps hand on the very object that they got.
+                raise Declined
+            return _apply(self._conversions, view.image())
+        except Declined:
+            for put_back in undo:
+                put_back()
+        return self.real(value)
+
+    def batch(self, arrays: Array) -> Pending | None:
+        """For images of one size. See Note [Drawing in bulk]. None if they must go one by one."""
+        if self._has_resize:
+            return None
+        start = View.of(sources.of_arrays(arrays))
+        if arrays.shape[1:] not in self._words:
+            try:
+                self._pending(self._view(start, counted := CountedDraws()))
+                self._words[arrays.shape[1:]] = counted.count
+            except Declined:
+                self._words[arrays.shape[1:]] = None
+        if (words := self._words[arrays.shape[1:]]) is None:
+            return None
+        draws = BulkDraws(len(arrays), words) if words else _ONE_IMAGE
+        return self._pending(self._view(start, draws))
+
+    def _view(self, view: View, draws: Draws) -> View:
+        for step in self._steps:
+            view = step.apply(view, draws)
+        return view
+
+    def _pending(self, view: View) -> Pending:
+        # With a single pixel, the strides of the real tensor would decide those of the batch.
+        if (table := self._table(view)) is None or view.size == (1, 1):
+            raise Declined
+        return Pending(view, table)
+
+    def _table(self, view: View) -> Table | None:
+        key = view.source.kind, view.source.channels, view.fill
+        if key not in self._tables:
+            try:
+                self._tables[key] = self._make_table(*key)
+            except Exception:
+                interrupts.pass_on()
+                self._tables[key] = None
+        return self._tables[key]
+
+    def _make_table(self, kind: type, channels: int, fill: Fill | None) -> Table | None:
+        ramp = np.arange(FILL, dtype=np.uint8).reshape(_RAMP_SIDE, -1, 1).repeat(channels, 2)
+        result = _apply(self._conversions, _as_kind(ramp, kind))
+        shape = channels, _RAMP_SIDE, _RAMP_SIDE
+        if not torchvision.is_image_tensor(result) or result.shape != shape or result.requires_grad:
+            return None
+        colour, after = fill or Fill((0,) * channels, 0)
+        filled = _as_kind(np.full_like(ramp, colour), kind)
+        if after:
+            filled = _apply(self._conversions[:after], filled).fill_(colour[0])
+        filled = _apply(self._conversions[after:], filled)
+        values = torch.cat([result.flatten(1), filled[:, 0, :1]], 1).contiguous()
+        is_plain = type(result) is torch.Tensor and result.stride() == (FILL, _RAMP_SIDE, 1)
+        return Table(values.view(_AS_INTS[values.itemsize]).numpy(), values.dtype, is_plain)
+
+
+def _apply(transforms: Sequence[Any], value: Any) -> Any:
+    return functools.reduce(lambda value, transform: transform(value), transforms, value)
+
+
+def _as_kind(pixels: Array, kind: Any) -> Any:
+    if kind is Image.Image:
+        return Image.fromarray(pixels.squeeze())
+    return torch.from_numpy(pixels.transpose(2, 0, 1).copy()).as_subclass(kind)
+
+
+def in_runs(steps: Sequence[Step]) -> list[Run | Step]:
+    """The steps that are left over run as written."""
+    first = next((i for i, step in enumerate(steps) if step.kind is Kind.VALUES), len(steps))
+    as_written = {i for i, step in enumerate(steps) if step.kind is Kind.UNKNOWN}
+    as_written |= {i for i in range(first, len(steps)) if steps[i].kind is Kind.RESIZE}
+    # A crop of a tensor is a view, whose strides a later step could see.
+    last = max(as_written, default=0)
+    as_written |= {i for i in range(first, last) if steps[i].kind is Kind.PLACES}
+    stages: list[Run | Step] = []
+    start = 0
+    for stop in [*sorted(as_written), len(steps)]:
+        if start < stop:
+            stages.append(Run(steps[start:stop], is_last=stop == len(steps)))
+        stages += steps[stop : stop + 1]
+        start = stop + 1
+    return stages

@@ -1,0 +1,254 @@
+"""The transforms that are known, v1's, v2's and timm's, as operations on a view.
+
+Each function here takes the user's transform, and returns what it does to a view. It raises
+`Declined` for arguments that it does not know, and the transform then runs as written.
+"""
+
+import enum
+import functools
+import numbers
+import operator
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from shim.fastpaths.base import Context
+from shim.fastpaths.images.draws import Draws
+from shim.fastpaths.images.sources import Declined
+from shim.fastpaths.images.views import COLUMNS, ROWS, Padding, View
+from shim.patches import torchvision
+
+Apply = Callable[[View, Draws], View]
+Describe = Callable[[Any], Apply]
+_V1, _V2, _TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
+
+
+class Kind(enum.Enum):
+    PLACES = enum.auto()  # It moves pixels about: a crop, a flip or padding.
+    RESIZE = enum.auto()  # On a tensor this is torch's interpolation, which is another function.
+    VALUES = enum.auto()  # It does one thing to every value of a channel.
+    UNKNOWN = enum.auto()
+
+
+class Step(NamedTuple):
+    real: Callable[[Any], Any]
+    kind: Kind = Kind.UNKNOWN
+    apply: Apply = lambda view, draws: view
+
+    @property
+    def name(self) -> str:
+        return getattr(self.real, "__name__", type(self.real).__name__)
+
+
+_KNOWN: list[tuple[str, str, Kind, Describe]] = []
+
+
+def _knows(
+    kind: Kind, *names: str, modules: tuple[str, ...] = (_V1, _V2)
+) -> Callable[[Describe], Describe]:
+    def register(function: Describe) -> Describe:
+        _KNOWN.extend((module, name, kind, function) for module in modules for name in names)
+        return function
+
+    return register
+
+
+def _is_a(transform: object, module: str, name: str) -> bool:
+    return type(transform) is getattr(sys.modules.get(module), name, None)
+
+
+def _is_v2(transform: object) -> bool:
+    return type(transform).__module__.startswith(_V2)
+
+
+def steps_of(transform: Any, context: Context) -> Iterator[Step]:
+    """Its steps, through any `Compose`. What is known of them is watched."""
+    if _is_a(transform, _V1, "Compose") or _is_a(transform, _V2, "Compose"):
+        parts = transform.transforms
+        if type(parts) in (list, tuple) and parts and torchvision.is_released(transform):
+            _watch(transform, context)
+            for part in parts:
+                yield from steps_of(part, context)
+            return
+    step = Step(transform)
+    for module, name, kind, function in _KNOWN:
+        if _is_a(transform, module, name) and torchvision.is_released(transform):
+            try:
+                step = Step(transform, kind, function(transform))
+            except Declined:
+                break
+            _watch(transform, context)
+    yield step
+
+
+def _watch(transform: Any, context: Context) -> None:
+    context.guard(vars(transform))
+    lists = [each for each in vars(transform).values() if type(each) is list]
+    for container in (*lists, *torchvision.hooks(transform)):
+        context.guard(container)
+    for value in vars(transform).values():
+        if isinstance(value, torch.Tensor | np.ndarray):
+            context.watch(value.tolist, by_value=True)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise Declined
+
+
+def _ints(value: Any, *counts: int, least: int = 1) -> list[int]:
+    values = list(value) if type(value) in (list, tuple, torch.Size) else [value]
+    _require(len(values) in counts and all(type(x) is int and x >= least for x in values))
+    return values
+
+
+def _filter(transform: Any, mode: Any) -> Image.Resampling:
+    _require(getattr(transform, "antialias", True) is not False)  # That warns.
+    _require(isinstance(mode, enum.Enum) or _is_v2(transform))
+    if isinstance(mode, int):
+        _require(0 <= mode <= Image.Resampling.HAMMING)
+        return Image.Resampling(mode)
+    name = getattr(mode, "value", mode)
+    _require(name in ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"))
+    return Image.Resampling[name.upper()]
+
+
+def _padding(value: Any) -> Padding:
+    left, top, right, bottom = (_ints(value, 1, 2, 4, least=0) * 4)[:4]
+    return left, top, right, bottom
+
+
+def _padder(transform: Any) -> Callable[[View, Padding], View]:
+    fill, mode = torchvision.fill_of(transform), transform.padding_mode
+    colour = tuple(fill) if type(fill) in (list, tuple) else fill
+    parts = colour if type(colour) is tuple else (colour,)
+    _require(all(type(part) in (int, float) and part in range(256) for part in parts))
+    _require(mode in ("constant", "edge", "reflect", "symmetric"))
+    return lambda view, padding: view.padded(padding, mode, colour)
+
+
+@_knows(Kind.VALUES, "ToTensor", "PILToTensor", "ConvertImageDtype", "Normalize")
+@_knows(Kind.VALUES, "ToImage", "ToDtype", "ToPureTensor", modules=(_V2,))
+@_knows(Kind.VALUES, "MaybeToTensor", "MaybePILToTensor", modules=(_TIMM,))
+def _values(transform: Any) -> Apply:
+    """These are run on a ramp of all 256 bytes, and that table then does their work."""
+    _require(isinstance(getattr(transform, "dtype", torch.uint8), torch.dtype))
+    for name in ("mean", "std"):
+        value: Any = getattr(transform, name, 0)
+        if type(value) in (list, tuple):  # v2 makes a list of whatever it is given.
+            _require(all(isinstance(x, numbers.Real) or np.shape(x) == () for x in value))
+        else:
+            _require(isinstance(value, numbers.Real) or getattr(value, "ndim", 2) < 2)
+    return lambda view, draws: view._replace(conversions=view.conversions + 1)
+
+
+@_knows(Kind.PLACES, "RandomHorizontalFlip", "RandomVerticalFlip")
+def _flip(transform: Any) -> Apply:
+    axis, chance = COLUMNS if "Horizontal" in type(transform).__name__ else ROWS, transform.p
+    _require(type(chance) in (int, float) and 0 <= chance <= 1)
+    return lambda view, draws: view.flipped(axis, draws.chance(chance))
+
+
+@_knows(Kind.PLACES, "Pad")
+def _pad(transform: Any) -> Apply:
+    pad, padding = _padder(transform), _padding(transform.padding)
+    return lambda view, draws: pad(view, padding)
+
+
+@_knows(Kind.PLACES, "CenterCrop")
+def _center_crop(transform: Any) -> Apply:
+    size = _ints(transform.size, 2)
+
+    def apply(view: View, draws: Draws) -> View:
+        down, across = (max(wanted - has, 0) for wanted, has in zip(size, view.size, strict=True))
+        if down or across:
+            padding = across // 2, down // 2, (across + 1) // 2, (down + 1) // 2
+            view = view.padded(padding, "constant", 0)
+        top, left = (round(spare / 2) for spare in map(operator.sub, view.size, size))
+        return view.cropped(top, left, *size)
+
+    return apply
+
+
+@_knows(Kind.PLACES, "RandomCrop", modules=(_V1,))
+def _random_crop_v1(transform: Any) -> Apply:
+    pad, (height, width) = _padder(transform), _ints(transform.size, 2)
+    padding = None if transform.padding is None else _padding(transform.padding)
+
+    def apply(view: View, draws: Draws) -> View:
+        view = pad(view, padding) if padding else view
+        if transform.pad_if_needed and (lack := width - view.size[1]) > 0:
+            view = pad(view, (lack, 0, lack, 0))
+        if transform.pad_if_needed and (lack := height - view.size[0]) > 0:
+            view = pad(view, (0, lack, 0, lack))
+        down, across = map(operator.sub, view.size, (height, width))
+        _require(min(down, across) >= 0)
+        top, left = (draws.below(down + 1), draws.below(across + 1)) if down or across else (0, 0)
+        return view.cropped(top, left, height, width)
+
+    return apply
+
+
+@_knows(Kind.PLACES, "RandomCrop", modules=(_V2,))
+def _random_crop_v2(transform: Any) -> Apply:
+    """Unlike v1's, it pads once, and draws only for an axis that has room."""
+    pad, (height, width) = _padder(transform), _ints(transform.size, 2)
+    left, right, top, bottom = _ints(transform.padding or [0] * 4, 4, least=0)
+
+    def apply(view: View, draws: Draws) -> View:
+        down, across = view.size[0] + top + bottom - height, view.size[1] + left + right - width
+        _require(transform.pad_if_needed or min(down, across) >= 0)
+        more_rows, more_columns = max(-down, 0), max(-across, 0)
+        padding = left + more_columns, top + more_rows, right + more_columns, bottom + more_rows
+        view = pad(view, padding) if any(padding) else view
+        starts = [draws.below(abs(spare) + 1) if spare else 0 for spare in (down, across)]
+        return view.cropped(starts[0], starts[1], height, width) if down or across else view
+
+    return apply
+
+
+@_knows(Kind.RESIZE, "Resize")
+def _resize(transform: Any) -> Apply:
+    size, most = _ints(transform.size, 1, 2), transform.max_size
+    _require(most is None or (len(size) == 1 and _ints(most, 1, least=size[0] + 1)))
+    filter = _filter(transform, transform.interpolation)
+
+    def apply(view: View, draws: Draws) -> View:
+        height, width = torchvision.resized_size(*view.size, size, most)
+        return view.resized(height, width, filter)
+
+    return apply
+
+
+@_knows(Kind.RESIZE, "RandomResizedCrop")
+@_knows(Kind.RESIZE, "RandomResizedCropAndInterpolation", modules=(_TIMM,))
+def _random_resized_crop(transform: Any) -> Apply:
+    (height, width), modes = _ints(transform.size, 2), transform.interpolation
+    is_drawn = type(modes) in (list, tuple) and type(transform).__module__ == _TIMM
+    filters = list(map(functools.partial(_filter, transform), modes if is_drawn else [modes]))
+
+    def apply(view: View, draws: Draws) -> View:
+        view = view.cropped(*torchvision.crop_box(transform, *view.size))
+        return view.resized(height, width, random.choice(filters) if is_drawn else filters[0])
+
+    return apply
+
+
+def resize_method(size: Any, filter: Any = None) -> Step:
+    """Pillow's own `image.resize(size, filter)`."""
+
+    def resize(image: Any) -> Any:
+        return image.resize(size, *() if filter is None else (filter,))
+
+    try:
+        width, height = _ints(size, 2)
+        known = Image.Resampling(Image.Resampling.BICUBIC if filter is None else filter)
+    except (Declined, ValueError):
+        return Step(resize)
+    # It makes a copy even of an image that has this size.
+    return Step(resize, Kind.RESIZE, lambda view, _: view.resized(height, width, known)._replace())

@@ -1,0 +1,37 @@
+import pytest
+
+from shim.fastpaths import compiler
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    from tests.fastpaths.images.support import write_folder
+
+    return write_folder(tmp_path_factory.mktemp("images"))
+
+
+@pytest.fixture(params=["avx2", "portable", "no compiler"])
+def each_build(request, monkeypatch):
+    from shim.fastpaths.images import kernels
+
+    assert kernels.IS_BUILT, "Reinstall the project, with a C compiler."
+    if request.param == "avx2" and not kernels.USE_AVX2:
+        pytest.skip("this CPU has no AVX2")
+    monkeypatch.setattr(kernels, "USE_AVX2", request.param == "avx2")
+    monkeypatch.setattr(kernels, "IS_BUILT", request.param != "no compiler")
+    return request.param
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """The first-batch check would hide a wrong path, by turning it off."""
+    start = compiler.FastPath.__init__
+
+    class Everything(set):
+        def __contains__(self, signature):
+            return True
+
+    def without_a_check(self, dataset, collate_fn, size, checked, *more):
+        start(self, dataset, collate_fn, size, Everything(), *more)
+
+    monkeypatch.setattr(compiler.FastPath, "__init__", without_a_check)
