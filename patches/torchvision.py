@@ -55,17 +55,10 @@ def fill_of(step: Any) -> Any:
     return table["others"] if table.keys() == {"others"} else table
 
 
-def crop_box(step: Any, height: int, width: int) -> tuple[int, int, int, int]:
-    """Top, left, height and width, as a `RandomResizedCrop` draws them."""
-    stand_in = _BYTE.expand(3, height, width)
-    make = getattr(step, "make_params", None) or getattr(step, "_get_params", None)
-    if make is None:
-        return step.get_params(stand_in, step.scale, step.ratio)  # type: ignore[no-any-return]
-    box = make([stand_in])
-    return box["top"], box["left"], box["height"], box["width"]
-
-
-_BYTE = torch.empty(1, dtype=torch.uint8, device="cpu")
+def log_ratio(step: Any) -> list[float]:
+    """The bounds of a `RandomResizedCrop`'s second draw. v2 works them out when it is built."""
+    bounds: list[float] = getattr(step, "_log_ratio", torch.tensor(step.ratio).log()).tolist()
+    return bounds
 
 
 def resized_size(height: int, width: int, size: list[int], max_size: int | None) -> list[int]:

@@ -6,6 +6,7 @@ that does that object's work for a whole batch, bit for bit, or else raises `Uns
 
 import dataclasses
 import functools
+import itertools
 import operator
 import sys
 from array import array
@@ -101,6 +102,7 @@ class Context:
     phase: Any
     name: str = COLUMNAR  # For the report.
     uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
+    draws_from: set[str] | None = None  # The global generators, if it is known to use no others.
     reads_images: bool = False
     # For these four, see Note [Steps that run as written].
     has_effects: bool = False  # The kernel calls code of the user's.
@@ -110,7 +112,10 @@ class Context:
     rules: list[Rule] = dataclasses.field(default_factory=list)
     # What else a rule has compiled. A path is checked again if this differs.
     signature: list[object] = dataclasses.field(default_factory=list)
-    guards: list[tuple[Collection[Any], tuple[Any, ...]]] = dataclasses.field(default_factory=list)
+    # Containers, their lengths, and all their items in a row.
+    guards: tuple[list[Collection[Any]], list[int], list[object]] = dataclasses.field(
+        default_factory=lambda: ([], [], [])
+    )
     # Getters, and what they gave.
     watches: tuple[list[Callable[[], object]], list[object]] = dataclasses.field(
         default_factory=lambda: ([], [])
@@ -149,9 +154,11 @@ class Context:
         return value
 
     def is_stale(self) -> bool:
-        for items, before in self.guards:
-            if len(items) != len(before) or not all(map(operator.is_, items, before)):
-                return True
+        containers, lengths, items = self.guards
+        if list(map(len, containers)) != lengths:
+            return True
+        if not all(map(operator.is_, itertools.chain.from_iterable(containers), items)):
+            return True
         getters, values = self.watches
         if not all(map(operator.is_, map(operator.call, getters), values)):
             return True
@@ -161,7 +168,9 @@ class Context:
         """Leave the fast path once this list or dict has other items."""
         items = container.values() if isinstance(container, dict) else container
         if not isinstance(container, tuple | range):
-            self.guards.append((items, tuple(items)))
+            self.guards[0].append(items)
+            self.guards[1].append(len(items))
+            self.guards[2].extend(items)
 
     def require_unmodified(self, dataset: object, base: type, *attributes: str) -> None:
         """Raise unless `dataset` reads rows with the code of `base`, from plain `attributes`."""

@@ -92,7 +92,9 @@ class FastPath:
         """Return None if the general path must make it. That also raises any error properly."""
         context, is_checked = self.context, self.signature in self._checked
         assert context is not None
-        if context.uses_rng and not self._has_generators:
+        if is_checked and context.draws_from is not None:
+            self._generators = {name: generators.GLOBALS[name] for name in context.draws_from}
+        elif context.uses_rng and not self._has_generators:
             self._generators |= generators.reachable((self._dataset, self._collate_fn), "")
             self._has_generators = True
         may_draw = context.uses_rng or not is_checked

@@ -6,11 +6,11 @@ has_avx2: bool
 
 def gather(
     source: npt.NDArray[Any],
+    which: npt.NDArray[Any],
     rows: npt.NDArray[Any],
     columns: npt.NDArray[Any],
     table: npt.NDArray[Any],
     out: npt.NDArray[Any],
-    use_avx2: bool,
     /,
 ) -> None: ...
 def resize(

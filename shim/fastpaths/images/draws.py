@@ -19,11 +19,15 @@ _FRACTION = 1 << 24
 class Draws:
     """For one image."""
 
+    def __init__(self) -> None:
+        # Filling a tensor costs half as much as making one.
+        self._int, self._float = torch.tensor(0), torch.tensor(0, dtype=torch.float32)
+
     def below(self, bound: int) -> Any:
-        return int(torch.randint(0, bound, ()))
+        return self._int.random_(0, bound).item()
 
     def chance(self, probability: float) -> Any:
-        return bool(torch.rand(()).item() < np.float32(probability).item())
+        return self._float.uniform_().item() < np.float32(probability).item()
 
 
 class CountedDraws(Draws):

@@ -3,8 +3,8 @@
 Note [Cutting a JPEG short]
 A baseline JPEG is stored from the top down. If its header claims fewer rows, the decoder stops
 there, and gives the same pixels but for the last two rows, whose colours are smoothed with those
-below. The decoder then never sees the rest of the file. So this is done only for a file in which
-the rest could raise nothing: one scan that runs to the end marker.
+below. It still reads the markers in the rest of the file, and raises for a bad one. But it does not
+notice that data is missing, so a file with no end marker is left to the real code.
 """
 
 import functools
@@ -17,7 +17,7 @@ from PIL import Image, JpegImagePlugin
 from shim.fastpaths.images.kernels import Array
 
 _SMOOTHED_ROWS = 2
-_MARKER, _END_OF_IMAGE, _START_OF_SCAN = 0xFF, 0xD9, 0xDA
+_MARKER, _START_OF_SCAN, _END = 0xFF, 0xDA, b"\xff\xd9"
 _BASELINE_FRAMES = (0xC0, 0xC1)
 # Huffman and quantisation tables, the restart interval, a comment, and application data.
 _HARMLESS = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))
@@ -52,7 +52,7 @@ def _parse(data: bytearray) -> Jpeg | None:
         kind, length = struct.unpack_from(">BH", data, at + 1)
         if kind == _START_OF_SCAN:
             has_all_colours = data[at + 4] == 3
-            is_plain = len(frames) == 1 and has_all_colours and _ends_well(data, at + 2 + length)
+            is_plain = len(frames) == 1 and has_all_colours and data.rfind(_END, at) > at + length
             return Jpeg(data, frames[0] + 5) if is_plain else None
         if kind in _BASELINE_FRAMES:
             frames.append(at)
@@ -60,13 +60,6 @@ def _parse(data: bytearray) -> Jpeg | None:
             break
         at += 2 + length
     return None
-
-
-def _ends_well(data: bytearray, start: int) -> bool:
-    scan = np.frombuffer(data, np.uint8)[start:]
-    kinds = scan[1:][(scan[:-1] == _MARKER).nonzero()]
-    markers = kinds[(kinds != 0) & (kinds & 0xF8 != 0xD0)]  # Not an escaped byte, nor a restart.
-    return len(markers) > 0 and markers[0] == _END_OF_IMAGE
 
 
 @functools.cache

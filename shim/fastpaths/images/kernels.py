@@ -42,17 +42,19 @@ _ORDERS: tuple[Callable[[Resize], bool], ...] = (
 _PROBES = ((29, 35), (30, 35), (39, 45), (41, 45), (9, 31), (31, 9), (57, 90))
 
 
-def gather(source: Array, rows: Array, columns: Array, table: Array, out: Array) -> None:
-    """`out[n, c, y, x] = table[c, source[n, rows[n, y], columns[n, x], c]]`.
+def gather(
+    source: Array, which: Array, rows: Array, columns: Array, table: Array, out: Array
+) -> None:
+    """`out[n, c, y, x] = table[c, source[which[0, n], rows[n, y], columns[n, x], c]]`.
 
     A row or column of -1 is padding. One map of rows or of columns may serve all the images.
     """
     if IS_BUILT:
-        _kernels.gather(source, rows, columns, table, out, USE_AVX2)
+        _kernels.gather(source, which, rows, columns, table, out)
         return
     rows, columns = (np.broadcast_to(each, (len(out), each.shape[1])) for each in (rows, columns))
-    for image, ys, xs, planes in zip(source, rows, columns, out, strict=True):
-        codes = image[ys].transpose(2, 0, 1)[:, :, xs].astype(np.intp, order="C")
+    for number, ys, xs, planes in zip(which[0], rows, columns, out, strict=True):
+        codes = source[number][ys].transpose(2, 0, 1)[:, :, xs].astype(np.intp, order="C")
         codes[:, ys < 0] = codes[:, :, xs < 0] = FILL
         for values, channel, plane in zip(table, codes, planes, strict=True):
             values.take(channel, out=plane, mode="clip")

@@ -15,7 +15,7 @@ from PIL import Image
 from shim.fastpaths.base import Context, Unsupported
 from shim.fastpaths.images import kernels
 from shim.fastpaths.images.runs import Pending, Run, in_runs
-from shim.fastpaths.images.steps import Step
+from shim.fastpaths.images.steps import Step, drawn_by
 from shim.memory.allocate import Allocate, empty
 from shim.memory.serialization import dumps
 from shim.patches import torchvision
@@ -26,7 +26,10 @@ Open = Callable[[Any, bool], Any]
 
 
 class Pipeline:
-    """With `takes_arrays`, a batch of rows is an array that has the images' very pixels."""
+    """A batch's rows are a list of paths, or else an array and the indices that it takes there.
+
+    With `takes_arrays`, those are the images' very pixels.
+    """
 
     def __init__(
         self, open_image: Open, takes_arrays: bool, steps: Sequence[Step], context: Context
@@ -41,8 +44,9 @@ class Pipeline:
             raise Unsupported("torchvision's return type is TVTensor")
         if torch.get_default_dtype() is not torch.float32:
             raise Unsupported("torch's default dtype is not float32")
-        context.uses_rng = context.reads_images = True
-        context.has_effects = bool(self.as_written)
+        context.reads_images, context.has_effects = True, bool(self.as_written)
+        context.draws_from = None if self.as_written else drawn_by(steps)
+        context.uses_rng = context.draws_from != set()
         context.signature.append(
             [repr(s.real) if s not in self.as_written else s.name for s in steps]
         )
@@ -61,9 +65,10 @@ class Pipeline:
         return f" ({'; '.join(remarks)})" if remarks else ""
 
     def __call__(self, rows: Any, allocate: Allocate) -> Any:
-        if isinstance(self._whole, Run) and (batch := self._whole.batch(rows)):
-            batch.write(whole := empty(batch.table.dtype, (len(rows), *batch.shape), allocate))
+        if isinstance(self._whole, Run) and (batch := self._whole.batch(*rows)):
+            batch.write(whole := empty(batch.table.dtype, (len(rows[1]), *batch.shape), allocate))
             return whole
+        rows = rows if type(rows) is list else rows[0][rows[1]]
         out: torch.Tensor | None = None
         others: dict[int, Any] = {}
         for place, row in enumerate(rows):
@@ -80,7 +85,6 @@ class Pipeline:
                 others[place] = value.tensor()
         if not others:
             return out
-        # Those that are there already take on the layout of none, so they stack as the real would.
         samples = dict(enumerate(() if out is None else out)) | others
         return self._context.collate([samples[place] for place in range(len(rows))])
 
@@ -114,14 +118,12 @@ def _states() -> object:
 def _is_same(ours: Any, theirs: Any) -> bool:
     if type(ours) is Pending:
         ours, theirs = ours.tensor()[None], torch.stack([theirs])
-    if type(ours) is not type(theirs):
-        return False
-    if isinstance(ours, Image.Image):
-        return (ours.mode, ours.size, ours.info, ours.tobytes()) == (
-            theirs.mode,
-            theirs.size,
-            theirs.info,
-            theirs.tobytes(),
-        )
-    # Anything else has come from the real steps both times.
-    return type(ours) is not torch.Tensor or dumps(ours.contiguous()) == dumps(theirs.contiguous())
+    return type(ours) is type(theirs) and _contents(ours) == _contents(theirs)
+
+
+def _contents(value: Any) -> object:
+    if isinstance(value, Image.Image):
+        return value.mode, value.size, value.info, value.tobytes()
+    if type(value) is torch.Tensor:
+        return value.shape, dumps(value.flatten().clone())
+    return None  # It has come from the real steps both times.

@@ -1,7 +1,6 @@
 """Known steps that follow each other, done in one pass over the pixels."""
 
 import functools
-import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,14 +13,13 @@ from shim.fastpaths.images import sources
 from shim.fastpaths.images.draws import BulkDraws, CountedDraws, Draws
 from shim.fastpaths.images.kernels import FILL, Array
 from shim.fastpaths.images.sources import Declined
-from shim.fastpaths.images.steps import Kind, Step
+from shim.fastpaths.images.steps import Kind, Step, drawn_by
 from shim.fastpaths.images.views import Fill, View
 from shim.patches import torchvision
 from shim.sampling import generators
 
 _AS_INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy lacks bfloat16.
 _RAMP_SIDE = 16
-_ONE_IMAGE = Draws()
 
 
 class Table(NamedTuple):
@@ -57,10 +55,11 @@ class Run:
     def __init__(self, steps: Sequence[Step], is_last: bool) -> None:
         self._steps, self._is_last = steps, is_last
         self._conversions = [step.real for step in steps if step.kind is Kind.VALUES]
+        self._draws = Draws()
         self._tables: dict[object, Table | None] = {}
         self._words: dict[tuple[int, ...], int | None] = {}
         self._has_resize = any(step.kind is Kind.RESIZE for step in steps)
-        self._generators = [torch.default_generator, *[random] * self._has_resize]
+        self._generators = [generators.GLOBALS[name] for name in drawn_by(steps)]
 
     def real(self, value: Any) -> Any:
         return _apply([step.real for step in self._steps], sources.real(value))
@@ -71,7 +70,7 @@ class Run:
             return self.real(value)
         undo = list(map(generators.snapshot, self._generators))
         try:
-            view = self._view(start := View.of(source), _ONE_IMAGE)
+            view = self._view(start := View.of(source), self._draws)
             if self._is_last:
                 return self._pending(view)
             if self._conversions and (table := self._table(view)) and table.is_plain:
@@ -84,11 +83,11 @@ class Run:
                 put_back()
         return self.real(value)
 
-    def batch(self, arrays: Array) -> Pending | None:
+    def batch(self, arrays: Array, indices: Array) -> Pending | None:
         """For images of one size. See Note [Drawing in bulk]. None if they must go one by one."""
-        if self._has_resize:
+        if self._has_resize or len(arrays) >> 31:
             return None
-        start = View.of(sources.of_arrays(arrays))
+        start = View.of(sources.of_arrays(arrays, indices))
         if arrays.shape[1:] not in self._words:
             try:
                 self._pending(self._view(start, counted := CountedDraws()))
@@ -97,7 +96,7 @@ class Run:
                 self._words[arrays.shape[1:]] = None
         if (words := self._words[arrays.shape[1:]]) is None:
             return None
-        draws = BulkDraws(len(arrays), words) if words else _ONE_IMAGE
+        draws = BulkDraws(len(indices), words) if words else self._draws
         return self._pending(self._view(start, draws))
 
     def _view(self, view: View, draws: Draws) -> View:

@@ -29,6 +29,7 @@ class Source(NamedTuple):
     # From how many rows are needed, to bytes by image, row, column and channel. A fourth is unused.
     pixels: Callable[[int], Array]
     original: Callable[[], Any]  # What the user's code would hold.
+    which: Array = np.zeros((1, 1), np.int32)  # The images among the pixels that are meant.
 
 
 def source_of(value: Any) -> Source | None:
@@ -74,11 +75,12 @@ def _loads_plainly(image: Image.Image) -> bool:
     return (image.mode, image.size) == before
 
 
-def of_arrays(arrays: Array) -> Source:
-    """A whole batch of images of one size."""
+def of_arrays(arrays: Array, indices: Array) -> Source:
+    """A whole batch of images of one size: `arrays[indices]`."""
     pixels = arrays if arrays.ndim == 4 else arrays[..., None]
     _, height, width, channels = pixels.shape
-    return Source(Image.Image, height, width, channels, {}, lambda _: pixels, lambda: None)
+    which = indices.astype(np.int32)[None]
+    return Source(Image.Image, height, width, channels, {}, lambda _: pixels, lambda: None, which)
 
 
 def open_file(path: Any, is_opened: bool, mode: str | None, may_wait: bool) -> Any:

@@ -5,12 +5,12 @@ Each function here takes the user's transform, and returns what it does to a vie
 """
 
 import enum
-import functools
+import math
 import numbers
 import operator
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from shim.patches import torchvision
 Apply = Callable[[View, Draws], View]
 Describe = Callable[[Any], Apply]
 _V1, _V2, _TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
+_CROP_ATTEMPTS = 10
 
 
 class Kind(enum.Enum):
@@ -84,6 +85,12 @@ def steps_of(transform: Any, context: Context) -> Iterator[Step]:
                 break
             _watch(transform, context)
     yield step
+
+
+def drawn_by(steps: Sequence[Step]) -> set[str]:
+    """The names of the global generators that these known steps draw from."""
+    classes = [type(step.real) for step in steps if step.name.startswith("Random")]
+    return {"random" if cls.__module__ == _TIMM else "torch" for cls in classes}
 
 
 def _watch(transform: Any, context: Context) -> None:
@@ -226,14 +233,41 @@ def _resize(transform: Any) -> Apply:
 
 
 @_knows(Kind.RESIZE, "RandomResizedCrop")
-@_knows(Kind.RESIZE, "RandomResizedCropAndInterpolation", modules=(_TIMM,))
 def _random_resized_crop(transform: Any) -> Apply:
+    (height, width), filter = _ints(transform.size, 2), _filter(transform, transform.interpolation)
+    scale, ratio = transform.scale, transform.ratio
+    _require(all(len(pair) == 2 and {*map(type, pair)} <= {int, float} for pair in (scale, ratio)))
+    _require(0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1])
+    least, most = torchvision.log_ratio(transform)
+    number = torch.empty(1, dtype=torch.float32)
+
+    def cropped(view: View, draws: Draws) -> View:
+        rows, columns = view.size
+        for _ in range(_CROP_ATTEMPTS):
+            area = rows * columns * number.uniform_(*scale).item()
+            aspect = number.uniform_(least, most).exp_().item()
+            down, across = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < down <= rows and 0 < across <= columns:
+                top = draws.below(rows - down + 1)
+                return view.cropped(top, draws.below(columns - across + 1), down, across)
+        # The largest central crop that has an allowed shape.
+        down = round(columns / ratio[0]) if columns / rows < ratio[0] else rows
+        across = round(rows * ratio[1]) if columns / rows > ratio[1] else columns
+        return view.cropped((rows - down) // 2, (columns - across) // 2, down, across)
+
+    return lambda view, draws: cropped(view, draws).resized(height, width, filter)
+
+
+@_knows(Kind.RESIZE, "RandomResizedCropAndInterpolation", modules=(_TIMM,))
+def _timms_random_resized_crop(transform: Any) -> Apply:
     (height, width), modes = _ints(transform.size, 2), transform.interpolation
-    is_drawn = type(modes) in (list, tuple) and type(transform).__module__ == _TIMM
-    filters = list(map(functools.partial(_filter, transform), modes if is_drawn else [modes]))
+    is_drawn = type(modes) in (list, tuple)
+    filters = [_filter(transform, mode) for mode in (modes if is_drawn else [modes])]
+    byte = torch.empty(1, dtype=torch.uint8)
 
     def apply(view: View, draws: Draws) -> View:
-        view = view.cropped(*torchvision.crop_box(transform, *view.size))
+        of_this_size = byte.expand(3, *view.size)
+        view = view.cropped(*transform.get_params(of_this_size, transform.scale, transform.ratio))
         return view.resized(height, width, random.choice(filters) if is_drawn else filters[0])
 
     return apply

@@ -52,7 +52,9 @@ class View(NamedTuple):
     def flipped(self, name: str, which: bool | Array) -> "View":
         axis = getattr(self, name)
         if isinstance(which, np.ndarray):
-            axis = np.where(which[:, None], _as_array(axis)[:, ::-1], _as_array(axis))
+            axis = _as_array(axis)
+            axis = axis.repeat(len(which) // len(axis), 0)
+            axis[which] = axis[which, ::-1]
         elif which:
             axis = axis[::-1] if type(axis) is range else axis[:, ::-1]
         else:
@@ -61,15 +63,14 @@ class View(NamedTuple):
 
     def padded(self, padding: Padding, mode: str, colour: Any) -> "View":
         left, top, right, bottom = padding
-        fill = self.fill
-        if mode == "constant":
-            is_number, channels = not isinstance(colour, tuple), self.source.channels
-            fill = Fill((colour,) * channels if is_number else colour, self.conversions)
-            is_known = len(fill.colour) == channels and (is_number or not self.is_tensor)
-            if not is_known or self.fill not in (None, fill):
-                raise Declined
-        elif self.is_tensor and max(padding) >= min(self.size):
+        fill, channels, is_number = self.fill, self.source.channels, not isinstance(colour, tuple)
+        is_mirrored_twice = mode != "constant" and max(padding) >= min(self.size)
+        if self.is_tensor and (is_mirrored_twice or not is_number):
             raise Declined
+        if mode == "constant":
+            fill = Fill((colour,) * channels if is_number else colour, self.conversions)
+            if len(fill.colour) != channels or self.fill not in (None, fill):
+                raise Declined
         rows = _padded(self.rows, top, bottom, mode)
         columns = _padded(self.columns, left, right, mode)
         return self._replace(rows=rows, columns=columns, fill=fill, has_info=False)
@@ -108,14 +109,16 @@ class View(NamedTuple):
     def write(self, table: Array, out: Array) -> None:
         """`out` is by image, channel, row and column. `table` has each channel's values."""
         pixels, rows, columns = self._pixels()
-        kernels.gather(pixels[..., : self.source.channels], rows, columns, table, out)
+        kernels.gather(
+            pixels[..., : self.source.channels], self.source.which, rows, columns, table, out
+        )
 
     def _pixels(self) -> tuple[Array, Array, Array]:
         """Decode and resize no more than is kept. The maps point into the result."""
         rows, columns = _as_array(self.rows), _as_array(self.columns)
-        kept_rows = _extent(self.rows)
         if self.resize is None:
-            return self.source.pixels(kept_rows.stop), rows, columns
+            return self.source.pixels(rows.item(rows.argmax()) + 1), rows, columns
+        kept_rows = _extent(self.rows)
         pixels = self.source.pixels(kernels.rows_read(self.resize, kept_rows))[0]
         kept_columns = _extent(self.columns)
         pixels = kernels.resized(pixels, self.resize, kept_rows, kept_columns)
@@ -158,20 +161,22 @@ def _cropped(axis: Axis, start: int | Array, length: int) -> Axis:
         window = slice(start, start + length)
         return axis[window] if isinstance(axis, range) else axis[:, window]
     axis = _as_array(axis)
-    if len(axis) > 1:
-        start = start + np.arange(0, axis.size, axis.shape[1])
-    return axis.take(start[:, None] + np.arange(length))
+    shape, strides = (len(axis), axis.shape[1] - length + 1, length), (*axis.strides, axis.itemsize)
+    windows = np.ndarray(shape, axis.dtype, axis, 0, strides)
+    return windows[0][start] if len(axis) == 1 else windows[np.arange(len(axis)), start]
 
 
 def _padded(axis: Axis, before: int, after: int, mode: str) -> Axis:
     if not before + after:
         return axis
-    places = _places(_length(axis), before, after, mode)
-    return np.where(places < 0, np.int32(-1), _as_array(axis)[:, places])
+    if isinstance(axis, range):
+        return _padded_range(axis, before, after, mode)
+    places = _padded_range(range(axis.shape[1]), before, after, mode)[0]
+    return np.where(places < 0, np.int32(-1), axis[:, places])
 
 
 @functools.lru_cache(256)
-def _places(length: int, before: int, after: int, mode: Any) -> Array:
+def _padded_range(axis: range, before: int, after: int, mode: Any) -> Array:
     # Counted from 1 here, so that the constant, 0, becomes -1.
-    places: Array = np.pad(np.arange(1, length + 1), (before, after), mode) - 1
-    return places
+    padded: Array = np.pad(_as_array(axis) + 1, ((0, 0), (before, after)), mode) - 1
+    return padded

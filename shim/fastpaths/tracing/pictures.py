@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from shim.fastpaths.tracing.gathers import Gather
 from shim.fastpaths.tracing.items import Items, is_path
-from shim.fastpaths.tracing.rows import Rows, for_each_index
+from shim.fastpaths.tracing.rows import Array, Rows, for_each_index
 from shim.fastpaths.tracing.trace import INDICES, Method, Refusal, Symbol, Trace, constant, unwrap
 from shim.introspection import find_reachable
 from shim.memory.allocate import Allocate
@@ -171,8 +172,16 @@ def _from_array(function: Any, trace: Trace, array: Any, mode: Any = None) -> Pi
     if rows.dtype != np.uint8 or natural is None or given not in ([], [natural]) or 0 in rows.shape:
         raise Refusal("makes an image that is not of grey or RGB bytes")
     function(rows.example, *given)
-    slot = trace.add(for_each_index, rows.batch(), INDICES)
+    if isinstance(rows, Gather) and len(rows.indices) == 1 and isinstance(rows.view, np.ndarray):
+        arrays = rows.view  # No copy is needed.
+        slot = trace.add(lambda *given: (arrays, for_each_index(*given)), *rows.indices, INDICES)
+    else:
+        slot = trace.add(_with_indices, rows.batch(), INDICES)
     return Chain(trace, slot, lambda row: function(row, *given)).head
+
+
+def _with_indices(batch: Array, indices: Array) -> tuple[Array, Array]:
+    return batch, for_each_index(np.arange(len(batch)), indices)
 
 
 def _default_loader(function: Any, trace: Trace, path: Any) -> Any:

@@ -58,6 +58,7 @@ def outcome(loader, epochs=2):
                     results.append(_exactly(next(batches)))
                 except Exception as error:
                     results.append((type(error), "" if loader.num_workers else str(error)))
+            assert next(batches, None) is None
     warned = {str(each.message) for each in caught if each.category is not ResourceWarning}
     return results, set() if loader.num_workers else warned, hash(repr(rng_state()))
 

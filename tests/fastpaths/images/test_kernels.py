@@ -56,9 +56,9 @@ def test_a_gather_takes_any_places_through_any_strides(each_build, h, w, channel
     out = np.zeros(
         (2, channels, rows.shape[1], columns.shape[1]), dtype, rng.choice(["C", "C", "F"])
     )
-    kernels.gather(source, rows, columns, table, out)
+    kernels.gather(source, np.array([[1, 0]], np.int32), rows, columns, table, out)
     for n, c in np.ndindex(2, channels):
-        codes = np.pad(source[n, ..., c].astype(int), (0, 1), constant_values=256)
+        codes = np.pad(source[1 - n, ..., c].astype(int), (0, 1), constant_values=256)
         assert (
             out[n, c] == table[c][codes[np.ix_(rows[n % len(rows)], columns[n % len(columns)])]]
         ).all()
@@ -66,10 +66,10 @@ def test_a_gather_takes_any_places_through_any_strides(each_build, h, w, channel
 
 GATHER = [
     noise(2, 5, 6, 3),
+    np.ones((1, 2), "i4"),
     *np.zeros((2, 1, 4), "i4"),
     np.zeros((3, 257), "i4"),
     np.zeros((2, 3, 4, 4), "i4"),
-    True,
 ]
 RESIZE = [noise(5, 6, 4), 8, 9, False, False, 0, 0, noise(8, 9, 4), True]
 
@@ -81,17 +81,18 @@ RESIZE = [noise(5, 6, 4), 8, 9, False, False, 0, 0, noise(8, 9, 4), True]
             ("gather", 0, noise(*shape))
             for shape in [(1, 5, 6, 3), (2, 5, 6, 1), (5, 6, 3), (2, 0, 6, 3)]
         ),
-        *(("gather", 1, np.full((1, 4), row, "i4")) for row in (5, -2)),
-        *(
-            ("gather", 2, np.zeros(*each))
-            for each in [((1, 3), "i4"), ((3, 4), "i4"), ((1, 4), "i8")]
-        ),
-        ("gather", 2, np.zeros((1, 8), "i4")[:, ::2]),
+        *(("gather", 1, np.array([each], "i4")) for each in ([0, 2], [-1, 0], [0])),
+        *(("gather", 2, np.full((1, 4), row, "i4")) for row in (5, -2)),
         *(
             ("gather", 3, np.zeros(*each))
+            for each in [((1, 3), "i4"), ((3, 4), "i4"), ((1, 4), "i8")]
+        ),
+        ("gather", 3, np.zeros((1, 8), "i4")[:, ::2]),
+        *(
+            ("gather", 4, np.zeros(*each))
             for each in [((3, 256), "i4"), ((1, 257), "i4"), ((3, 257), "u1")]
         ),
-        ("gather", 4, np.broadcast_to(np.int32(0), (2, 3, 4, 4))),
+        ("gather", 5, np.broadcast_to(np.int32(0), (2, 3, 4, 4))),
         *(("resize", 0, each) for each in [noise(5, 6, 3), noise(0, 6, 4), noise(5, 6, 4)[:, ::2]]),
         *(
             ("resize", *each)
