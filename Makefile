@@ -11,7 +11,7 @@ QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_ru
 OFFLINE = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	$(shell unshare -rn true 2>/dev/null && echo unshare -rn $(PYTHON) tests/vendors/offline.py)
 
-.PHONY: demo quick test test-vendors lint bench clean
+.PHONY: demo quick test test-asan test-vendors lint bench clean
 
 demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
@@ -27,6 +27,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The kernels' tests, on a copy that is built with AddressSanitizer.
+test-asan: $(VENV)/.dev
+	rm -rf build/asan
+	CFLAGS=-fsanitize=address,undefined $(BIN)/python setup.py -q build -f -t build/asan/temp --build-lib build/asan
+	cp -r tests build/asan
+	cd build/asan && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1 \
+		$(abspath $(BIN))/python -m pytest -qs tests/fastpaths/images/test_kernels.py
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -11,6 +11,8 @@ import pytest
 import shim
 from tests.support import ROOT
 
+KERNELS = "shim/fastpaths/images/_kernels"
+
 
 def python(*arguments, **keywords):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **keywords)
@@ -21,7 +23,7 @@ def python(*arguments, **keywords):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     source = tmp_path_factory.mktemp("build") / "source"
-    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "*.so")
     shutil.copytree(ROOT, source, symlinks=True, ignore=ignore)
     python("-m", "build", "--no-isolation", cwd=source)
     return next((source / "dist").glob("*.whl"))
@@ -29,13 +31,29 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_holds_every_module_and_no_other_package(wheel):
     assert f"-{shim.__version__}-" in wheel.name
-    expected = {"shim/py.typed"}
+    expected = {"shim/py.typed", *(f"{KERNELS}.{end}" for end in ("abi3.so", "pyi"))}
     for package, prefix in (("shim", "shim"), ("patches", "shim/patches")):
         for folder, _, names in os.walk(ROOT / package):
             place = folder.replace(str(ROOT / package), prefix)
             expected |= {f"{place}/{name}" for name in names if name.endswith(".py")}
     names = zipfile.ZipFile(wheel).namelist()
-    assert {name for name in names if ".dist-info/" not in name} == expected
+    assert {name for name in names if ".dist-info/" not in name} - {f"{KERNELS}.c"} == expected
+
+
+def test_it_installs_with_no_compiler_and_the_report_says_what_is_slower(wheel, tmp_path):
+    sdist, site = next(wheel.parent.glob("*.tar.gz")), tmp_path / "site"
+    install = "-m pip install --no-deps --no-index --no-build-isolation --no-cache-dir --target"
+    python(*install.split(), site, sdist, env=os.environ | {"CC": str(tmp_path / "no-compiler")})
+    source = """
+from shim import DeviceDataLoader
+from torchvision import datasets, transforms
+from PIL import Image
+Image.new("RGB", (9, 9)).save("site/one.jpg")
+loader = DeviceDataLoader(datasets.ImageFolder(".", transforms.ToTensor()))
+print(len(list(loader)), loader.report())
+"""
+    output = python("-c", source, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    assert "images (the C kernels were not built" in output
 
 
 def test_the_demo_runs_from_the_installed_wheel_with_equal_losses(wheel, tmp_path):
