@@ -1,6 +1,5 @@
 """Workers only read JPEG files. A device_transform decodes and crops them, on the GPU if any."""
 
-import importlib.util
 import io
 from typing import Any
 
@@ -8,24 +7,30 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
+from torchcodec.decoders import decode_jpeg
 
 import shim
 
 
+def prepare(file: bytes) -> Any:
+    """A plain JPEG's bytes. Any other file, such as a PNG named .jpg, is decoded here."""
+    image = Image.open(io.BytesIO(file))
+    if image.format == "JPEG" and image.mode in ("RGB", "L"):
+        return np.frombuffer(bytearray(file), np.uint8)
+    return np.array(image.convert("RGB")).transpose(2, 0, 1)
+
+
 def collate(rows: list[tuple[bytes, int]]) -> tuple[list[Any], torch.Tensor]:
     # The decoder wants the files on the host. NumPy arrays stay there, while tensors are moved.
-    files = [np.frombuffer(bytearray(file), np.uint8) for file, _ in rows]
-    return files, torch.tensor([label for _, label in rows])
+    return [prepare(file) for file, _ in rows], torch.tensor([label for _, label in rows])
 
 
 def decode(files: list[Any], device: torch.device) -> list[torch.Tensor]:
-    if importlib.util.find_spec("torchvision") is None:
-        pictures = (np.array(Image.open(io.BytesIO(file)).convert("RGB")) for file in files)
-        return [torch.from_numpy(picture).permute(2, 0, 1) for picture in pictures]
-    from torchvision.io import ImageReadMode, decode_jpeg
-
+    tensors = list(map(torch.from_numpy, files))
+    jpegs = [each for each in tensors if each.ndim == 1]
     where = device if device.type == "cuda" else "cpu"  # nvJPEG, or libjpeg-turbo.
-    return list(decode_jpeg(list(map(torch.from_numpy, files)), ImageReadMode.RGB, where))
+    decoded = iter(decode_jpeg(jpegs, device=where) if jpegs else ())
+    return [next(decoded) if each.ndim == 1 else each.to(where) for each in tensors]
 
 
 def decode_and_crop(batch: Any, side: int = 224) -> list[torch.Tensor]:
@@ -38,9 +43,12 @@ def decode_and_crop(batch: Any, side: int = 224) -> list[torch.Tensor]:
 
 
 if __name__ == "__main__":
-    jpeg = io.BytesIO()
-    Image.radial_gradient("L").resize((500, 375)).save(jpeg, "JPEG")
-    dataset: Any = [(jpeg.getvalue(), label) for label in range(32)]
+    dataset: Any = []
+    for label, (kind, mode) in enumerate(
+        [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "P")] * 8
+    ):
+        Image.radial_gradient("L").resize((500, 375)).convert(mode).save(file := io.BytesIO(), kind)
+        dataset.append((file.getvalue(), label))
 
     with shim.to_device_dataloader(seed=0, device_transform=decode_and_crop):
         loader = DataLoader(dataset, 16, shuffle=True, num_workers=2, collate_fn=collate)
