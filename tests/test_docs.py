@@ -17,7 +17,16 @@ PRINTS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_the_image_script_ends_with_the_same_weights_under_shim_run(tmp_path):
+    source, command = (EXAMPLES / "train_images.py").read_text(), "-m shim run --backend cpu"
+    stock, ours = (run_script(tmp_path, source, *each) for each in ((), command.split()))
+    assert ours.stdout.partition("weights ")[2] == stock.stdout.partition("weights ")[2] != ""
+    assert "inline, images -> cpu" in ours.stderr
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"train_images.py"})
+)
 def test_each_example_runs(name, tmp_path):
     if "torchrun" in name:
         output = torchrun(tmp_path, EXAMPLES / name)
