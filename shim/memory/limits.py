@@ -26,6 +26,11 @@ def address_space_left() -> float:
     return max(limit - (_table(Path("/proc/self/status")).get("VmSize:", 0) << 10), 0)
 
 
+def private_bytes() -> int:
+    """What a fork of this process could come to copy. 0 if the system does not say."""
+    return _table(Path("/proc/self/status")).get("RssAnon:", 0) << 10
+
+
 def _host_bytes(root: Path) -> int:
     if kibibytes := _table(root / "proc/meminfo").get("MemAvailable:"):
         return kibibytes << 10
@@ -38,6 +43,8 @@ def _host_bytes(root: Path) -> int:
 def _cgroup_room(root: Path) -> Iterator[int]:
     versions = [
         ("", "memory.max", "memory.current", "inactive_file"),
+        # Past this one nothing is killed, but the job is slowed almost to a stop.
+        ("", "memory.high", "memory.current", "inactive_file"),
         ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
     ]
     for controller, limit, usage, cache in versions:
@@ -48,16 +55,30 @@ def _cgroup_room(root: Path) -> Iterator[int]:
                 yield max(room + _table(folder / "memory.stat").get(cache, 0), 0)
 
 
+def local_ranks() -> int:
+    """How many ranks share this host."""
+    return _count("LOCAL_WORLD_SIZE") or _count("OMPI_COMM_WORLD_LOCAL_SIZE") or _slurm_tasks() or 1
+
+
 def cpus(root: Path = Path("/")) -> int:
     """This rank's part of the CPUs that its affinity and every enclosing cgroup quota allow."""
-    names = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-    counts = (int(value) for name in names if (value := os.environ.get(name, "")).isdecimal())
-    ranks = next(counts, 1) or 1
-    host = os.cpu_count() or 1
+    ranks, host = local_ranks(), os.cpu_count() or 1
     own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
-    # A mask may be the whole job's, or one that the launcher has cut out for this rank. Sharing
-    # it out again wastes CPUs in the second case, which is the lesser harm.
-    return max(int(min([own, *_cgroup_quotas(root)]) / ranks), 1)
+    # A mask may be the whole job's, or one that the launcher has cut out for this rank. Only Slurm
+    # says which. Sharing it out again wastes CPUs in the second case, which is the lesser harm.
+    share = own / ranks
+    if ranks == _slurm_tasks():
+        given = _count("SLURM_CPUS_PER_TASK") or (_count("SLURM_CPUS_ON_NODE") or host) / ranks
+        share = max(share, min(own, given))
+    return max(int(min([share, *(quota / ranks for quota in _cgroup_quotas(root))])), 1)
+
+
+def _slurm_tasks() -> int:
+    return _count("SLURM_NTASKS_PER_NODE")
+
+
+def _count(variable: str) -> int:
+    return int(value) if (value := os.environ.get(variable, "")).isdecimal() else 0
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:

@@ -83,6 +83,30 @@ def test_cpus_are_bounded_by_affinity_quota_and_ranks(
     assert limits.cpus(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("mask", "variables", "expected"),
+    [
+        (8, {"SLURM_NTASKS_PER_NODE": "8", "SLURM_CPUS_PER_TASK": "8"}, 8),
+        (64, {"SLURM_NTASKS_PER_NODE": "8", "SLURM_CPUS_PER_TASK": "8"}, 8),
+        (8, {"SLURM_NTASKS_PER_NODE": "8"}, 8),
+        (16, {"SLURM_NTASKS_PER_NODE": "4", "SLURM_CPUS_ON_NODE": "16"}, 4),
+        # One task, in which torchrun starts the ranks.
+        (
+            32,
+            {"SLURM_NTASKS_PER_NODE": "1", "SLURM_CPUS_PER_TASK": "32", "LOCAL_WORLD_SIZE": "4"},
+            8,
+        ),
+    ],
+)
+def test_a_mask_that_slurm_made_for_this_task_is_not_divided(
+    tmp_path, monkeypatch, mask, variables, expected
+):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(mask)))
+    monkeypatch.setattr(os, "environ", variables)
+    assert limits.cpus(tmp_path) == expected
+
+
 @pytest.fixture
 def restless(monkeypatch):
     """A tuner that tries every count that it may, two batches at a time."""
