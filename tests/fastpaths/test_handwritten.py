@@ -111,7 +111,7 @@ REFUSED = {
     "np.exp(self.a[i])": "calls ",
     "self.df[::-1].iloc[i]": "has an unusual index",
     "f'{i}'": "makes text of",
-    "try: print(end='')\nexcept BaseException: pass": "has a try or with statement",
+    "try: print(end='')\nexcept BaseException: pass": "has a try statement",
 }
 
 
