@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Users need only torch>=2.4. The pin keeps development on one known build.
 INSTALL = $(BIN)/python -m pip install --quiet torch==2.14.1
-VENDOR_TOOLS = numpy wrapt pytest pytest-timeout hypothesis psutil
+VENDOR_TOOLS = numpy threadpoolctl wrapt pytest pytest-timeout hypothesis psutil
 CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
 QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_rules.py \
 	engines/test_scheduler.py loader/test_drop_in.py loader/test_loader.py memory/test_pool_machine.py

@@ -32,7 +32,7 @@ def _without_ours(function: Any) -> Any:
 class Hook:
     """A wrapper around `owner.name` that can be taken out from anywhere in a chain of wrappers."""
 
-    def __init__(self, owner: type, name: str, wrapper: Wrapper) -> None:
+    def __init__(self, owner: type | types.ModuleType, name: str, wrapper: Wrapper) -> None:
         self._owner, self._name, self._wrapper = owner, name, wrapper
         self._layer: Any = None
 

@@ -200,6 +200,11 @@ def _route_tensors(table: dict[Any, Any], stack: Stack) -> None:
         table[torch.Tensor] = join
 
 
+def version(tensor: torch.Tensor) -> int:
+    """It advances with each edit in place that this process makes through torch."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor is just a strided run of host memory."""
     return (

@@ -1,9 +1,11 @@
 """Looking through the attributes of a user's objects for things of some kind."""
 
 import contextlib
+import dis
 import functools
 import itertools
 import logging
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -23,10 +25,10 @@ _NOT_SEARCHED = (
     *(type, types.ModuleType, types.FunctionType, logging.Logger, torch.utils.data.DataLoader),
 )
 # Enough for a transform, in a Compose, in a dataset, in a Subset, in a ConcatDataset, twice over.
-_MAX_DEPTH = 16
+MAX_DEPTH = 16
 # A longer list or dict is taken to be data, unless its first item holds what is wanted. Reading it
 # all would make start-up grow with the dataset, and copy its pages into every forked worker.
-_LONG = 64
+LONG = 64
 
 
 def find_reachable(
@@ -42,7 +44,7 @@ def find_reachable(
 def _search(
     wanted: Wanted, node: object, path: str, depth: int, seen: dict[int, object], in_code: bool
 ) -> Iterator[tuple[str, object]]:
-    if issubclass(type(node), _ATOMS) or id(node) in seen or depth > _MAX_DEPTH:
+    if issubclass(type(node), _ATOMS) or id(node) in seen or depth > MAX_DEPTH:
         return
     seen[id(node)] = node
     if wanted(node):
@@ -50,12 +52,12 @@ def _search(
         return
     is_searched = not issubclass(type(node), _NOT_SEARCHED)
     children = _attributes(node) if is_searched else ()
-    for label, child in itertools.chain(children, _code_of(node) if in_code else ()):
+    for label, child in itertools.chain(children, code_of(node) if in_code else ()):
         yield from _search(wanted, child, f"{path}.{label}", depth + 1, seen, in_code)
     if is_searched and isinstance(node, list | tuple | dict):
         for index, child in enumerate(node.values() if isinstance(node, dict) else node):
             found = list(_search(wanted, child, f"{path}[{index}]", depth + 1, seen, in_code))
-            if index == 0 and len(node) > _LONG and not found:
+            if index == 0 and len(node) > LONG and not found:
                 return
             yield from found
 
@@ -74,6 +76,10 @@ def _attributes(node: object) -> Iterator[tuple[str, object]]:
             for label, value in list(vars(cls).items()):
                 if not label.startswith("__") and not hasattr(type(value), "__get__"):
                     yield label, value
+    yield from slots(node)
+
+
+def slots(node: object) -> Iterator[tuple[str, object]]:
     slotted = (vars(cls).items() for cls in type(node).__mro__ if "__slots__" in vars(cls))
     for label, slot in itertools.chain.from_iterable(slotted):
         if isinstance(slot, types.MemberDescriptorType):
@@ -81,7 +87,7 @@ def _attributes(node: object) -> Iterator[tuple[str, object]]:
                 yield label, slot.__get__(node)
 
 
-def _code_of(node: Any) -> Iterator[tuple[str, object]]:
+def code_of(node: Any) -> Iterator[tuple[str, object]]:
     """What a function refers to, or else the methods that an object has from the user."""
     if type(node) is types.MethodType:
         yield "function", node.__func__
@@ -89,9 +95,14 @@ def _code_of(node: Any) -> Iterator[tuple[str, object]]:
         for label, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It has no value yet.
                 yield label, cell.cell_contents
-        yield "defaults", (node.__defaults__, node.__kwdefaults__)
-        names = node.__globals__
-        yield from ((label, names[label]) for label in _names(node.__code__) if label in names)
+        yield "defaults[0]", node.__defaults__
+        yield "defaults[1]", node.__kwdefaults__
+        space, (loaded, attributes) = node.__globals__, _names(node.__code__)
+        for label in filter(space.__contains__, loaded):
+            yield label, (value := space[label])
+            if type(value) is types.ModuleType and is_users(value.__name__):
+                found = filter(vars(value).__contains__, attributes)
+                yield from ((f"{label}.{name}", vars(value)[name]) for name in found)
     else:
         for cls in type(node).__mro__:
             if cls.__module__.partition(".")[0] not in _LIBRARIES:
@@ -102,8 +113,19 @@ def _is_users_function(node: object) -> bool:
     return type(node) is types.FunctionType and not node.__code__.co_filename.startswith(_INSTALLED)
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.lru_cache(1024)
+def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
+    """The globals that it reads, and every name that it uses, those of attributes too."""
+    loaded = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            loaded += _names(constant)[0]
+            names += _names(constant)[1]
+    return loaded, names
+
+
+def is_users(module: str) -> bool:
+    """Whether the module of this name is the user's own, and not an installed one."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module == "__main__" or (file is not None and not file.startswith(_INSTALLED))

@@ -8,6 +8,7 @@ from shim.pickling import stored_as
 
 SLOWEST = 5  # How many samples the report names.
 OUTLIER_SECONDS = 0.01  # No quicker sample is worth a look.
+FULL = "it is full, so further samples are loaded anew"
 
 
 @dataclass(slots=True)
@@ -21,10 +22,24 @@ class Profile:
     load_seconds: float = 0.0
     collate_seconds: float = 0.0
     transfer_seconds: float = 0.0
+    idle_seconds: float = 0.0  # The part of loading and collating that used no CPU.
+    helper_seconds: float = 0.0  # The CPU time of other threads meanwhile.
     slowest: list[tuple[float, Any]] = field(default_factory=list)  # Seconds and index.
     outlier_seconds: float = 0.0  # Spent on such samples, each time that they were loaded.
     worker_growth_bytes: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
     # How the latest batch was made.
+    cache_bytes: int | None = None  # None: there is no cache.
+    notes: dict[str, str] = field(default_factory=dict)  # By subject, such as an option.
+    threads: int = 1
+    can_cache: bool = False
+    can_use_threads: bool = False
+    are_pools_capped: bool = False
+    is_seeded: bool = False
+    can_hand_out: bool = False  # With a seed, work would go to whichever worker is free.
+    can_enlarge_cache: bool = False
+    is_fast: bool = False
     workers: int = 0
     is_auto: bool = False
     is_persistent: bool = False
@@ -40,7 +55,8 @@ class Profile:
 
     def __add__(self, other: "Profile") -> "Profile":
         total = Profile(**{name: getattr(other, name) for name in self.__slots__})
-        for name in ("epochs", *(name for name in self.__slots__ if name.endswith("_seconds"))):
+        times = (name for name in self.__slots__ if name.endswith("_seconds"))
+        for name in ("epochs", "cache_hits", "cache_misses", *times):
             setattr(total, name, getattr(self, name) + getattr(other, name))
         total.note_slow(self.slowest)
         total.worker_growth_bytes = max(self.worker_growth_bytes, other.worker_growth_bytes)

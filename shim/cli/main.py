@@ -2,6 +2,8 @@
 
 import argparse
 import atexit
+import itertools
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +12,17 @@ from shim.cli.check import command as check
 from shim.errors import ShimError
 from shim.options import Options
 
-_FIELDS = ("seed", "last_batch", "num_workers", "backend", "fast_paths")
+_FIELDS = (
+    *("seed", "last_batch", "num_workers", "backend", "fast_paths"),
+    *("cache", "threads", "persistent_workers"),
+)
+_FLAGS = {"true": True, "false": False}
+# It also takes in sizes such as 8GB, so that the error is about the size and not a missing script.
+_SIZE = re.compile(r"true|false|-?[\d._e]*\d[kmgt]?i?b?", re.IGNORECASE)
+
+
+class _BareCache(str):
+    """Stands for a `--cache` with no size, which would take the script's name for one."""
 
 
 def main(prog: str | None = None) -> None:
@@ -32,11 +44,21 @@ def main(prog: str | None = None) -> None:
     run.add_argument("--num-workers", type=_int_or_text, metavar="N", help="a count, or auto")
     run.add_argument("--backend", metavar="B", help="cpu, gpu, xla, ipu, csx or a plug-in's name")
     run.add_argument("--fast-paths", action=argparse.BooleanOptionalAction, help="on by default")
+    run.add_argument(
+        "--cache", type=_size, nargs="?", metavar="BYTES", help="keep loaded samples in memory"
+    )
+    run.add_argument("--no-cache", dest="cache", action="store_const", const=False)
+    run.add_argument("--threads", type=int, metavar="N", help="samples to load at once")
+    run.add_argument(
+        "--persistent-workers",
+        action=argparse.BooleanOptionalAction,
+        help="keep workers between epochs",
+    )
     run.add_argument("--options", type=Path, metavar="FILE", help="TOML or JSON; flags beat it")
     run.add_argument("--report", type=Path, metavar="FILE", help="also save the report as JSON")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run this module")
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its arguments")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(_with_cache_marked(sys.argv[1:]))
     if arguments.command == "demo":
         demo.run(arguments.steps)
     elif arguments.command == "check":
@@ -49,6 +71,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     is_module = arguments.module is not None
     # argparse ends the first list at a "--" among the module's own arguments.
     words = [*(arguments.module or ()), *arguments.script]
+    words = ["--cache" if type(word) is _BareCache else word for word in words]
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         parser.error("name a script, or a module after -m")
@@ -69,6 +92,17 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     except Exception as error:
         run.explain(error, options)
         raise
+
+
+def _with_cache_marked(words: list[str]) -> list[str]:
+    return [
+        _BareCache("--cache=true") if word == "--cache" and not _SIZE.fullmatch(after) else word
+        for word, after in itertools.pairwise([*words, ""])
+    ]
+
+
+def _size(text: str) -> int | str:
+    return _FLAGS.get(text.lower(), _int_or_text(text))
 
 
 def _int_or_text(text: str) -> int | str:

@@ -17,7 +17,7 @@ from shim.sampling.base_seed import BaseSeed
 class EngineFactory:
     """One epoch's. It is a scheduler's `open_engine`."""
 
-    open_inline: Callable[[], Engine]
+    open_inline: Callable[[StartEpoch], Engine]
     config: WorkerConfig
     epoch: StartEpoch
     context: ProcessContext
@@ -26,12 +26,17 @@ class EngineFactory:
     persistent: PersistentWorkers | None
     max_restarts: int
     on_restart: Callable[[str], None]
+    # Workers copy the dataset as it is at the first `next()`, so that is when to look at it.
+    cache_version: Callable[[int], int] | None = None  # From the number of workers.
 
     def __call__(self, scheduler: Scheduler) -> Engine:
+        epoch = self.epoch
+        if self.cache_version is not None:
+            epoch = epoch._replace(cache_version=self.cache_version(scheduler.num_workers))
         if not scheduler.num_workers:
             if self.persistent is not None:
                 self.persistent.stop_if_idle()
-            return self.open_inline()
+            return self.open_inline(epoch)
         config = dataclasses.replace(self.config, count=scheduler.num_workers)
 
         def new_pool() -> WorkerPool:
@@ -40,8 +45,8 @@ class EngineFactory:
         pool = self.persistent.acquire(scheduler, new_pool) if self.persistent else new_pool()
         scheduler.engine = pool  # If a step below raises, the scheduler ends these workers.
         pool.max_restarts, pool.on_restart = self.max_restarts, self.on_restart
-        if not warm_start.take_prefetched(pool, self.epoch, scheduler):
-            pool.start_epoch(self.epoch)
+        if not warm_start.take_prefetched(pool, epoch, scheduler):
+            pool.start_epoch(epoch)
             for pending in scheduler.pending:
                 if pending.result is None:
                     pool.submit(pending)

@@ -55,4 +55,4 @@ class InlineEngine:
         return ""
 
     def close(self, abort: bool) -> None:
-        pass
+        self._fetcher.close()

@@ -13,12 +13,15 @@ from shim import interrupts
 from shim.engines.base import NOT_READY, SAMPLER_ERROR, Engine, PendingTask, TaskSource
 from shim.errors import LoaderTimeoutError, LoadingError
 from shim.fetch.result import FetchResult, ResultKind
+from shim.memory import limits
 from shim.sampling.plan import BatchTask
 
 # How long a wait lasts before the workers' health is checked.
 _CHECK_SECONDS = 0.5
 # With no timeout, a wait this long gets a warning. A first batch from a cold disk can take half.
 STALL_SECONDS = 60.0
+# A window grows only for a wait this long, up to so many times its size and this part of memory.
+_SLOW_SECONDS, _MOST_WINDOWS, _MEMORY_SHARE = 0.02, 4, 16
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +30,9 @@ class Scheduler:
 
     Both matter: unseeded, a batch's draws depend on its worker, and a sampler may share the global
     generators with the model. For that reason too, nothing is read ahead without workers.
+
+    If it `is_dynamic`, a task goes to the worker that has least to do. If it also
+    `may_read_further`, the window grows while one slow task would leave the other workers idle.
     """
 
     tasks: TaskSource
@@ -35,6 +41,8 @@ class Scheduler:
     timeout: float
     in_order: bool
     on_idle: Callable[["Scheduler"], None] | None = None  # For when every task has been done.
+    is_dynamic: bool = False
+    may_read_further: bool = False
     pending: deque[PendingTask] = dataclasses.field(default_factory=deque)
     engine: Engine | None = None
     thread: int | None = None  # The one that last opened an engine.
@@ -43,13 +51,14 @@ class Scheduler:
     failure: str | None = None  # Why the epoch cannot go on.
     _is_stalled: bool = False
     _has_warned: bool = False
+    _spare_bytes: int | None = None
     _pid: int = dataclasses.field(default_factory=os.getpid)
 
     def start(self, num_workers: int, timeout: float = 0, redo: BatchTask | None = None) -> None:
         """Begin, or go on with another number of workers. `timeout` is for a loader with none."""
         self._release_engine()
         self.num_workers, self._timeout = num_workers, self.timeout or timeout
-        self.window = self.prefetch_factor * num_workers or 1
+        self.window = self.least_window = self.prefetch_factor * num_workers or 1
         self._draws_on_delivery = self.tasks.is_sampled and num_workers > 0
         self.is_paused = self._is_stalled = False
         self.failure = self.thread = None
@@ -69,7 +78,12 @@ class Scheduler:
         tasks, workers = self.tasks, self.num_workers or 1
         for _ in range(0 if self.is_paused or self.is_exhausted else count):
             worker = self._turn
-            if tasks.finished or not self.in_order:
+            if self.is_dynamic and workers > 1:
+                loads = self._loads()
+                if (least := min(loads)) >= self.prefetch_factor and self.may_read_further:
+                    return  # It could be stuck behind a slow task.
+                worker = (worker + (loads[worker:] + loads[:worker]).index(least)) % workers
+            elif tasks.finished or not self.in_order:
                 turns = [(worker + step) % workers for step in range(workers)]
                 if not (turns := [each for each in turns if each not in tasks.finished]):
                     return
@@ -89,6 +103,29 @@ class Scheduler:
             self.pending.append(pending := PendingTask(task, worker))
             if self.engine is not None:
                 self.engine.submit(pending)
+
+    def _loads(self) -> list[int]:
+        """How many tasks each worker has yet to do."""
+        loads = [0] * self.num_workers
+        for pending in self.pending:
+            loads[pending.worker] += pending.result is None
+        return loads
+
+    def _keep_workers_busy(self, engine: Engine, waited: float) -> None:
+        """While the caller waits for the oldest task."""
+        is_starved = waited >= _SLOW_SECONDS and 0 in self._loads()
+        if is_starved and len(self.pending) >= self.window and self._has_room_to_grow():
+            self.window += 1
+        engine.is_busy = True  # An interrupt now could lose a task.
+        self._draw(self.window - len(self.pending))
+        engine.is_busy = False
+
+    def _has_room_to_grow(self) -> bool:
+        if self._spare_bytes is None:
+            self._spare_bytes = limits.available_bytes() // limits.local_ranks() // _MEMORY_SHARE
+        size = max((each.result.nbytes for each in self.pending if each.result), default=0)
+        fits = (self.window + 1 - self.least_window) * size <= self._spare_bytes
+        return fits and self.window < _MOST_WINDOWS * self.least_window
 
     def take(self, wait: bool = True) -> FetchResult:
         if self.num_workers and self._pid != os.getpid():
@@ -137,7 +174,7 @@ class Scheduler:
     def _wait(self, engine: Engine, wait: bool) -> PendingTask:
         """Return the task whose result comes next. Without `wait`, it may have none yet."""
         patience = self._timeout or (math.inf if self._has_warned else STALL_SECONDS)
-        deadline = time.monotonic() + patience
+        deadline = (began := time.monotonic()) + patience
         pending = self.pending[0] if self.in_order else self._first_done()
         if pending.result is not None or not wait:
             engine.poll(0, None)  # Even with a batch at hand, a worker may be asking for a block.
@@ -145,7 +182,11 @@ class Scheduler:
             if (left := deadline - time.monotonic()) <= 0:
                 self._on_stall(engine.explain_stall(pending.worker))
                 deadline = left = math.inf
-            engine.poll(min(left, _CHECK_SECONDS), pending)
+            seconds = _CHECK_SECONDS
+            if self.may_read_further and self.num_workers > 1:
+                self._keep_workers_busy(engine, waited := time.monotonic() - began)
+                seconds = _SLOW_SECONDS if waited < _CHECK_SECONDS else seconds
+            engine.poll(min(left, seconds), pending)
             pending = pending if self.in_order else self._first_done()
         return pending
 
@@ -185,7 +226,7 @@ class Scheduler:
     def delivered(self) -> None:
         if self._draws_on_delivery and self.failure is None:
             try:
-                self._draw(1)
+                self._draw(self.window - len(self.pending) if self.may_read_further else 1)
                 # Until all are done, a worker that dies has to be restarted in this epoch.
                 if self.is_exhausted and self.on_idle and all(p.result for p in self.pending):
                     on_idle, self.on_idle = self.on_idle, None

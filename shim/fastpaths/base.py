@@ -18,7 +18,9 @@ import numpy.typing as npt
 import torch
 
 from shim.memory.allocate import Allocate
+from shim.memory.cache import Claim, SharedCache
 from shim.patches import originals
+from shim.threads import Threads
 
 Indices = npt.NDArray[np.int64]
 # A dataset and a collate_fn. Each file of rules yields some from its `examples()`, for the tests.
@@ -88,6 +90,13 @@ transform_rule = functools.partial(_rule, "transform")  # (transform, rows' kern
 collate_rule = functools.partial(_rule, "collate_fn")  # (collate_fn, rows' kernel, context)
 
 
+class Storage(NamedTuple):
+    """The options for a path that reads files."""
+
+    cache: SharedCache | None = None
+    threads: int = 1
+
+
 @dataclasses.dataclass
 class Context:
     """What a rule may ask of the compiler."""
@@ -100,10 +109,14 @@ class Context:
     # The fetcher's: how it collates samples, and where it notes which one is being loaded.
     collate: Callable[[list[Any]], Any]
     phase: Any
+    storage: Storage
     name: str = COLUMNAR  # For the report.
     uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
     draws_from: set[str] | None = None  # The global generators, if it is known to use no others.
     reads_images: bool = False
+    reads_files: bool = False  # If so, it follows `storage`.
+    claim: Claim | None = None  # Its use of the cache.
+    threads: Threads | None = None  # Set once it reads ahead.
     # For these four, see Note [Steps that run as written].
     has_effects: bool = False  # The kernel calls code of the user's.
     is_committed: bool = False  # It has done so for this batch.

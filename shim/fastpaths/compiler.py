@@ -16,6 +16,7 @@ from shim.fastpaths.base import (
     Context,
     IndexType,
     Indices,
+    Storage,
     Unsupported,
     as_index,
     as_indices,
@@ -45,13 +46,14 @@ class FastPath:
         size: int,
         checked: set[str],
         may_repeat: bool = False,
+        storage: Storage = Storage(),  # noqa: B008
     ) -> None:
         """`checked` has the signatures of the paths that have passed their first-batch check.
 
         With `may_repeat`, the samples of a batch that raises are loaded again anyway.
         """
         self._dataset, self._collate_fn, self._size = dataset, collate_fn, size
-        self._checked, self._may_repeat = checked, may_repeat
+        self._checked, self._may_repeat, self._storage = checked, may_repeat, storage
         self.reason, self.signature, self.is_off, self._fallbacks = "", "", False, 0
         self.context: Context | None = None
         self._generators: dict[str, Any] = dict(generators.GLOBALS)
@@ -73,6 +75,7 @@ class FastPath:
                 functools.partial(_undrawn, reference, self._generators),
                 collate,
                 [0] if phase is None else phase,
+                self._storage,
             )
             context.require_rule("collate_fn", self._collate_fn)
             rows = context.compile("dataset", self._dataset)

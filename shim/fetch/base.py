@@ -11,6 +11,7 @@ from shim import interrupts
 from shim.batches.moving import plain_leaves
 from shim.batches.padding import mask_for, with_mask
 from shim.batches.walk import check_depth
+from shim.clock import Clock
 from shim.errors import BatchError, annotate
 from shim.fetch import phases
 from shim.fetch.config import FetchConfig
@@ -43,7 +44,7 @@ class Fetcher(abc.ABC):
         self.diagnostics = Diagnostics()  # These go with the next result.
         self._reported_reason: str | None = None
         self._fallback_reason = config.fallback_reason or ""
-        self._loaded_at = 0.0
+        self._loaded_at, self._clock = 0.0, Clock()
         self._stacker = Stacker(promote_dtypes=worker is None or config.promote_dtypes)
         self._collate_fn = config.collate_fn
         self._may_hide_tensors = False
@@ -65,6 +66,9 @@ class Fetcher(abc.ABC):
         self._stacker.allocate, self._phase[0] = allocate, phases.READING
         if self._epoch_targets and self._seed is not None:
             restore_epoch(self._epoch_targets, self._seed.epoch)
+        clock = self._clock
+        if is_timed := perf_counter() > clock.due:
+            clock.start()
         started = perf_counter()
         try:
             result = self._fetch(task)
@@ -77,6 +81,9 @@ class Fetcher(abc.ABC):
         finally:
             self._stacker.allocate = no_memory
         ended = perf_counter()
+        if is_timed:
+            clock.stop()
+        result.shares = clock.shares
         loaded_at = self._loaded_at if self._loaded_at > started else ended
         result.load_seconds, result.collate_seconds = loaded_at - started, ended - loaded_at
         if self._fallback_reason != self._reported_reason and result.kind is ResultKind.BATCH:
@@ -87,6 +94,12 @@ class Fetcher(abc.ABC):
 
     def warn(self, text: str) -> None:
         self.diagnostics.setdefault("warnings", []).append(text)
+
+    def note(self, subject: str, text: str) -> None:
+        self.diagnostics.setdefault("notes", {})[subject] = text
+
+    def close(self) -> None:  # noqa: B027
+        """End its threads."""
 
     def _seeded(self, purpose: tuple[int | str, ...], work: Callable[[], T]) -> T:
         if self._seed is None:

@@ -4,8 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from shim.fastpaths.base import Storage
 from shim.fastpaths.compiler import FastPath
 from shim.fetch import phases
+from shim.fetch.cached import LoaderCache
 from shim.options import LastBatch
 from shim.sampling.plan import BatchTask
 
@@ -33,6 +35,9 @@ class FetchConfig:
     keeps_dataset: bool = False  # The same copies of the dataset serve the next epoch.
     is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
     checked_paths: set[str] = dataclasses.field(default_factory=set)  # See FastPath.
+    threads: int = 1
+    cache: LoaderCache | None = None
+    caps_pools: bool = False  # Those of BLAS and OpenCV, in workers.
 
     def describe(self, task: BatchTask) -> str:
         if self.is_stream:
@@ -48,4 +53,7 @@ class FetchConfig:
         if self.fallback_reason is not None:
             return None
         skips = self.max_skipped is not None
-        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.checked_paths, skips)
+        storage = Storage(self.cache.memory if self.cache else None, self.threads)
+        return FastPath(
+            self.dataset, self.collate_fn, self.batch_size, self.checked_paths, skips, storage
+        )

@@ -1,22 +1,30 @@
 """Making batches from a map-style dataset."""
 
 import functools
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch.utils.data import default_collate
 
 from shim import interrupts
 from shim.batches.padding import filler, mask_for, with_mask
 from shim.fastpaths.compiler import FastPath
-from shim.fetch import phases, skipping
+from shim.fetch import native_pools, phases, skipping
 from shim.fetch.base import Fetcher
+from shim.fetch.cached import CachedReader
 from shim.fetch.config import FetchConfig
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.samples import SampleReader
+from shim.memory.cache import SharedCache
 from shim.options import LastBatch
 from shim.patches.torch_threads import call_on_one_thread
+from shim.sampling import generators
 from shim.sampling.plan import BatchTask
 from shim.sampling.seeds import EpochSeed
+from shim.stats import FULL
+
+T = TypeVar("T")
 
 
 class MapFetcher(Fetcher):
@@ -30,20 +38,50 @@ class MapFetcher(Fetcher):
         seed: EpochSeed | None,
         worker: int | None = None,
         phase: phases.Cell | None = None,
+        cache_version: int | None = None,
     ) -> None:
+        """Whole samples are cached only with a `cache_version`, which is from `LoaderCache`."""
         super().__init__(config, seed, worker, phase)
-        self._samples = SampleReader(config.dataset, config.batched, self._phase)
-        self._read = self._samples.read
-        if seed is not None and worker is None:
-            self._read = functools.partial(call_on_one_thread, self._read)
-            if config.collate_fn is not default_collate:
-                self._collate_fn = functools.partial(call_on_one_thread, config.collate_fn)
-        self._path = config.fast_path()
+        self._samples = SampleReader(config.dataset, config.batched, self._phase, config.threads)
+        self._cached: CachedReader | None = None
+        self._cache_version, self._path = cache_version, config.fast_path()
+        self._is_as_in_a_worker = seed is not None and worker is None
+        if self._is_as_in_a_worker and config.collate_fn is not default_collate:
+            self._collate_fn = functools.partial(_as_in_a_worker, config.collate_fn)
+        self._read: Callable[[Any], Any] | None = None  # Chosen for the first general batch.
+        self._looks_at = 1  # The next general batch that is watched for draws.
+        self._batches = 0
+
+    def close(self) -> None:
+        for user in (self._samples, self._path.context if self._path else None):
+            if user is not None and user.threads is not None:
+                user.threads.close()
 
     def _fetch(self, task: BatchTask) -> FetchResult:
+        result = self._make(task)
+        if self._config.cache is not None:
+            self._report_cache(self._config.cache.memory)
+        return result
+
+    def _report_cache(self, memory: SharedCache) -> None:
+        self.diagnostics["cache_use"] = memory.hits, memory.misses, memory.used_bytes
+        memory.hits = memory.misses = 0
+        user = self._cached or (self._path and self._path.context)
+        if user and user.claim and user.claim.is_full:
+            self.note("cache", FULL)
+        if self._cached is not None:
+            if self._cached.note:
+                self.note("cache", self._cached.note)
+            while self._cached.warnings:
+                self.warn(self._cached.warnings.pop())
+
+    def _make(self, task: BatchTask) -> FetchResult:
         path = self._path if self._path and not self._path.is_off else None
-        if path and not (path.context or path.compile(task.indices, self._collated, self._phase)):
-            self._fallback_reason, path = path.reason, None
+        if path and not path.context:
+            # A cycle would keep the dataset alive until the next garbage collection.
+            collate = functools.partial(MapFetcher._collated, weakref.proxy(self))
+            if not path.compile(task.indices, collate, self._phase):
+                self._fallback_reason, path = path.reason, None
         uses_rng = path and path.context and path.context.uses_rng
         if path and not uses_rng and (result := self._fast(path, task)):
             return result  # A seed costs more than many a fast batch.
@@ -57,8 +95,8 @@ class MapFetcher(Fetcher):
     def _fast(self, path: FastPath, task: BatchTask) -> FetchResult | None:
         context, allocate = path.context, self._stacker.allocate
         assert context is not None
-        if context.has_effects and self._seed is not None and self._worker is None:
-            batch = call_on_one_thread(lambda rows: path.batch(rows, allocate), task.indices)
+        if context.has_effects and self._is_as_in_a_worker:
+            batch = _as_in_a_worker(lambda rows: path.batch(rows, allocate), task.indices)
         else:
             batch = path.batch(task.indices, allocate)
         self._fallback_reason = path.reason
@@ -68,14 +106,63 @@ class MapFetcher(Fetcher):
             self.diagnostics["checked_path"] = path.signature
             self.diagnostics["path_draws"] = context.uses_rng
             self.diagnostics["path_name"] = context.name
+            self.diagnostics["can_cache"] = applies = context.reads_files
+            self.diagnostics["can_use_threads"] = False  # It reads ahead by itself.
+            self._report_options(applies, applies, "the fast path opens no files")
+        if context.threads is not None and self._config.threads == 1:
+            self.note("threads", "files are slow to read, so each batch's are read at once")
         rows, key = len(task.indices) - task.padded, self._config.mask_key
         if key is not None:
             batch = with_mask(batch, key, mask_for(rows, task.padded, None, None))
         return FetchResult(ResultKind.BATCH, batch, rows, task.padded)
 
+    def _report_options(self, can_cache: bool, can_use_threads: bool, why_not: str) -> None:
+        if self._config.cache is not None and not can_cache:
+            self.note("cache", f"it does not apply, since {why_not}")
+        if self._config.threads > 1 and not can_use_threads:
+            self.note("threads", f"it does not apply, since {why_not}")
+
+    def _choose_reader(self) -> Callable[[Any], Any]:
+        config, samples, version = self._config, self._samples, self._cache_version
+        can = self.diagnostics["can_use_threads"] = config.batched and not samples.reads_in_bulk
+        why = "__getitems__ loads a batch in one call" if config.batched else "batch_size is None"
+        self._report_options(True, can, why)
+        read = samples.read
+        # A batch that falls back must not take the cache from its fast path.
+        if config.cache and version is not None and not (self._path and self._path.context):
+            self._cached = CachedReader(samples, config.cache, version, self._worker is None)
+            read = self._cached.read
+        return functools.partial(_as_in_a_worker, read) if self._is_as_in_a_worker else read
+
+    def _read_watching_draws(self, read: Callable[[Any], Any], indices: Any) -> Any:
+        """Once, for the advice. With a seed and threads, ever more rarely, for a warning."""
+        config = self._config
+        may_race = bool(self._seed and self._samples.threads and not self._samples.reads_in_bulk)
+        held = generators.reachable(config.dataset, "", in_code=True).values()
+        every = [
+            *generators.GLOBALS.values(),
+            *(each for each in held if generators.is_on_cpu(each)),
+        ]
+        before, samples = generators.marks(every), read(indices)
+        has_drawn = before != generators.marks(every)
+        self.diagnostics["can_cache"] = not has_drawn
+        if may_race and has_drawn and config.batched:
+            self.warn(
+                f"With threads={config.threads}, samples draw from one generator in whatever order "
+                "they run, so the seed does not reproduce these batches. Use threads=1 for that."
+            )
+        elif may_race:
+            self._looks_at *= 2
+        return samples
+
     def _general(self, task: BatchTask) -> FetchResult:
         rows = len(task.indices) - task.padded if self._config.batched else 1
-        samples = self._read(task.indices)
+        read = self._read = self._read or self._choose_reader()
+        self._batches += 1
+        if self._batches == self._looks_at:
+            samples = self._read_watching_draws(read, task.indices)
+        else:
+            samples = read(task.indices)
         if self._samples.slow:
             self.diagnostics["slow_samples"], self._samples.slow = self._samples.slow, []
         return self._collate(samples, rows, task.padded)
@@ -132,3 +219,7 @@ class MapFetcher(Fetcher):
             if repeated
             else None
         )
+
+
+def _as_in_a_worker(function: Callable[[Any], T], argument: object) -> T:
+    return native_pools.call_capped(functools.partial(call_on_one_thread, function), argument)

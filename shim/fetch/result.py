@@ -5,6 +5,7 @@ import enum
 import operator
 from typing import Any, TypedDict
 
+from shim.clock import NO_SHARES, Shares
 from shim.fetch.skipping import Skipped
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
 from shim.sampling.plan import BatchTask
@@ -41,6 +42,10 @@ class Diagnostics(TypedDict, total=False):
     path_draws: bool  # That path uses the generators.
     slow_samples: list[tuple[float, Any]]
     worker_growth_bytes: int
+    cache_use: tuple[int, int, int]  # This batch's hits and misses, and the bytes held.
+    notes: dict[str, str]  # For the report, by subject.
+    can_cache: bool  # Whether those options would apply to this path.
+    can_use_threads: bool
     warnings: list[str]
 
 
@@ -57,6 +62,7 @@ class FetchResult:
     load_seconds: float = 0.0
     collate_seconds: float = 0.0
     transfer_seconds: float = 0.0
+    shares: Shares = NO_SHARES  # Of the time for loading and collating.
     diagnostics: Diagnostics | None = None
     # False for an error that is not its rows' doing. A resume must come to those rows again.
     counts: bool = True

@@ -21,8 +21,7 @@ class HeldGenerators:
         self._unseeded = {
             path: each
             for path, each in self._find(in_code=True).items()
-            # A forked worker must not touch a device's generator.
-            if id(each) not in known and str(getattr(each, "device", "cpu")) == "cpu"
+            if id(each) not in known and generators.is_on_cpu(each)
         }
         self._batches = 0
 

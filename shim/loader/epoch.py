@@ -92,6 +92,9 @@ class Epoch(abc.ABC):
             keeps_dataset=spec.keeps_dataset,
             is_page_locked=resources.placer.page_lock is not None,
             checked_paths=resources.checked_paths,
+            threads=options.threads,
+            # The size of a pool changes how sums are rounded, so torch's workers' must be kept.
+            caps_pools=self.seed is not None or options.num_workers is not None,
         )
 
     def _engines(
@@ -99,9 +102,12 @@ class Epoch(abc.ABC):
         resources: Resources,
         fetch: FetchConfig,
         epoch: StartEpoch,
-        inline: Callable[[], Engine],
+        inline: Callable[[StartEpoch], Engine],
     ) -> EngineFactory:
         loader = self.loader
+        if self.spec.options.persistent_workers and not self.spec.persistent_workers:
+            self.recorder.note("persistent_workers", "it does nothing, since there are no workers")
+        self.recorder.stats.profile.are_pools_capped = fetch.caps_pools
         # Without workers torch would not call it, and it may change what the dataset gives.
         init_fn = loader.worker_init_fn if loader.num_workers else None
         return EngineFactory(
@@ -111,7 +117,7 @@ class Epoch(abc.ABC):
             loader.multiprocessing_context or cast(ProcessContext, torch.multiprocessing),
             self.tracker.base_seed or BaseSeed(0),
             resources.new_blocks,
-            resources.workers if loader.persistent_workers else None,
+            resources.workers if self.spec.persistent_workers else None,
             self.spec.options.max_restarts,
             self.recorder.restart,
         )

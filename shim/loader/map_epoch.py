@@ -16,7 +16,8 @@ from shim.engines.auto.tuner import Tuner
 from shim.engines.base import MapTasks, Source
 from shim.engines.inline import InlineEngine
 from shim.engines.process import warm_start
-from shim.engines.process.messages import StartEpoch
+from shim.engines.process.messages import StartEpoch, WorkerConfig
+from shim.fetch.cached import LoaderCache
 from shim.fetch.map import MapFetcher
 from shim.loader import resume
 from shim.loader.adapter import SEEDING_PACKAGES
@@ -24,6 +25,7 @@ from shim.loader.epoch import Epoch
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec, length_of
 from shim.loader.tracker import PositionTracker
+from shim.memory.cache import SharedCache, safe_share
 from shim.options import DataLoaderMode, LastBatch
 from shim.reporting.recorder import EpochRecorder
 from shim.sampling import epochs, generators, plan, samplers
@@ -37,20 +39,33 @@ from shim.stats import Stats
 class MapEpoch(Epoch):
     def open(self, resources: Resources, worker_epoch: int | None) -> Source:
         spec, seed, pool = self.spec, self.seed, resources.pool
+        profile = self.recorder.stats.profile
         reason = None if spec.batched else "batch_size is None"
         fetch = self._fetch_config(
             resources, reason if spec.options.fast_paths else "fast_paths=False"
         )
-        tasks, epoch = MapTasks(self.tasks()), StartEpoch(seed, worker_epoch)
-        engines = self._engines(
-            resources, fetch, epoch, lambda: InlineEngine(MapFetcher(fetch, seed), pool)
-        )
+        fetch = dataclasses.replace(fetch, cache=self._cache(resources))
+
+        def inline(epoch: StartEpoch) -> InlineEngine:
+            return InlineEngine(MapFetcher(fetch, seed, cache_version=epoch.cache_version), pool)
+
+        tasks = MapTasks(self.tasks())
+        engines = self._engines(resources, fetch, StartEpoch(seed, worker_epoch), inline)
+        if fetch.cache is not None and not profile.is_fast:
+            arguments = fetch.cache, spec.dataset, self.recorder
+            engines.cache_version = functools.partial(_cache_version, *arguments)
         scheduler = self._scheduler(tasks, engines)
+        if (spec.num_workers > 1 or spec.is_tuned) and _are_alike(engines.config):
+            scheduler.is_dynamic, profile.can_hand_out = seed is not None, True
+            # Another sampler may follow the training, so when it is read must not depend on timing.
+            scheduler.may_read_further = seed is not None and samplers.can_dry_run(spec.sampler)
         if (
             seed
             and spec.persistent_workers
             and not spec.skipped
             and samplers.can_dry_run(spec.sampler)
+            # The early samples would be cached as this epoch's.
+            and not (fetch.cache and list(epochs.dataset_targets(spec.dataset)))
         ):
             following = Position(seed.epoch + 1, substream=seed.substream)
             planner = functools.partial(_dry_run, weakref.ref(self.loader), spec, following)
@@ -62,6 +77,17 @@ class MapEpoch(Epoch):
         tuner = resources.tuner = resources.tuner or Tuner(spec.num_workers, least)
         tuner.batches_to_a_start = None if spec.persistent_workers else length_of(spec.sampler)
         return self._replayed(AutoSource(scheduler, tuner, engines, self.recorder.on_engine))
+
+    def _cache(self, resources: Resources) -> LoaderCache | None:
+        size = self.spec.options.cache
+        if size and resources.cache is None:
+            rows = self.spec.identity.dataset_length
+            if memory := SharedCache.create(None if size is True else size, rows):
+                resources.cache = LoaderCache(memory)
+                self.recorder.stats.profile.can_enlarge_cache = 2 * memory.size < safe_share()
+            else:
+                self.recorder.note("cache", "it is off, since it has no room in shared memory")
+        return resources.cache
 
     def tasks(self) -> Iterator[BatchTask]:
         """Those that are still to be delivered."""
@@ -118,6 +144,22 @@ def _dry_run(
     except Exception:
         interrupts.pass_on()
         return None  # If it is real, it is raised when that epoch starts.
+
+
+def _cache_version(
+    cache: LoaderCache, dataset: object, recorder: EpochRecorder, workers: int
+) -> int:
+    if change := cache.refresh(dataset):
+        recorder.note("cache", f"it was emptied, since {change} had changed")
+    cache.has_workers = workers > 0
+    return cache.version
+
+
+def _are_alike(config: WorkerConfig) -> bool:
+    """Whether all workers are known to make the same batch of a seeded task."""
+    roots = config.fetch.dataset, config.fetch.collate_fn
+    seeded, every = (generators.reachable(roots, "", in_code=flag) for flag in (False, True))
+    return _only_seeds(config.init_fn) and len(seeded) == len(every)
 
 
 def _only_seeds(init_fn: object) -> bool:

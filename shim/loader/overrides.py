@@ -30,10 +30,13 @@ def _workers(asked: dict[str, Any], options: Options) -> dict[str, Any]:
     count = options.num_workers if isinstance(options.num_workers, int) else asked["num_workers"]
     if options.mode is not DataLoaderMode.SYNC:
         count = max(count, 1)
+    changes: dict[str, Any] = {}
+    if count and options.persistent_workers is not None:
+        changes["persistent_workers"] = options.persistent_workers
     if count == asked["num_workers"]:
-        return {}
+        return changes
     if count:
-        return {"num_workers": count, "prefetch_factor": asked["prefetch_factor"] or 2}
+        return changes | {"num_workers": count, "prefetch_factor": asked["prefetch_factor"] or 2}
     # torch refuses each of these without workers, and so would a rebuild.
     return {
         "num_workers": 0,

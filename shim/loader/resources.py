@@ -1,4 +1,4 @@
-"""What a loader keeps from one epoch to the next: its placer, pool, workers and tuner."""
+"""What a loader keeps from one epoch to the next: its placer, pool, cache, workers and tuner."""
 
 import functools
 import os
@@ -11,6 +11,7 @@ from shim.backends import registry
 from shim.engines.auto.tuner import Tuner
 from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.persistent import PersistentWorkers
+from shim.fetch.cached import LoaderCache
 from shim.memory.pool import Pool
 from shim.options import Options
 
@@ -37,6 +38,7 @@ class Resources:
         self.workers = PersistentWorkers()
         self.tuner: Tuner | None = None
         self.checked_paths: set[str] = set()  # See FastPath.
+        self.cache: LoaderCache | None = None
         self._epochs = 0  # Under way.
 
     def suit(self, device: torch.device, workers: int, pin_memory: bool) -> bool:
@@ -49,6 +51,8 @@ class Resources:
 
     def end_epoch(self) -> None:
         self._epochs -= 1
+        if self.cache is not None:
+            self.cache.end_epoch()
         if not self.pool.cache_info().currsize:
             return
         alive = (resources for ref in _idle if (resources := ref()) not in (None, self))

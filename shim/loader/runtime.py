@@ -83,6 +83,7 @@ class Runtime:
     def configure(self, settings: OptionsWithRole, changed: dict[str, tuple[Any, Any]]) -> None:
         self.settings, self.options, self.changed = settings, settings.resolved(), changed
         self._resources = self.tracker.base_seed = None
+        self.stats.profile.is_fast = False
 
     def inherit_from(self, source: "Runtime") -> None:
         """Count as the same loader as `source`, of which a framework has made this copy."""
@@ -163,7 +164,8 @@ class Runtime:
                 "evaluation, build it with for_training=False. If not, pass last_batch='drop'."
             )
         profile = self.stats.profile
-        profile.is_persistent, profile.is_stream = loader.persistent_workers, spec.is_stream
+        profile.is_persistent, profile.is_stream = spec.persistent_workers, spec.is_stream
+        profile.threads, profile.is_seeded = options.threads, options.seed is not None
         recorder = EpochRecorder(
             self.stats,
             spec.batch_size,

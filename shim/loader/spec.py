@@ -51,6 +51,8 @@ class LoaderSpec:
         # Such attributes are often just left at their defaults.
         if given == SINGLE_PROCESS and not _is_one_replica(sampler, options, process):
             given = None
+        # torch refuses the attribute on a loader with no workers, though "auto" may add some.
+        keeps_added = options.persistent_workers and options.num_workers == "auto" and not is_stream
         return cls(
             options,
             dataset,
@@ -66,7 +68,7 @@ class LoaderSpec:
             adapter,
             None if is_stream else adapter.synchronized_generator(tags),
             loader.num_workers,
-            loader.persistent_workers,
+            loader.persistent_workers or bool(keeps_added),
         )
 
     @property
@@ -77,6 +79,11 @@ class LoaderSpec:
     def keeps_dataset(self) -> bool:
         """Whether the same copies of the dataset serve every epoch."""
         return self.persistent_workers or not self.num_workers
+
+    @property
+    def draws_one_base_seed(self) -> bool:
+        """torch's loader draws one for each epoch, unless it has persistent workers."""
+        return self.persistent_workers and self.num_workers > 0
 
     @property
     def is_tuned(self) -> bool:

@@ -28,6 +28,8 @@ class StreamEpoch(Epoch):
         assert tasks is not None
         self._draw_base_seed()
         fetch = self._fetch_config(resources, "the dataset is iterable")
+        for name in ("cache",) * bool(spec.options.cache) + ("threads",) * (fetch.threads > 1):
+            self.recorder.note(name, "it does not apply, since the dataset is iterable")
         if spec.options.mode is DataLoaderMode.ASYNC_REBATCHED and spec.num_workers:
             chunk = spec.batch_size and (spec.options.rebatched_worker_size or spec.batch_size)
             fetch = dataclasses.replace(fetch, worker_chunk_size=chunk)
@@ -35,7 +37,7 @@ class StreamEpoch(Epoch):
         if saved is not None and saved["dealt"]:
             tasks.shard = spec.own_shard
 
-        def inline() -> Engine:
+        def inline(epoch: StartEpoch) -> Engine:
             return InlineStreamEngine(IterableFetcher(fetch, seed), pool, tasks, when)
 
         epoch = StartEpoch(seed, worker_epoch, tasks.starts_to_load(), tasks.shard)

@@ -110,7 +110,7 @@ class PositionTracker:
             is_new = start.is_mid_epoch and not is_replayed
             self.base_seed = BaseSeed.resumed(saved, start.batches) if is_new else BaseSeed(saved)
             return False
-        if spec.persistent_workers and self.base_seed is not None:
+        if spec.draws_one_base_seed and self.base_seed is not None:
             return False
         self.base_seed = BaseSeed(torch_data.draw_base_seed(generator))
         return True
@@ -177,7 +177,7 @@ class PositionTracker:
         self.counter.resume(position.epoch, targets, position.target_epochs if has_own else None)
         if not position.is_mid_epoch and not spec.is_stream:
             generators.restore(spec.sampler_generators(), position.draws.get("before", {}))
-        if spec.persistent_workers and position.base_seed is not None:
+        if spec.draws_one_base_seed and position.base_seed is not None:
             # torch's persistent loader draws this once in its life, and the run has done so.
             self.base_seed = BaseSeed.resumed(position.base_seed, position.epoch)
         self.loaded, self._starting, self.latest, self._identity = position, None, None, None

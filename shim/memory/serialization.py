@@ -141,7 +141,7 @@ def _only_adds_behaviour(cls: type[torch.Tensor]) -> bool:
     return all(getattr(cls, hook) is getattr(torch.Tensor, hook) for hook in hooks)
 
 
-class _Pickler(pickle.Pickler):
+class BatchPickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         # torch's own pickling copies a view's whole storage: for a row, the entire dataset.
         cls = type(obj)
@@ -159,5 +159,5 @@ def dumps(value: object, buffers: list[pickle.PickleBuffer] | None = None) -> by
     """Pickle `value`. Given a list, the data of tensors and arrays goes there instead."""
     file = io.BytesIO()
     collect = None if buffers is None else buffers.append
-    _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=collect).dump(value)
+    BatchPickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=collect).dump(value)
     return file.getvalue()

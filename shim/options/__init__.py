@@ -91,6 +91,9 @@ class Options:
     vendor: Any = None
     strict: bool = False
     fast_paths: bool = True
+    cache: bool | int = False
+    threads: int = 1
+    persistent_workers: bool | None = None
 
     def __init__(self, /, **fields: Any) -> None:
         if isinstance(original := fields.get("_replaces"), Options):
@@ -245,6 +248,17 @@ def _workers(name: str, value: object) -> int | str:
     return "auto"
 
 
+def _cache(name: str, value: object) -> bool | int:
+    fix = "Use True for a safe share of the memory, a number of bytes as an int, or False."
+    if not isinstance(value, numbers.Integral):
+        raise OptionsTypeError(f"{name}={value!r} is a {type(value).__name__}. {fix}")
+    if isinstance(value, bool) or value == 0:
+        return bool(value)
+    if int(value) <= 1:  # Whoever writes 1 means True, which also compares equal to it.
+        raise OptionsError(f"{name}={value!r} is too few bytes to hold anything. {fix}")
+    return int(value)
+
+
 _positive = functools.partial(integer, least=1)
 _not_negative = functools.partial(integer, least=0)
 _CHECKS: dict[str, Callable[[str, object], object]] = {
@@ -272,6 +286,9 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "vendor": lambda name, value: value,
     "strict": flag,
     "fast_paths": flag,
+    "cache": _cache,
+    "threads": _positive,
+    "persistent_workers": flag,
 }
 
 

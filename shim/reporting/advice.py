@@ -1,127 +1,110 @@
-"""A loader's figures as the report gives them, and the advice that follows from them."""
+"""The one option that a loader's figures suggest. benchmarks/advice.py shows that each helps."""
 
-from typing import Any
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from shim.memory import limits
-from shim.stats import OUTLIER_SECONDS, Stats
+from shim.stats import FULL, OUTLIER_SECONDS, Stats
 
 # A loop that waits for less than this share of its time, or this long in all, has nothing to gain.
 _NEGLIGIBLE, _NEGLIGIBLE_SECONDS = 0.05, 0.1
-_AUTO = 'Set the shim option num_workers="auto".'
+# Handing a batch over from a worker costs about a tenth of a millisecond, and starting one 20.
+_LIGHT_SECONDS, _WORTH_A_WORKER_SECONDS, _WORTH_A_START_SECONDS = 3e-4, 1e-3, 0.2
+_MOST_THREADS = 32
 
 
-def figures(stats: Stats) -> dict[str, Any]:
-    """Saved reports hold these, so no key may go or change its meaning."""
-    profile = stats.profile
-    seconds = profile.loop_seconds
-    return {
-        "path": stats.path,
-        "batches": stats.batches,
-        "rows": stats.rows,
-        "dropped_rows": stats.dropped_rows,
-        "padded_rows": stats.padded_rows,
-        "skipped_rows": len(stats.skipped),
-        "restarts": stats.restarts,
-        "loop_seconds": seconds,
-        "wait_seconds": stats.wait_seconds,
-        "rows_per_second": stats.rows / seconds if seconds else 0.0,
-        "wait_share": _wait_share(stats),
-        "getitem_seconds": profile.load_seconds,
-        "collate_seconds": profile.collate_seconds,
-        "transfer_seconds": profile.transfer_seconds,
-        "slowest_samples": [{"index": index, "seconds": taken} for taken, index in profile.slowest],
-        "worker_growth_bytes": profile.worker_growth_bytes,
-        "advice": advice(stats),
-    }
+class Advice(NamedTuple):
+    text: str
+    options: dict[str, object]  # Empty if none would help.
 
 
-def _wait_share(stats: Stats) -> float:
+def _to_set(why: str, name: str, value: object) -> Advice:
+    flag = f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
+    shown = json.dumps(value) if isinstance(value, str) else value
+    return Advice(f"{why}. Set {name}={shown}, or pass {flag}.", {name: value})
+
+
+def wait_share(stats: Stats) -> float:
     seconds = stats.profile.loop_seconds
     return min(stats.wait_seconds / seconds, 1.0) if seconds else 0.0
 
 
-def lines(stats: Stats) -> list[str]:
-    """The same figures for people."""
-    found, profile = figures(stats), stats.profile
-    counts = [f"{stats.batches:,} batches", f"{stats.rows:,} rows"]
-    extras = {"dropped": stats.dropped_rows, "padded": stats.padded_rows}
-    extras |= {"skipped": len(stats.skipped), "restarts": stats.restarts}
-    counts += [f"{count:,} {label}" for label, count in extras.items() if count]
-    text = [", ".join(counts)]
-    if not stats.batches:
-        return text
-    text[0] += (
-        f"; {found['rows_per_second']:,.0f} rows/s; the loop waited {stats.wait_seconds:.2f} s, "
-        f"{found['wait_share']:.0%} of its time"
-    )
-    reading = "gathering" if profile.is_columnar else "__getitem__"
-    parts = {
-        "reading" if profile.is_stream else reading: profile.load_seconds,
-        "collation": profile.collate_seconds,
-        "transfer": profile.transfer_seconds,
-    }
-    work = sum(parts.values()) or 1.0
-    text.append("work: " + ", ".join(f"{name} {part / work:.0%}" for name, part in parts.items()))
-    if profile.slowest:
-        samples = (f"{index} ({taken * 1000:,.3f} ms)" for taken, index in profile.slowest)
-        text.append(f"slowest samples: {', '.join(samples)}")
-    return [*text, f"advice: {found['advice']}"]
-
-
-def advice(stats: Stats) -> str | None:
+def _work(stats: Stats) -> float:
     profile = stats.profile
-    if not stats.batches:
-        return None
-    if profile.worker_growth_bytes:
-        return (
-            f"A worker's private memory has grown by {profile.worker_growth_bytes / 1e6:,.0f} MB. "
-            "If the dataset holds a big Python list or dict, keep that in a NumPy array or tensor."
-        )
-    if stats.restarts:
-        return "Workers have died. Their warnings name the cause, and the sample being loaded."
-    if _wait_share(stats) < _NEGLIGIBLE:
-        return "Loading keeps up with the loop. There is nothing to gain here."
+    return profile.load_seconds + profile.collate_seconds + profile.transfer_seconds
+
+
+def has_outliers(stats: Stats) -> bool:
+    profile = stats.profile
+    usual = max(OUTLIER_SECONDS, 50 * profile.load_seconds / max(stats.rows, 1))
+    is_far_off = bool(profile.slowest) and profile.slowest[0][0] > usual
+    return is_far_off and profile.outlier_seconds > _work(stats) / 10
+
+
+def is_oversubscribed(stats: Stats) -> bool:
+    profile = stats.profile
+    has_our_threads = profile.threads > 1 or "threads" in profile.notes
+    is_notable = profile.helper_seconds > max(_work(stats) / 5, _NEGLIGIBLE_SECONDS)
+    return profile.workers > 1 and is_notable and not has_our_threads
+
+
+def for_loader(stats: Stats) -> Advice:
+    if wait_share(stats) < _NEGLIGIBLE:
+        return Advice("Loading keeps up with the loop. There is nothing to gain here.", {})
     if stats.wait_seconds < _NEGLIGIBLE_SECONDS:
-        return "The loop has waited too briefly for any change to matter."
-    return _against_waiting(stats)
+        return Advice("The loop has waited too briefly for any change to matter.", {})
+    return next(_remedies(stats), None) or Advice(f"{_limit(stats)}, and no option would help.", {})
 
 
-def _against_waiting(stats: Stats) -> str:
-    profile = stats.profile
-    load, collate, transfer = (
-        profile.load_seconds,
-        profile.collate_seconds,
-        profile.transfer_seconds,
-    )
-    work, workers = load + collate + transfer, profile.workers
-    if profile.slowest:
-        taken, index = profile.slowest[0]
-        if (
-            taken > max(OUTLIER_SECONDS, 50 * load / max(stats.rows, 1))
-            and profile.outlier_seconds > work / 10
-        ):
-            return f"A few samples cost far more than the rest. Look at index {index} first."
-    is_mostly_startup = profile.startup_seconds > stats.wait_seconds / 2
-    if workers and is_mostly_startup and profile.epochs > 1 and not profile.is_persistent:
-        return (
-            "Most of the wait is for workers to start. "
-            "Give the DataLoader num_workers and persistent_workers=True, and shim a seed."
-        )
-    # Handing a batch over from a worker costs about a tenth of a millisecond.
-    is_light = work / stats.batches < 3e-4
-    if is_light and workers and not (profile.is_auto or profile.is_stream):
-        return f"These batches are too cheap to be worth a worker. {_AUTO}"
-    if is_light:
-        return "Batches are cheap, and the loop does little with each. Larger ones would be faster."
-    if transfer > work / 2:
-        return "Moving batches costs most. Load a narrow dtype, and widen it in a device_transform."
-    if workers < limits.cpus() and not profile.is_auto:
-        more = "Use more workers." if profile.is_stream else _AUTO
-        return f"Loading holds the loop up, and there are CPUs to spare. {more}"
-    if profile.is_columnar:
-        return "Rows are already gathered by column. Narrower dtypes would mean less to copy."
-    if max(load, collate) < work / 2:
-        return "No one part costs most. Larger batches would spread the fixed cost of each."
-    if collate > load:
-        return "Collation costs most. Return tensors from the dataset, or simplify collate_fn."
-    return "Loading samples is the limit. Cache that work, or move it to a device_transform."
+def _remedies(stats: Stats) -> Iterator[Advice]:
+    """Those that apply, the most telling first."""
+    profile, work = stats.profile, _work(stats)
+    workers, for_a_batch = profile.workers, work / stats.batches
+    # A stream's batches depend on its workers, and may even be repeated by them.
+    can_tune = not (profile.is_auto or profile.is_stream)
+    if workers and can_tune and for_a_batch < _LIGHT_SECONDS:
+        yield _to_set("These batches are too cheap to be worth a worker", "num_workers", "auto")
+    # Some of the wait for a first batch is its own work, which no option saves.
+    starting = profile.startup_seconds - profile.epochs * for_a_batch
+    is_restarted = workers and profile.epochs > 1 and not profile.is_persistent
+    if is_restarted and starting > stats.wait_seconds / 3:
+        yield _to_set("Much of the wait is for workers to start", "persistent_workers", True)
+    if is_oversubscribed(stats) and not profile.are_pools_capped:
+        yield _to_set("The workers' thread pools compete, and a seed caps them", "seed", 0)
+    is_in_turns = workers > 1 and not (profile.is_seeded or profile.is_stream)
+    if is_in_turns and profile.can_hand_out and has_outliers(stats):
+        yield _to_set("Workers idle behind slow samples, which a seed lets them pass", "seed", 0)
+    if profile.idle_seconds > work / 2 and not has_outliers(stats):
+        threads = min(stats.rows // stats.batches, _MOST_THREADS)
+        if profile.can_use_threads and threads >= 2 * profile.threads:
+            why = "Samples mostly wait. If the dataset is thread-safe, they can do so together"
+            yield _to_set(why, "threads", threads)
+        elif can_tune:
+            yield _to_set("Samples mostly wait, which more workers can hide", "num_workers", "auto")
+    if profile.can_cache and profile.epochs > 1 and profile.load_seconds > work / 2:
+        if profile.cache_bytes is None:
+            yield _to_set("The same samples are loaded in every epoch", "cache", True)
+        elif profile.notes.get("cache") == FULL and profile.can_enlarge_cache:
+            yield _to_set("The cache is full, and there is memory to spare", "cache", True)
+    # Inline, torch's and BLAS's own threads may already be using the other CPUs.
+    in_use = max(workers, 1) * (1 + profile.helper_seconds / (work or 1))
+    is_heavy = for_a_batch > _WORTH_A_WORKER_SECONDS and not profile.is_columnar
+    is_long = work > _WORTH_A_START_SECONDS * max(profile.epochs, 1)
+    is_in_workers = profile.transfer_seconds < work / 2
+    if can_tune and is_heavy and is_long and is_in_workers and in_use + 0.5 < limits.cpus():
+        why = "Loading holds the loop up, and there are CPUs to spare"
+        yield _to_set(why, "num_workers", "auto")
+
+
+def _limit(stats: Stats) -> str:
+    profile, work = stats.profile, _work(stats)
+    if work / stats.batches < _LIGHT_SECONDS:
+        return "Batches are cheap, the loop does little with each"
+    parts = {
+        "Gathering rows" if profile.is_columnar else "Loading samples": profile.load_seconds,
+        "Collation": profile.collate_seconds,
+        "Moving batches": profile.transfer_seconds,
+    }
+    name = max(parts, key=parts.__getitem__)
+    return f"{name} costs most" if parts[name] > work / 2 else "No one part costs most"

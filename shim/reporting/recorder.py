@@ -61,6 +61,7 @@ class EpochRecorder:
         if (why := diagnostics.get("fallback_reason")) is not None:
             name = f"general ({why})" if why else diagnostics["path_name"]
             profile.is_columnar, self._method = name == COLUMNAR, f", {name}"
+            profile.is_fast = not why
             self.may_draw = bool(why) or diagnostics.get("path_draws", False)
             self._note_path()
         if signature := diagnostics.get("checked_path"):
@@ -68,6 +69,13 @@ class EpochRecorder:
         if slow := diagnostics.get("slow_samples"):
             profile.note_slow(slow)
             profile.outlier_seconds += sum(each for each, _ in slow if each > OUTLIER_SECONDS)
+        if use := diagnostics.get("cache_use"):
+            hits, misses, profile.cache_bytes = use
+            profile.cache_hits += hits
+            profile.cache_misses += misses
+        profile.notes.update(diagnostics.get("notes", ()))
+        profile.can_cache = diagnostics.get("can_cache", profile.can_cache)
+        profile.can_use_threads = diagnostics.get("can_use_threads", profile.can_use_threads)
         for text in diagnostics.get("warnings", ()):
             self.notify(text)
         grown = diagnostics.get("worker_growth_bytes", 0)
@@ -79,6 +87,10 @@ class EpochRecorder:
         if rows and self.drop_warning and self.drop_warning not in self.warned:
             self.warned.add(self.drop_warning)
             self.notify(f"for_training=True drops {rows} rows {self.drop_warning}")
+
+    def note(self, subject: str, text: str) -> None:
+        """For the report alone."""
+        self.stats.profile.notes[subject] = text
 
     def notify(self, text: str) -> None:
         if text not in self.warned:
@@ -119,6 +131,9 @@ class EpochRecorder:
         profile.load_seconds += result.load_seconds
         profile.collate_seconds += result.collate_seconds
         profile.transfer_seconds += result.transfer_seconds
+        (idle, _, helpers), seconds = result.shares, result.load_seconds + result.collate_seconds
+        profile.idle_seconds += idle * seconds
+        profile.helper_seconds += helpers * seconds
         if result.diagnostics is not None:
             self._record_diagnostics(result.diagnostics)
         if self.promised_length is not None and self._batches > self.promised_length:

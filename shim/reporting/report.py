@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any, NoReturn
 
 from shim.errors import DroppedError
-from shim.reporting import advice
+from shim.reporting import figures
 from shim.stats import Stats
 
 FORMAT = 1
@@ -27,13 +27,13 @@ class LoaderReport:
         heading = f"{self.name} at {self.site}" + f" ({self.count} of them)" * (self.count > 1)
         if self.stats is None:
             return f"{heading}: not taken over, because {self.reason}"
-        return "\n  ".join([f"{heading}: {self.stats.path}", *advice.lines(self.stats)])
+        return "\n  ".join([f"{heading}: {self.stats.path}", *figures.lines(self.stats)])
 
     def as_data(self) -> dict[str, Any]:
         about = {"name": self.name, "site": self.site, "count": self.count}
         if self.stats is None:
             return about | {"taken_over": False, "reason": self.reason}
-        return about | {"taken_over": True} | advice.figures(self.stats)
+        return about | {"taken_over": True} | figures.as_data(self.stats)
 
 
 class DroppedLoader:

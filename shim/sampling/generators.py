@@ -4,9 +4,10 @@ import base64
 import contextlib
 import functools
 import json
+import pickle
 import random
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,9 +26,7 @@ def reachable(
 ) -> dict[str, Any]:
     """Return the generators reachable through the attributes of `root`, by their path."""
     held: dict[str, Any] = {}
-    for path, each in find_reachable(
-        _can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS), in_code
-    ):
+    for path, each in find_reachable(can_be_seeded, root, name, (avoid, *_BEHIND_GLOBALS), in_code):
         # An instance's attribute comes first. One of its class's, under that name, comes later.
         while path in held:
             path += "'"
@@ -35,8 +34,13 @@ def reachable(
     return held
 
 
-def _can_be_seeded(node: object) -> bool:
+def can_be_seeded(node: object) -> bool:
     return issubclass(type(node), _KINDS) and not issubclass(type(node), random.SystemRandom)
+
+
+def is_on_cpu(generator: object) -> bool:
+    """A forked worker must not touch a device's generator."""
+    return str(getattr(generator, "device", "cpu")) == "cpu"
 
 
 def reseed(generator: Any, seed: int) -> None:
@@ -84,6 +88,21 @@ def preserved(generators: Mapping[str, Any]) -> Iterator[None]:
 def states(generators: Mapping[str, Any]) -> dict[str, Any]:
     """Each generator's state, as plain data that can be compared."""
     return {path: _plain_state(generator) for path, generator in generators.items()}
+
+
+def marks(generators: Iterable[Any]) -> list[object]:
+    """Quicker than `states`, and good only for seeing whether any has moved."""
+    return [_mark(generator) for generator in generators]
+
+
+def _mark(generator: Any) -> object:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return pickle.dumps(generator.bit_generator.state)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))
+    return generator.getstate()
 
 
 def _plain_state(generator: Any) -> Any:

@@ -83,12 +83,27 @@ def test_flags_reach_the_loader_and_a_traceback_is_the_scripts_own(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--threads 4 --persistent-workers --cache", "True, threads=4, persistent_workers=True"),
+        ("--cache 5000 --no-persistent-workers", "5000, persistent_workers=False"),
+    ],
+)
+def test_the_cache_flag_takes_a_size_or_none(tmp_path, flags, expected):
+    source = "import sys, torch; print(torch.utils.data.DataLoader([1]).options, *sys.argv[1:])"
+    write(tmp_path / "train.py", source)
+    done = run(tmp_path, *flags.split(), "train.py", "--cache", "--seed")
+    assert done.stdout == f"Options(cache={expected}) --cache --seed\n"
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "name a script"),
         (["trian.py"], "'trian.py' is not a file"),
         (["-m", "trian"], "no module named 'trian'"),
         (["--last-batch", "padd", "train.py"], "'padd' is not a policy"),
+        (["--cache", "8GB", "train.py"], "a number of bytes"),
         (["--options", "none.toml", "train.py"], "none.toml"),
         (["--report", "no/such/folder.json", "train.py"], "cannot be written"),
     ],

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import re
 import time
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import shim
 from shim.memory import limits
-from shim.reporting import advice
+from shim.reporting import advice, figures
 from shim.stats import Profile, Stats
 from tests.support import ROOT, Calls, Stream, make, run_script
 
@@ -56,7 +57,7 @@ def test_time_is_booked_where_it_was_spent(workers):
     )
     for _ in loader:
         time.sleep(0.1)
-    found = advice.figures(loader.stats)
+    found = figures.as_data(loader.stats)
     least = {"getitem_seconds": 0.04, "collate_seconds": 0.1, "transfer_seconds": 0.2}
     assert all(found[name] >= seconds for name, seconds in least.items())
     assert found["loop_seconds"] >= found["wait_seconds"] + 0.2
@@ -95,22 +96,68 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(tmp_path):
     ("changes", "expected"),
     [
         ({"loop_seconds": 1000}, "keeps up"),
-        ({}, 'CPUs to spare. Set the shim option num_workers="auto"'),
-        ({"is_stream": True}, "more workers"),
-        ({"workers": 4}, "Loading samples is the limit"),
-        ({"is_auto": True, "collate_seconds": 20}, "Collation costs most"),
-        ({"workers": 4, "collate_seconds": 9, "transfer_seconds": 9}, "No one part"),
-        ({"transfer_seconds": 20}, "Moving batches"),
-        ({"workers": 2, "epochs": 9, "startup_seconds": 8}, "persistent_workers=True"),
+        ({}, 'CPUs to spare. Set num_workers="auto", or pass --num-workers auto.'),
         ({"workers": 2, "load_seconds": 0.001}, "too cheap to be worth a worker"),
-        ({"load_seconds": 0.001}, "Larger ones"),
-        ({"workers": 4, "is_columnar": True}, "already gathered"),
+        ({"workers": 2, "epochs": 9, "startup_seconds": 8}, "or pass --persistent-workers."),
+        ({"idle_seconds": 9, "can_use_threads": True}, "Set threads=32, or pass --threads 32."),
+        ({"idle_seconds": 9, "workers": 4}, "more workers can hide"),
+        ({"can_cache": True, "epochs": 2}, "Set cache=True, or pass --cache."),
+        ({"workers": 4, "helper_seconds": 9}, "thread pools compete"),
+        ({"workers": 4, "can_cache": True}, "Loading samples costs most, and no option"),
+        ({"workers": 4, "epochs": 2}, "no option"),
+        ({"is_auto": True, "collate_seconds": 20}, "Collation costs most, and no option"),
+        ({"workers": 4, "collate_seconds": 9, "transfer_seconds": 9}, "No one part"),
+        # More workers would not help any of these.
+        ({"is_stream": True}, "no option"),
+        ({"transfer_seconds": 20}, "Moving batches costs most, and no option"),
+        ({"load_seconds": 0.001}, "Batches are cheap"),
+        ({"is_columnar": True}, "Gathering rows costs most, and no option"),
+        ({"helper_seconds": 30}, "no option"),
+        ({"epochs": 100}, "no option"),
     ],
 )
 def test_the_advice_follows_from_the_figures(monkeypatch, changes, expected):
     monkeypatch.setattr(limits, "cpus", lambda: 4)
     profile = dataclasses.replace(Profile(1, loop_seconds=20, load_seconds=10), **changes)
-    assert expected in advice.advice(Stats(100, 3200, wait_seconds=10, profile=profile))
+    text, options = advice.for_loader(Stats(100, 3200, wait_seconds=10, profile=profile))
+    assert expected in text
+    shim.Options(**options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("waits", [False, True])
+def test_waiting_is_told_from_computing(workers, waits):
+    def row(index):
+        until = time.thread_time() + 0.01
+        while not waits and time.thread_time() < until:
+            pass
+        return time.sleep(0.01 * waits) or index
+
+    list(loader := make(Calls(40, row), 8, num_workers=workers))
+    assert ("Set threads=8" in loader.report()) == waits
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_the_cache_is_advised_only_for_samples_that_it_would_hold(draws):
+    def row(index):
+        until = time.thread_time() + 0.005
+        while time.thread_time() < until:
+            pass
+        return torch.rand(()) if draws else index
+
+    loader = make(Calls(20, row), 4)
+    list(loader), list(loader)
+    assert ("Set cache=True" in loader.report()) != draws
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": True}, {"threads": 2}])
+def test_a_garbage_collection_is_not_blamed_on_its_sample(options):
+    heap = [[] for _ in range(300_000)]
+    loader = make(
+        Calls(len(heap) // 1000, lambda i: i == 137 and gc.collect()), 10, options=options
+    )
+    list(loader)
+    assert " 137 (" not in loader.report()
 
 
 def test_a_single_warm_up_is_not_blamed_on_its_sample():
@@ -124,7 +171,9 @@ def test_a_single_warm_up_is_not_blamed_on_its_sample():
 
 def test_a_brief_wait_gets_no_advice_to_act_on():
     profile = Profile(1, loop_seconds=0.01, load_seconds=0.01)
-    assert "too briefly" in advice.advice(Stats(4, 100, wait_seconds=0.01, profile=profile))
+    assert (
+        "too briefly" in advice.for_loader(Stats(4, 100, wait_seconds=0.01, profile=profile)).text
+    )
 
 
 def test_loaders_that_are_gone_add_up():

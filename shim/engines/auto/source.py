@@ -85,11 +85,14 @@ class AutoSource(Stage):
             tuner.stay_at(tuner.requested, f"{self._cause} {where}")
             self._on_change(tuner.count, True, tuner.why)
         self._cause = None
-        work = result.load_seconds + result.collate_seconds + result.transfer_seconds
+        (idle, queued, _), making = result.shares, result.load_seconds + result.collate_seconds
+        work = making + result.transfer_seconds
         tuner.longest_work = max(tuner.longest_work, work)
+        tuner.largest_batch = max(tuner.largest_batch, result.nbytes)
         if tuner.count == scheduler.num_workers and not scheduler.is_paused:
             if self._returned_at is not None:
-                tuner.note(asked - self._returned_at, now - asked, work)
+                consumer = asked - self._returned_at
+                tuner.note(consumer, now - asked, work - queued * making, idle * making)
             elif tuner.count:
                 tuner.note_start(now - asked - work)
         # The count changes once the tasks that are under way have been delivered.

@@ -48,6 +48,7 @@ class StartEpoch(NamedTuple):
     starts: list[ReaderState] | None = None  # One for each worker.
     shard: Shard | None = None  # That of the tasks which led there.
     log: ReplayLog | None = None  # Of the dead worker that this one replaces.
+    cache_version: int | None = None  # For a map-style dataset. See `LoaderCache`.
 
 
 class RunTask(NamedTuple):

@@ -25,9 +25,13 @@ NextEpochPlanner = Callable[[int], tuple[EpochSeed, list[BatchTask]] | None]
 def prefetch_next_epoch(planner: NextEpochPlanner, scheduler: Scheduler) -> None:
     """A scheduler's `on_idle`."""
     pool = scheduler.engine
-    if isinstance(pool, WorkerPool) and pool.is_persistent and (plan := planner(scheduler.window)):
+    if (
+        isinstance(pool, WorkerPool)
+        and pool.is_persistent
+        and (plan := planner(scheduler.least_window))
+    ):
         seed, tasks = plan
-        pool.start_epoch(epoch := StartEpoch(seed, seed.epoch))
+        pool.start_epoch(epoch := pool.epoch._replace(seed=seed, worker_epoch=seed.epoch))
         pool.prefetched = [PendingTask(task, n % pool.config.count) for n, task in enumerate(tasks)]
         pool.prefetched_for = _key(epoch, pool.prefetched)
         for pending in pool.prefetched:

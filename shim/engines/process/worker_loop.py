@@ -31,6 +31,7 @@ from shim.fetch import phases
 from shim.fetch.base import Fetcher
 from shim.fetch.iterable import IterableFetcher
 from shim.fetch.map import MapFetcher
+from shim.fetch.native_pools import WorkerCap
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.stream_state import Snapshot
 from shim.memory.allocate import Stacker
@@ -80,6 +81,7 @@ class _Worker:
         self._is_set_up = False
         self._checksum = self._batches = 0
         self._meter = MemoryMeter()
+        self._pools = WorkerCap() if config.fetch.caps_pools else None
         self._fetcher: Fetcher | FetchResult  # The second answers each task if there is no first.
 
     def serve(self) -> None:
@@ -87,6 +89,8 @@ class _Worker:
             self._phase[0] = phases.IDLE
             while not self._inbox:
                 self._read()
+            if self._pools is not None:
+                self._pools.cap_new_pools()
             if isinstance(message := self._inbox.popleft(), RunTask):
                 self._send(self._run(message))
                 continue
@@ -121,7 +125,7 @@ class _Worker:
             for dataset in epochs.dataset_targets(fetch.dataset):
                 dataset.set_epoch(epoch.worker_epoch)
         if epoch.starts is None:
-            return MapFetcher(fetch, seed, self._index, self._phase)
+            return MapFetcher(fetch, seed, self._index, self._phase, epoch.cache_version)
 
         def open_at(snapshot: Snapshot | None) -> IterableFetcher:
             reader = IterableFetcher(fetch, seed, self._index, self._phase)

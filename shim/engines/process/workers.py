@@ -31,7 +31,7 @@ from shim.engines.process.status import WorkerStatus
 from shim.engines.scheduler import Scheduler
 from shim.engines.streams.replay import ReplayLog
 from shim.errors import LoadingError
-from shim.fetch import phases
+from shim.fetch import native_pools, phases
 from shim.fetch.result import FetchResult, ResultKind
 from shim.memory.serialization import dumps
 from shim.sampling.base_seed import BaseSeed
@@ -93,10 +93,12 @@ class WorkerPool:
                     self._reap(slot)
                 slot.death = ""
             self.config = dataclasses.replace(self.config, base_seed=self._base_seed.issue())
-        self._epoch, self._deaths = epoch, 0
+        self.epoch, self._deaths = epoch, 0
+        if missing := [slot for slot in self._slots if slot.process is None]:
+            with self._while_forking():
+                for slot in missing:
+                    self._start(slot, same_draws=not slot.death)
         for slot in self._slots:
-            if slot.process is None:
-                self._start(slot, same_draws=not slot.death)
             if epoch.starts:
                 start = epoch.starts[slot.index]
                 slot.log = ReplayLog(start, start, shard=epoch.shard)
@@ -105,6 +107,10 @@ class WorkerPool:
     def _cancel_prefetched(self) -> None:
         while self.prefetched:
             self.cancel(self.prefetched.pop())
+
+    def _while_forking(self) -> contextlib.AbstractContextManager[None]:
+        is_capped = self.config.fetch.caps_pools and self._context.get_start_method() == "fork"
+        return native_pools.capped_for_forks() if is_capped else contextlib.nullcontext()
 
     def _start(self, slot: _WorkerSlot, same_draws: bool) -> None:
         config, arena = self.config, self._blocks.pool.arena
@@ -206,8 +212,9 @@ class WorkerPool:
             )
         else:  # See Note [Replaying a stream].
             slot.has_read |= self._status.slot(slot.index)[0] != phases.NOT_STARTED
-            self._start(slot, same_draws=slot.log is not None)
-            self._send(slot, dumps(self._epoch._replace(log=slot.log if slot.has_read else None)))
+            with self._while_forking():
+                self._start(slot, same_draws=slot.log is not None)
+            self._send(slot, dumps(self.epoch._replace(log=slot.log if slot.has_read else None)))
             self.on_restart(f"{text}. It has been restarted, and its batches are being redone.")
         for pending in undone:
             pending.error = None

@@ -13,7 +13,9 @@ import torch
 from PIL import Image
 
 from shim.fastpaths.base import Context, Unsupported
-from shim.fastpaths.images import kernels
+from shim.fastpaths.images import kernels, sources
+from shim.fastpaths.images.cached import CachedPictures
+from shim.fastpaths.images.files import Files
 from shim.fastpaths.images.runs import Pending, Run, in_runs
 from shim.fastpaths.images.steps import Step, drawn_by
 from shim.memory.allocate import Allocate, empty
@@ -48,9 +50,14 @@ class Pipeline:
         context.draws_from = None if self.as_written else drawn_by(steps)
         context.uses_rng = context.draws_from != set()
         context.signature.append(
-            [repr(s.real) if s not in self.as_written else s.name for s in steps]
+            [s.description if s not in self.as_written else s.name for s in steps]
         )
         context.name = f"images{self._remarks()}"
+        self._cached: CachedPictures | None = None
+        if isinstance(open_image, Files) and (cache := context.storage.cache) is not None:
+            self._cached = CachedPictures(cache, open_image, open_image.mode, steps)
+            self._after_cache = in_runs(steps[len(self._cached.steps) :])
+            context.claim = self._cached.claim
 
     def _remarks(self) -> str:
         remarks = []
@@ -69,6 +76,18 @@ class Pipeline:
             batch.write(whole := empty(batch.table.dtype, (len(rows[1]), *batch.shape), allocate))
             return whole
         rows = rows if type(rows) is list else rows[0][rows[1]]
+        if not isinstance(self._open, Files):
+            return self._batch(rows, allocate)
+        cached = self._cached
+        was_current = cached is not None and cached.claim.is_current
+        with self._open.batch(row for row in rows if not (cached and cached.has(row))):
+            try:
+                return self._batch(rows, allocate)
+            finally:
+                if cached and was_current and not cached.claim.is_current:
+                    raise Unsupported("the cache was emptied while it was being read")
+
+    def _batch(self, rows: Any, allocate: Allocate) -> Any:
         out: torch.Tensor | None = None
         others: dict[int, Any] = {}
         for place, row in enumerate(rows):
@@ -89,15 +108,21 @@ class Pipeline:
         return self._context.collate([samples[place] for place in range(len(rows))])
 
     def _sample(self, row: Any) -> Any:
-        context, value = self._context, self._open(row, self._starts_with_run)
-        for stage in self._stages:
+        context, stages = self._context, self._stages
+        if self._cached is not None and not context.is_checking:
+            value, stages = self._cached(row), self._after_cache
+        else:
+            value = self._open(row, self._starts_with_run)
+        for stage in stages:
             if isinstance(stage, Run):
                 value = self._compared(stage, value) if context.is_checking else stage(value)
                 continue
             context.is_committed = True
-            if (value := stage.real(value)) is None:  # The trace took it for an image.
+            if (
+                value := stage.real(sources.real(value))
+            ) is None:  # The trace took it for an image.
                 raise Unsupported(f"{stage.name} has returned None")
-        return value
+        return sources.real(value)
 
     def _compared(self, run: Run, value: Any) -> Any:
         with generators.preserved(_DRAWN):

@@ -1,6 +1,8 @@
 """Where a view's pixels come from: a JPEG yet to be decoded, an image, a tensor or arrays."""
 
 import contextlib
+import io
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -39,7 +41,7 @@ def source_of(value: Any) -> Source | None:
     if isinstance(value, Image.Image):
         is_known = value.mode in CHANNELS and type(value).__module__.startswith("PIL.")
         is_loaded = not getattr(value, "tile", None)
-        return _of_image(value) if is_known and is_loaded and all(value.size) else None
+        return of_image(value) if is_known and is_loaded and all(value.size) else None
     if torchvision.is_image_tensor(value) and value.dtype is torch.uint8 and value.ndim == 3:
         plain, (channels, height, width) = value.as_subclass(torch.Tensor), value.shape
         if channels in CHANNELS.values() and height * width and torch_data.is_plain(plain):
@@ -52,7 +54,7 @@ def real(value: Any) -> Any:
     return value.original() if type(value) is Source else value
 
 
-def _of_image(image: Image.Image) -> Source:
+def of_image(image: Image.Image) -> Source:
     mode, size = image.mode, image.size
 
     def pixels(rows: int) -> Array:
@@ -83,18 +85,33 @@ def of_arrays(arrays: Array, indices: Array) -> Source:
     return Source(Image.Image, height, width, channels, {}, lambda _: pixels, lambda: None, which)
 
 
-def open_file(path: Any, is_opened: bool, mode: str | None, may_wait: bool) -> Any:
+def open_file(
+    path: Any, is_opened: bool, mode: str | None, may_wait: bool, data: bytes | None = None
+) -> Any:
     """`Image.open`, on the path or on the file that `is_opened`, and then `convert(mode)`.
 
-    A plain JPEG comes as a `Source`, if its decoding `may_wait`.
+    A plain JPEG comes as a `Source`, if its decoding `may_wait`. `data` is the file's contents.
     """
+    if data is not None and (mode is not None or may_wait):
+        try:
+            value = _opened(io.BytesIO(data), path, is_opened, mode, may_wait)
+        except Exception:
+            interrupts.pass_on()  # The file itself raises it again, under its own name.
+        else:
+            if mode is None and type(value) is not Source:
+                value.filename = os.fspath(path)
+            return value
     with open(path, "rb") if is_opened else contextlib.nullcontext(path) as file:
-        image = Image.open(file)
-        if not (may_wait and mode in (None, "RGB") and (found := jpeg.read(image))):
-            if mode is not None:
-                return image.convert(mode)
-            return image if not may_wait or _loads_plainly(image) else Image.open(file)
-        image.close()
+        return _opened(file, path, is_opened, mode, may_wait)
+
+
+def _opened(file: Any, path: Any, is_opened: bool, mode: str | None, may_wait: bool) -> Any:
+    image = Image.open(file)
+    if not (may_wait and mode in (None, "RGB") and (found := jpeg.read(image))):
+        if mode is not None:
+            return image.convert(mode)
+        return image if not may_wait or _loads_plainly(image) else Image.open(path)
+    image.close()
 
     def original() -> Any:
         return open_file(path, is_opened, mode, may_wait=False)

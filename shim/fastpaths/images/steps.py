@@ -45,6 +45,11 @@ class Step(NamedTuple):
     def name(self) -> str:
         return getattr(self.real, "__name__", type(self.real).__name__)
 
+    @property
+    def description(self) -> str:
+        """For a known step: the same in every process, unless it does something else."""
+        return f"{type(self.real).__module__}.{self.name}{vars(self.real)}"
+
 
 _KNOWN: list[tuple[str, str, Kind, Describe]] = []
 
@@ -279,6 +284,7 @@ def resize_method(size: Any, filter: Any = None) -> Step:
     def resize(image: Any) -> Any:
         return image.resize(size, *() if filter is None else (filter,))
 
+    vars(resize).update(size=size, filter=filter)
     try:
         width, height = _ints(size, 2)
         known = Image.Resampling(Image.Resampling.BICUBIC if filter is None else filter)

@@ -36,19 +36,19 @@ class Chain:
         self.head: Picture | None = Picture(self)
 
     def pipeline(self) -> Callable[[Any, Allocate], Any]:
-        from shim.fastpaths.images import pipeline, sources
+        from shim.fastpaths.images import files, pipeline
 
         from_array, mode, is_opened = self._from_array, self.mode, self.file is not None
         if is_opened and mode is None:
             raise Refusal("keeps a file open under an image")
 
-        def open_image(row: Any, may_wait: bool) -> Any:
-            if from_array is None:
-                return sources.open_file(row, is_opened, mode, may_wait)
+        def of_array(row: Any, may_wait: bool) -> Any:
+            assert from_array is not None
             return from_array(row) if mode is None else from_array(row).convert(mode)
 
-        takes_arrays = from_array is not None and mode is None
-        made = pipeline.Pipeline(open_image, takes_arrays, self.steps, self.trace.context)
+        context, takes_arrays = self.trace.context, from_array is not None and mode is None
+        open_image = of_array if from_array else files.Files(is_opened, mode, context)
+        made = pipeline.Pipeline(open_image, takes_arrays, self.steps, context)
         read = self.trace.read
         for step in made.as_written:
             # Rows are read for the whole batch first, so they would miss what it changes.

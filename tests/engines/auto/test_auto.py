@@ -22,14 +22,16 @@ from tests.support import Calls, Noisy, Stream, assert_same, flat, make
 AUTO = {"num_workers": "auto"}
 
 
-def simulate(tuner, away, work, handover=1e-4, parallel=99, seconds=60):
-    """Return the share of the time that each count was in use."""
+def simulate(tuner, away, work, handover=1e-4, seconds=60, idle=0.0, parallel=99):
+    """Return the share of the time that each count was in use, on 8 CPUs."""
     spent = {}
     while sum(spent.values()) < seconds:
         count = tuner.count
-        pace = max(away + handover, work / min(count, parallel)) if count else away + work
+        pace = away + work
+        if count:
+            pace = max(away + handover, work / min(count, parallel), (work - idle) / 8)
         spent[count] = spent.get(count, 0) + pace
-        tuner.note(away, pace - away, work)
+        tuner.note(away, pace - away, work, idle)
     return {count: part / seconds for count, part in spent.items()}
 
 
@@ -45,7 +47,42 @@ def simulate(tuner, away, work, handover=1e-4, parallel=99, seconds=60):
     ],
 )
 def test_the_tuner_settles_on_the_fewest_workers_that_keep_up(callers, costs, best):
-    assert simulate(Tuner(callers, 0, cpus=8), **costs)[best] > 0.9
+    assert simulate(Tuner(callers, 0, cpus=8), **costs, seconds=200)[best] > 0.9
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    free = [1 << 40]
+    monkeypatch.setattr(limits, "available_bytes", lambda: free[0])
+    monkeypatch.setattr(limits, "private_bytes", lambda: 1 << 30)
+    return free
+
+
+def usual(shares):
+    return max(shares, key=shares.get)
+
+
+@pytest.mark.parametrize("callers", [0, 2, 16])
+def test_samples_that_wait_get_more_workers_than_cpus_within_memory(memory, callers):
+    costs = {"away": 0.001, "work": 0.2, "idle": 0.199}
+    assert usual(simulate(Tuner(callers, 0, cpus=8), **costs)) == 64
+    memory[0] = 40 << 30
+    assert usual(simulate(Tuner(callers, 0, cpus=8), **costs)) == 16
+    assert usual(simulate(Tuner(callers, 0, cpus=8), away=0.001, work=0.2, idle=0.1)) == 16
+
+
+@pytest.mark.parametrize("callers", [16, 100])
+def test_the_callers_count_is_kept_if_no_other_is_quicker(memory, callers):
+    memory[0] = 1 << 30
+    # Where the system does not show waiting, it looks like computing.
+    tuner, note = Tuner(callers, 0, cpus=8), Tuner.note
+    tuner.note = lambda *timings: note(tuner, *timings[:3])
+    assert simulate(tuner, away=0.001, work=1, idle=1)[callers] > 0.9
+
+
+def test_storage_that_more_workers_cannot_speed_up_does_not_keep_them(memory):
+    shares = simulate(Tuner(4, 0, cpus=8), away=0.001, work=0.2, idle=0.2, parallel=4, seconds=600)
+    assert usual(shares) <= 5
 
 
 def test_the_tuner_follows_a_loop_that_changes_pace():
@@ -115,7 +152,8 @@ def restless(monkeypatch):
 
     def note(self, *timings):
         if next(ticks) % 2 == 0:
-            self.move_to(self._counts[(self._counts.index(self.count) + 1) % len(self._counts)])
+            counts = [count for count in self._counts if count <= 2]
+            self.move_to(counts[(counts.index(self.count) + 1) % len(counts)])
 
     monkeypatch.setattr(Tuner, "note", note)
 

@@ -1,0 +1,285 @@
+"""Noticing that a dataset has been changed, which makes its cached samples stale.
+
+Note [Whose change it is]
+A dataset may count its calls, or open a file on first use. What changes while it loads is taken to
+be its own bookkeeping, and any other change to be the caller's. Attributes, globals and small
+containers are quick to compare, so that is done for each batch. Large ones have a checksum, which
+is compared between epochs.
+"""
+
+import array
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import itertools
+import operator
+import pathlib
+import pickle
+import types
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from shim import interrupts, introspection
+from shim.patches import torch_data
+from shim.sampling import generators
+
+_VALUES = (str, bytes, int, float, complex, types.NoneType, np.generic, range, pathlib.PurePath)
+_SEQUENCES = (list, tuple, set, frozenset, deque)
+_CTYPES = (ctypes.Array, ctypes.c_int.__mro__[1])
+_BUFFERS = (np.ndarray, torch.Tensor, bytearray, array.array, *_CTYPES)
+# Their objects change by themselves, and decide no sample.
+_PLUMBING = ("asyncio", "concurrent", "http", "logging", "queue", "socket", "ssl", "threading")
+_SMALL_ITEMS, _SMALL_BYTES = 4096, 64 << 10
+_HUGE_BYTES = 1 << 30  # Such an array takes seconds to read, and may well be a file.
+_CHUNK_ITEMS = 4096
+
+
+@dataclasses.dataclass(slots=True)
+class _Place:
+    """Some of one object's contents."""
+
+    path: str
+    read: Callable[[], Sequence[Any]]
+    labels: Sequence[str]
+    node: object
+    is_shared: bool
+    seen: Sequence[Any]
+
+    def change(self) -> str | None:
+        now = self.read()
+        if len(now) != len(self.seen):
+            return self.path
+        if all(map(operator.is_, now, self.seen)):
+            return None
+        for new, old, label in zip(now, self.seen, [*self.labels, *[""] * len(now)], strict=False):
+            is_equal = type(new) is type(old) and issubclass(type(new), _VALUES) and new == old
+            if not (new is old or is_equal):
+                return self.path + label
+        return None
+
+
+class DatasetWatch:
+    """All that can be reached from a dataset: attributes, classes, closures and globals."""
+
+    def __init__(self, dataset: object) -> None:
+        self._dataset = dataset
+        self._checksums: dict[int, tuple[object, int | None]] = {}
+        self._walk()
+
+    def _walk(self) -> None:
+        self.generators: dict[str, Any] = {}
+        self._places: list[_Place] = []
+        self._large: dict[str, object] = {}
+        self._nodes: dict[int, object] = {}
+        self._visit(self._dataset, "dataset", 0)
+
+    def change(self) -> str | None:
+        """The path of something that the caller has changed. It is quick."""
+        return next(filter(None, map(_Place.change, self._places)), None)
+
+    def change_in_data(self) -> str | None:
+        """Likewise for the large containers, since the last call."""
+        before, self._checksums, changed = self._checksums, {}, None
+        for path, node in self._large.items():
+            self._checksums[id(node)] = now = node, self._checksum(node)
+            if before.get(id(node), now)[1] != now[1]:
+                changed = path
+        return changed
+
+    def accept(self, shared_only: bool = False) -> None:
+        """The dataset has been loading. With `shared_only`, in other processes."""
+        changed = [p for p in self._places if (p.is_shared or not shared_only) and p.change()]
+        for place in changed:
+            self._checksums.pop(id(place.node), None)
+            place.seen = place.read()
+        if changed and not shared_only:
+            self._walk()
+
+    def _visit(self, node: Any, path: str, depth: int) -> None:
+        cls = type(node)
+        if issubclass(cls, _VALUES) or id(node) in self._nodes or depth > introspection.MAX_DEPTH:
+            return
+        self._nodes[id(node)] = node
+        package = str(cls.__module__).partition(".")[0]
+        if generators.can_be_seeded(node):
+            if generators.is_on_cpu(node):
+                self.generators[path] = node
+        elif issubclass(cls, _BUFFERS):
+            self._visit_buffer(node, path)
+        elif package == "pandas":
+            self._large[path] = node
+        elif package not in _PLUMBING and not issubclass(cls, torch.utils.data.DataLoader):
+            if issubclass(cls, (dict, *_SEQUENCES)):
+                self._visit_items(node, path, depth)
+            for read in _readers(node):
+                contents = read()
+                labels = [f".{label}" for label in contents]
+                self._add(path, functools.partial(_values, read), node, labels)
+                for label, child in zip(labels, contents.values(), strict=True):
+                    self._visit(child, path + label, depth + 1)
+            self._visit(cls, path, depth)
+
+    def _add(
+        self,
+        path: str,
+        read: Callable[[], Sequence[Any]],
+        node: object,
+        labels: Sequence[str] = (),
+        is_shared: bool = False,
+    ) -> None:
+        self._places.append(_Place(path, read, labels, node, is_shared, read()))
+
+    def _visit_items(self, node: Any, path: str, depth: int) -> None:
+        if not isinstance(node, tuple | frozenset):
+            self._add(path, functools.partial(_items, node), node)
+        children = _children(node)
+        if len(node) > introspection.LONG:
+            self._large[path] = node
+            if not generators.reachable(next(iter(children)), ""):
+                return
+        for number, child in enumerate(list(children)):
+            self._visit(child, f"{path}[{number}]", depth + 1)
+
+    def _visit_buffer(self, node: Any, path: str) -> None:
+        if isinstance(node, torch.Tensor):
+            self._add(path, lambda: [torch_data.version(node)], node)
+        if (data := _as_array(node)) is None:
+            return
+        if data.nbytes > _SMALL_BYTES or data.dtype.hasobject:
+            self._large[path] = node
+        else:
+            self._add(path, functools.partial(_bytes, node), node, (), _is_shared(node))
+
+    def _checksum(self, node: Any) -> int | None:
+        total = _Checksum()
+        try:
+            if isinstance(node, (dict, *_SEQUENCES)):
+                # In chunks, since a pickler remembers every object that it has met.
+                items = itertools.chain(_children(node), node if isinstance(node, dict) else ())
+                while chunk := list(itertools.islice(items, _CHUNK_ITEMS)):
+                    _Contents(total, self._nodes).dump(chunk)
+            elif isinstance(node, _BUFFERS):
+                _Contents(total, {}).dump([node])
+            else:
+                pickle.dump(node, total, pickle.HIGHEST_PROTOCOL)
+        except Exception:
+            interrupts.pass_on()
+            return None
+        return total.value
+
+
+def _children(node: Any) -> Iterable[Any]:
+    """Past any override, which might load something."""
+    if isinstance(node, dict):
+        return dict.values(node)
+    return next(kind for kind in _SEQUENCES if isinstance(node, kind)).__iter__(node)
+
+
+def _items(node: Any) -> Sequence[Any]:
+    if len(node) > _SMALL_ITEMS:
+        return [len(node)]
+    return [*_children(node), *(node if isinstance(node, dict) else ())]
+
+
+def _values(read: Callable[[], dict[str, Any]]) -> Sequence[Any]:
+    return list(read().values())
+
+
+def _readers(node: Any) -> list[Callable[[], dict[str, Any]]]:
+    """Each gives some of the things that `node` refers to, by name."""
+    if isinstance(node, types.FunctionType):
+        return [lambda: dict(introspection.code_of(node))]
+    if isinstance(node, types.MethodType | types.BuiltinMethodType):
+        return [lambda: {"self": node.__self__, "function": getattr(node, "__func__", None)}]
+    if isinstance(node, property | staticmethod | classmethod):
+        return [lambda: {"function": node.fget if isinstance(node, property) else node.__func__}]
+    if isinstance(node, functools.partial):
+        return [lambda: {"func": node.func, "args": node.args, "keywords": node.keywords}]
+    if isinstance(node, type):
+        own = [cls for cls in node.__mro__ if introspection.is_users(cls.__module__)]
+        return [functools.partial(_of_class, cls) for cls in own]
+    if isinstance(node, types.ModuleType):
+        return []
+    readers = [lambda: dict(introspection.slots(node))] if hasattr(type(node), "__slots__") else []
+    with contextlib.suppress(AttributeError):
+        readers.append(object.__getattribute__(node, "__dict__").copy)
+    return readers
+
+
+def _of_class(cls: type) -> dict[str, Any]:
+    # Python itself adds some special names late. A constructor's globals decide nothing any more.
+    special = ("__getitem__", "__getitems__", "__call__", "__getattr__")
+    return {name: v for name, v in vars(cls).items() if name[-2:] != "__" or name in special}
+
+
+def _as_array(node: Any) -> Any:
+    """None if its contents are not to be read."""
+    if isinstance(node, torch.Tensor):
+        if not torch_data.is_plain(node) or node.is_conj() or node.is_neg():
+            return None
+        stand_in = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+        node = torch.Tensor.as_subclass(node.detach(), torch.Tensor)
+        # Not `numpy`, after which the tensor can no longer be resized.
+        data = np.from_dlpack(node.view(stand_in.get(node.itemsize, node.dtype)))
+    else:
+        data = node if isinstance(node, np.ndarray) else np.frombuffer(node, np.uint8)
+    is_file = isinstance(data, np.memmap) or isinstance(data.base, np.memmap)
+    return None if is_file or data.nbytes > _HUGE_BYTES else data
+
+
+def _bytes(node: Any) -> Sequence[Any]:
+    data = _as_array(node)
+    return [] if data is None else [data.tobytes(), *data.shape]
+
+
+def _is_shared(node: Any) -> bool:
+    return isinstance(node, _CTYPES) or bool(getattr(node, "is_shared", bool)())
+
+
+class _Checksum:
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = zlib.crc32(
+            data.raw() if type(data) is pickle.PickleBuffer else data, self.value
+        )
+
+
+class _Contents(pickle.Pickler):
+    """Never read back. It runs none of the objects' own pickling code, which may close a file."""
+
+    def __init__(self, total: _Checksum, watched: dict[int, object]) -> None:
+        super().__init__(total, pickle.HIGHEST_PROTOCOL)
+        self._watched = watched
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is object or obj is list:
+            return NotImplemented
+        state: object
+        if id(obj) in self._watched or isinstance(
+            obj, type | types.FunctionType | types.ModuleType
+        ):
+            state = id(obj)
+        elif isinstance(obj, _VALUES):
+            state = repr(obj)
+        elif isinstance(obj, _BUFFERS) and (data := _as_array(obj)) is not None:
+            contents = data.tolist() if data.dtype.hasobject else _crc(data)
+            state = data.shape, contents
+        elif isinstance(obj, (dict, *_SEQUENCES)):
+            state = list(_children(obj)), list(obj) if isinstance(obj, dict) else None
+        else:
+            state = [read() for read in _readers(obj)] or id(obj)
+        return object, (), [state]
+
+
+def _crc(data: Any) -> int:
+    total, flags = 0, ["buffered", "external_loop", "zerosize_ok"]
+    for chunk in np.nditer(data, flags, buffersize=1 << 16):  # type: ignore[arg-type]
+        total = zlib.crc32(chunk.tobytes(), total)  # type: ignore[attr-defined]
+    return total

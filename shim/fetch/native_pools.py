@@ -1,0 +1,82 @@
+"""The thread pools of BLAS and OpenCV. Each takes every CPU, in every worker."""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import threadpoolctl
+
+T = TypeVar("T")
+_BLAS_VARIABLES = tuple(f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "BLIS"))
+_MOST_BY_DEFAULT = 64  # OpenBLAS is built with this limit.
+
+
+class _Pool(NamedTuple):
+    name: str
+    get: Callable[[], int]
+    set: Callable[[int], object]
+    defaults: range  # Any other size is the user's choice.
+    affects_results: bool
+
+
+@functools.lru_cache(1)
+def _pools(modules: int) -> list[_Pool]:
+    """Looking takes milliseconds, so it is done again only after an import."""
+    pools, cpus = [], os.cpu_count() or 1
+    if not any(map(os.environ.get, _BLAS_VARIABLES)):
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
+        # Some count cores, and others hardware threads.
+        defaults = range(min(usable // 2, _MOST_BY_DEFAULT), cpus + 1)
+        for each in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
+            get, change = each.get_num_threads, each.set_num_threads
+            pools.append(_Pool(each.filepath, get, change, defaults, True))
+    cv2: Any = sys.modules.get("cv2")
+    if hasattr(cv2, "getNumberOfCPUs") and not os.environ.get("OPENCV_FOR_THREADS_NUM"):
+        defaults = range(cv2.getNumberOfCPUs(), cpus + 1)
+        pools.append(_Pool("cv2", cv2.getNumThreads, cv2.setNumThreads, defaults, False))
+    return pools
+
+
+def _cap(pools: list[_Pool]) -> list[tuple[_Pool, int]]:
+    capped = [(pool, size) for pool in pools if (size := pool.get()) in pool.defaults and size > 1]
+    for pool, _ in capped:
+        pool.set(1)
+    return capped
+
+
+def call_capped(function: Callable[[Any], T], argument: object) -> T:
+    """As in a worker. A sum that is split between threads is rounded differently."""
+    capped = _cap([pool for pool in _pools(len(sys.modules)) if pool.affects_results])
+    try:
+        return function(argument)
+    finally:
+        for pool, size in capped:
+            pool.set(size)
+
+
+@contextlib.contextmanager
+def capped_for_forks() -> Iterator[None]:
+    """After a fork it is too late: OpenBLAS would start threads, and OpenCV wait for lost ones."""
+    capped = _cap(_pools(len(sys.modules)))
+    try:
+        yield
+    finally:
+        for pool, size in capped:
+            pool.set(size)
+
+
+class WorkerCap:
+    """It caps each pool once, so that what the user's code then sets stays."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._modules = 0
+
+    def cap_new_pools(self) -> None:
+        if self._modules != (modules := len(sys.modules)):
+            pools, self._modules = _pools(modules), modules
+            _cap([pool for pool in pools if pool.name not in self._seen])
+            self._seen.update(pool.name for pool in pools)
