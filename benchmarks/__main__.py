@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import shim
-from benchmarks import as_written, images, measure, trainer, workloads
+from benchmarks import as_written, images, measure, storage, trainer, workloads
 from benchmarks.contenders import PEERS, contenders, missing_peers
 from benchmarks.studies import STUDIES
 from benchmarks.workloads import Workload
@@ -36,6 +36,7 @@ WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
     "hf-trainer": lambda tiny, device: workloads.arrow(tiny, in_trainer=True),
     **{name: functools.partial(as_written.build, name) for name in as_written.NAMES},
     **{name: functools.partial(images.build, name) for name in images.NAMES},
+    **{name: functools.partial(storage.build, name) for name in storage.NAMES},
 }
 NAMES = [*WORKLOADS, *STUDIES]
 
@@ -98,7 +99,8 @@ def _ratios(rows: list[Row]) -> dict[str, float]:
     # DALI has other pixels and needs other code, so it gets ratios of its own.
     for label, peers in (("", PEERS[:-1]), (", against DALI", PEERS[-1:])):
         for count in sorted({row["workers"] for row in rows if row["library"] in peers}):
-            ratios[f"{count} workers each{label}"] = best(("shim",), count) / best(peers, count)
+            if ours := best(("shim",), count):
+                ratios[f"{count} workers each{label}"] = ours / best(peers, count)
     if limit := best(("limit",)):
         ratios["against the limit"] = best(("shim",)) / limit
         ratios["best peer against the limit"] = best(PEERS) / limit
@@ -137,6 +139,7 @@ def _hardware(device: torch.device) -> str:
 def main() -> None:
     arguments = _arguments()
     warnings.filterwarnings("ignore", message=".*set_vital.*")  # torchdata's, for every loader.
+    warnings.filterwarnings("ignore", message="This DataLoader will create")
     saved: dict[str, Any] = {"hardware": _hardware(arguments.device), "torch": torch.__version__}
     print(f"{saved['hardware']}; torch {saved['torch']}")
     if missing := missing_peers():

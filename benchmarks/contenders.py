@@ -74,7 +74,7 @@ class Contender:
                 self.options,
                 device=device,
                 device_transform=workload.transform,
-                seed=workload.seed,
+                **workload.options,
             )
         return loader
 
@@ -97,5 +97,7 @@ def contenders(
         for peer, count, pinned, formatted in itertools.product(peers, counts, pinning, formats)
         if peer not in missing_peers() and (count or peer != "spdl")
     ]
+    if "torch" in peers:
+        found += [Contender("torch", n) for n in workload.more_workers if n not in counts]
     found += [Contender("shim", count) for count in counts] + [Contender("shim", auto=True)]
     return [*found, Contender("limit")] if workload.has_limit else found

@@ -13,7 +13,10 @@ from torch.utils.data import Dataset
 
 from benchmarks.workloads import Workload
 
-NAMES = ("cifar", "cifar-v2", "cifar-seeded", "mnist", "folder", "folder-eval", "photos")
+NAMES = (
+    *("cifar", "cifar-v2", "cifar-seeded", "mnist", "folder", "folder-eval", "photos"),
+    *("folder-cached", "folder-eval-cached"),
+)
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIZES = ((500, 375), (500, 375), (500, 333), (375, 500), (333, 500), (500, 500), (640, 480))
 _REPEATS = 1000  # So that no timed run meets the end of an epoch.
@@ -82,8 +85,9 @@ def build(name: str, tiny: bool, device: torch.device, repeats: int = _REPEATS) 
         planes = torch.randint(256, (rows, 3, 32, 32), dtype=torch.uint8).numpy()
         recipe = t.Compose([t.RandomCrop(32, 4), t.RandomHorizontalFlip(), *last])
         cifar = _stored(datasets.CIFAR10, planes.transpose(0, 2, 3, 1), labels.tolist(), recipe)
-        return Workload(cifar, 128, is_random=True, seed=0 if name == "cifar-seeded" else None)
-    is_eval = name == "folder-eval"
+        options = {"seed": 0} if name == "cifar-seeded" else {}
+        return Workload(cifar, 128, is_random=True, options=options)
+    is_eval = name.startswith("folder-eval")
     training = [t.RandomResizedCrop(224), t.RandomHorizontalFlip()]
     recipe = t.Compose([*([t.Resize(256), t.CenterCrop(224)] if is_eval else training), *last])
     root = os.environ.get("BENCHMARK_FOLDER") or _photographs(8 if tiny else 512).name
@@ -91,6 +95,11 @@ def build(name: str, tiny: bool, device: torch.device, repeats: int = _REPEATS) 
     files = list(folder.samples)
     folder.samples *= 1 if tiny or len(files) > 10_000 else min(repeats, 100_000 // len(files))
     dataset = Photos(folder.samples, recipe) if name == "photos" else folder
+    if name.endswith("-cached"):
+        # Rows repeat the files, so this many are all but sure to have had each one.
+        warm_up = min(10 * len(files), len(folder))
+        size, options = 2 if tiny else 32, {"cache": True}
+        return Workload(dataset, size, is_random=not is_eval, options=options, warm_up_rows=warm_up)
     dali = functools.partial(_dali, files, is_eval)
     return Workload(dataset, 2 if tiny else 32, is_random=not is_eval, dali=dali)
 

@@ -55,7 +55,7 @@ def check(contender: Contender, workload: Workload, device: torch.device) -> Non
         return
     oracle = Contender("torch", contender.workers if is_ours else 0)
     may_differ = contender.library == "dali" or (workload.is_random and not is_ours)
-    if is_ours and workload.seed is not None:  # A seed changes the draws, whatever the path.
+    if is_ours and "seed" in workload.options:  # A seed changes the draws, whatever the path.
         oracle = dataclasses.replace(contender, is_general=True)
     for expected, got in zip(first_batches(oracle), first_batches(contender), strict=True):
         same_kind = (expected.shape, expected.dtype) == (got.shape, got.dtype)
@@ -109,7 +109,8 @@ def time_round(
         first = time.perf_counter() - started
         # Reading memory use is slow enough to let the queues fill, so it stays off the clock.
         queued = 2 * (limits.cpus() if contender.auto else contender.workers) + 2
-        run(batches, queued, 0)
+        warm_up = workload.warm_up_rows if contender.library == "shim" else 0
+        run(batches, max(queued, warm_up // workload.batch_size), 0)
         peak = megabytes()
         cpu = -cpu_seconds()
         drained_rows, _, _ = run(batches, 2 * queued, seconds / 4)

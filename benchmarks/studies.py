@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 import shim
-from benchmarks import as_written, measure
+from benchmarks import advice, as_written, images, measure
 from benchmarks.contenders import Contender
 from benchmarks.workloads import Frames, Jpegs, Tokens, Workload, arrow, tabular, tensors, touch
 
@@ -46,20 +46,21 @@ def ten_times(tiny: bool, device: torch.device, rounds: int, seconds: float) -> 
 
 
 def memory(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
-    """100 epochs of `frames`, in a pool that holds three batches."""
-    dataset, epochs = Subset(Frames(tiny), range(256 if tiny else 1024)), 2 if tiny else 100
+    """100 epochs of `frames`, in a pool that holds three batches, and of a cached `folder`."""
+    frames, epochs = Subset(Frames(tiny), range(256 if tiny else 1024)), 2 if tiny else 100
+    folder = Subset(images.build("folder", tiny, device).dataset, range(8 if tiny else 512))
     figures = {}
-    for persistent in (True, False):
+    for is_cached, persistent in itertools.product((False, True), (True, False)):
         gc.collect()
-        before, seen = measure.megabytes(), []
+        before, seen, dataset = measure.megabytes(), [], folder if is_cached else frames
         loader = DataLoader(dataset, 64, True, num_workers=2, persistent_workers=persistent)
-        shim.adopt(loader, device=device, seed=0, max_buffer_bytes=128_000_000)
+        shim.adopt(loader, device=device, seed=0, max_buffer_bytes=128_000_000, cache=is_cached)
         for epoch in range(epochs):
             for number, batch in enumerate(loader):
                 touch(batch)
                 if number == len(loader) // 2 and epoch in (1, epochs - 1):
                     seen.append(measure.megabytes() - before)
-        kind = "persistent" if persistent else "fresh"
+        kind = "cached, " * is_cached + ("persistent" if persistent else "fresh")
         figures[f"{kind} workers: MB added, epoch 2"] = seen[0]
         figures[f"{kind} workers: MB added, epoch {epochs}"] = seen[-1]
         del loader, batch
@@ -119,4 +120,5 @@ STUDIES = {
     "memory": memory,
     "epoch-start": epoch_start,
     "light-work": light_work,
+    "advice": advice.study,
 }

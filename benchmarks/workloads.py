@@ -44,7 +44,9 @@ class Workload:
     # Ours runs it as its device_transform. For a peer, the loop does.
     transform: Callable[[Any], Any] | None = None
     is_arrow: bool = False  # Peers also try `with_format("torch")`.
-    seed: int | None = None  # Ours is given this.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Ours is given these.
+    more_workers: tuple[int, ...] = ()  # Counts that torch also tries.
+    warm_up_rows: int = 0  # So many are read before the clock starts.
     dali: Callable[[int, int], Iterator[Any]] | None = None  # From a batch size and threads.
 
 
