@@ -6,7 +6,7 @@ in order, as under torch. Such a batch cannot be made twice to be compared. Each
 is compared with the real ones instead, and an error is raised as it is, with no second attempt.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -90,9 +90,11 @@ class Pipeline:
     def _batch(self, rows: Any, allocate: Allocate) -> Any:
         out: torch.Tensor | None = None
         others: dict[int, Any] = {}
-        for place, row in enumerate(rows):
-            self._context.phase[0] = place
-            value = self._sample(row)
+        phase = self._context.phase
+        values: Iterable[Any] = (self._sample(row) for phase[0], row in enumerate(rows))
+        if self._cached and not self.as_written and all(map(self._cached.has, rows)):
+            values = list(values)  # Each write empties the CPU's caches. These hold no pixels.
+        for place, value in enumerate(values):
             if type(value) is not Pending:
                 others[place] = value
                 continue
