@@ -91,22 +91,32 @@ def code_of(node: Any) -> Iterator[tuple[str, object]]:
     """What a function refers to, or else the methods that an object has from the user."""
     if type(node) is types.MethodType:
         yield "function", node.__func__
+    elif type(node) is types.FunctionType and not _is_users_function(node):
+        if "__wrapped__" in vars(node):  # A library's decorator, such as torch.no_grad.
+            yield "wrapped", vars(node)["__wrapped__"]
     elif _is_users_function(node):
         for label, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It has no value yet.
                 yield label, cell.cell_contents
         yield "defaults[0]", node.__defaults__
         yield "defaults[1]", node.__kwdefaults__
-        space, (loaded, attributes) = node.__globals__, _names(node.__code__)
-        for label in filter(space.__contains__, loaded):
-            yield label, (value := space[label])
-            if type(value) is types.ModuleType and is_users(value.__name__):
-                found = filter(vars(value).__contains__, attributes)
-                yield from ((f"{label}.{name}", vars(value)[name]) for name in found)
+        loaded, attributes = _names(node.__code__)
+        yield from _named(node.__globals__, loaded, attributes, "")
     else:
         for cls in type(node).__mro__:
             if cls.__module__.partition(".")[0] not in _LIBRARIES:
-                yield from (item for item in list(vars(cls).items()) if _is_users_function(item[1]))
+                methods = list(vars(cls).items())
+                yield from (item for item in methods if type(item[1]) is types.FunctionType)
+
+
+def _named(
+    space: dict[str, Any], names: list[str], attributes: list[str], path: str
+) -> Iterator[tuple[str, object]]:
+    """Those of `names` that it has, and the `attributes` of the user's modules among them."""
+    for name in filter(space.__contains__, dict.fromkeys(names)):
+        yield path + name, (value := space[name])
+        if type(value) is types.ModuleType and is_users(value.__name__) and path.count(".") < 4:
+            yield from _named(vars(value), attributes, attributes, f"{path}{name}.")
 
 
 def _is_users_function(node: object) -> bool:
@@ -125,7 +135,18 @@ def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
     return loaded, names
 
 
+def names_any(root: object, names: set[str]) -> bool:
+    """Whether any of the user's code that `root` leads to, constructors aside, has such a name."""
+
+    def is_wanted(node: Any) -> bool:
+        is_run = _is_users_function(node) and node.__name__ != "__init__"
+        return is_run and not names.isdisjoint(_names(node.__code__)[1])
+
+    return any(True for _ in find_reachable(is_wanted, root, "", in_code=True))
+
+
 def is_users(module: str) -> bool:
     """Whether the module of this name is the user's own, and not an installed one."""
-    file = getattr(sys.modules.get(module), "__file__", None)
+    space = getattr(sys.modules.get(module), "__dict__", {})
+    file = space.get("__file__") or next(iter(space.get("__path__", ())), None)
     return module == "__main__" or (file is not None and not file.startswith(_INSTALLED))

@@ -1,10 +1,12 @@
 """The option `cache` on the general path: whole samples that drew no random number."""
 
 import numbers
+import random
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
-from shim import interrupts
+from shim import interrupts, introspection
 from shim.fetch.changes import DatasetWatch
 from shim.fetch.samples import SampleReader
 from shim.memory import samples
@@ -16,6 +18,8 @@ from shim.sampling import generators
 # Randomness or a change that we cannot see shows if a sample is loaded again and compared. In each
 # epoch, each process does that for one in so many entries, up to a limit.
 _ENTRIES_FOR_A_CHECK, _MOST_CHECKS = 128, 8
+# Code that has one of these names may draw without moving any generator, and gets the most checks.
+_SOURCES_OF_SEEDS = {"seed", "initial_seed", "get_worker_info", "urandom", "getpid", "uuid4"}
 _MISSING = object()
 _DIFFERS = "a sample was not the same when it was loaded again"
 
@@ -38,6 +42,8 @@ class LoaderCache:
         """Return what has changed. This is for the training process, before anything is loaded."""
         watch = self.watch
         change = None if watch is None else watch.change() or watch.change_in_data()
+        if watch is not None and watch.dataset is not dataset:
+            change = "dataset"
         if watch is None or change:
             self.version, self.watch = self.version + 1, None
             (watch := DatasetWatch(dataset)).change_in_data()
@@ -45,8 +51,8 @@ class LoaderCache:
         return change
 
     def end_epoch(self) -> None:
-        if self.watch is not None and self.has_workers:
-            self.watch.accept(shared_only=True)
+        if self.watch is not None:
+            self.watch.end_epoch(self.has_workers)
 
 
 class CachedReader:
@@ -61,6 +67,8 @@ class CachedReader:
         self.claim = cache.memory.claim("samples", version, cache.version)
         self._is_inline, self._watch = is_inline, cache.watch if is_inline else None
         self._checks = min(self._memory.entries // _ENTRIES_FOR_A_CHECK, _MOST_CHECKS)
+        if introspection.names_any(reader.dataset, _SOURCES_OF_SEEDS):
+            self._checks = _MOST_CHECKS
         self._is_off = self._are_independent = False
 
     def read(self, indices: Any) -> Any:
@@ -149,7 +157,8 @@ class CachedReader:
                 self.claim.put(key, parts)
 
     def _are_as_stored(self, rows: list[Any], copies: list[Any], hits: list[int]) -> bool:
-        chosen = hits[: self._checks]
+        # Not the same rows in every unshuffled epoch.
+        chosen = random.Random(perf_counter()).sample(hits, min(self._checks, len(hits)))
         self._checks -= len(chosen)
         if not all(self._gives(rows[place], [copies[place]]) for place in chosen):
             self._refuse()

@@ -35,6 +35,7 @@ _CTYPES = (ctypes.Array, ctypes.c_int.__mro__[1])
 _BUFFERS = (np.ndarray, torch.Tensor, bytearray, array.array, *_CTYPES)
 # Their objects change by themselves, and decide no sample.
 _PLUMBING = ("asyncio", "concurrent", "http", "logging", "queue", "socket", "ssl", "threading")
+_FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
 _SMALL_ITEMS, _SMALL_BYTES = 4096, 64 << 10
 _HUGE_BYTES = 1 << 30  # Such an array takes seconds to read, and may well be a file.
 _CHUNK_ITEMS = 4096
@@ -68,16 +69,20 @@ class DatasetWatch:
     """All that can be reached from a dataset: attributes, classes, closures and globals."""
 
     def __init__(self, dataset: object) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self._checksums: dict[int, tuple[object, int | None]] = {}
+        self._has_new_data = False  # The dataset has made or changed something large itself.
         self._walk()
 
     def _walk(self) -> None:
-        self.generators: dict[str, Any] = {}
+        self._generators: list[Any] = []
         self._places: list[_Place] = []
         self._large: dict[str, object] = {}
         self._nodes: dict[int, object] = {}
-        self._visit(self._dataset, "dataset", 0)
+        self._visit(self.dataset, "dataset", 0)
+        # That search also looks at the attributes of other libraries' classes.
+        found = [*self._generators, *generators.reachable(self.dataset, "", in_code=True).values()]
+        self.generators = {str(id(each)): each for each in found if generators.is_on_cpu(each)}
 
     def change(self) -> str | None:
         """The path of something that the caller has changed. It is quick."""
@@ -100,6 +105,15 @@ class DatasetWatch:
             place.seen = place.read()
         if changed and not shared_only:
             self._walk()
+            self._has_new_data = True
+
+    def end_epoch(self, has_workers: bool) -> None:
+        if has_workers:
+            self.accept(shared_only=True)
+        for node in self._large.values() if self._has_new_data else ():
+            if id(node) not in self._checksums:
+                self._checksums[id(node)] = node, self._checksum(node)
+        self._has_new_data = False
 
     def _visit(self, node: Any, path: str, depth: int) -> None:
         cls = type(node)
@@ -108,13 +122,12 @@ class DatasetWatch:
         self._nodes[id(node)] = node
         package = str(cls.__module__).partition(".")[0]
         if generators.can_be_seeded(node):
-            if generators.is_on_cpu(node):
-                self.generators[path] = node
+            self._generators.append(node)
         elif issubclass(cls, _BUFFERS):
             self._visit_buffer(node, path)
         elif package == "pandas":
             self._large[path] = node
-        elif package not in _PLUMBING and not issubclass(cls, torch.utils.data.DataLoader):
+        elif package not in _PLUMBING and not _is_a_trainer(cls):
             if issubclass(cls, (dict, *_SEQUENCES)):
                 self._visit_items(node, path, depth)
             for read in _readers(node):
@@ -138,15 +151,19 @@ class DatasetWatch:
     def _visit_items(self, node: Any, path: str, depth: int) -> None:
         if not isinstance(node, tuple | frozenset):
             self._add(path, functools.partial(_items, node), node)
-        children = _children(node)
         if len(node) > introspection.LONG:
             self._large[path] = node
-            if not generators.reachable(next(iter(children)), ""):
+            # The checksum has their contents, but not their code.
+            for kind in set(map(type, itertools.islice(_children(node), _SMALL_ITEMS))):
+                self._visit(kind, f"{path}[0]", depth + 1)
+            if not generators.reachable(next(iter(_children(node))), ""):
                 return
-        for number, child in enumerate(list(children)):
+        for number, child in enumerate(list(_children(node))):
             self._visit(child, f"{path}[{number}]", depth + 1)
 
     def _visit_buffer(self, node: Any, path: str) -> None:
+        if torch.nn.parameter.is_lazy(node):
+            return
         if isinstance(node, torch.Tensor):
             self._add(path, lambda: [torch_data.version(node)], node)
         if (data := _as_array(node)) is None:
@@ -205,11 +222,24 @@ def _readers(node: Any) -> list[Callable[[], dict[str, Any]]]:
         own = [cls for cls in node.__mro__ if introspection.is_users(cls.__module__)]
         return [functools.partial(_of_class, cls) for cls in own]
     if isinstance(node, types.ModuleType):
-        return []
+        return [functools.partial(_settings_of, node)] * introspection.is_users(node.__name__)
     readers = [lambda: dict(introspection.slots(node))] if hasattr(type(node), "__slots__") else []
     with contextlib.suppress(AttributeError):
         readers.append(object.__getattribute__(node, "__dict__").copy)
     return readers
+
+
+def _is_a_trainer(cls: type) -> bool:
+    """It leads to the whole program, which changes at every step."""
+    is_libraries = (str(base.__module__).partition(".")[0] in _FRAMEWORKS for base in cls.__mro__)
+    names = {base.__name__ for base in itertools.compress(cls.__mro__, is_libraries)}
+    return "Trainer" in names or issubclass(cls, torch.utils.data.DataLoader)
+
+
+def _settings_of(module: types.ModuleType) -> dict[str, Any]:
+    """A script's own globals are too many, and count only where its code reads them."""
+    items = () if module.__name__ == "__main__" else vars(module).items()
+    return {n: v for n, v in items if n[:2] != "__" and not isinstance(v, types.ModuleType)}
 
 
 def _of_class(cls: type) -> dict[str, Any]:
@@ -221,7 +251,8 @@ def _of_class(cls: type) -> dict[str, Any]:
 def _as_array(node: Any) -> Any:
     """None if its contents are not to be read."""
     if isinstance(node, torch.Tensor):
-        if not torch_data.is_plain(node) or node.is_conj() or node.is_neg():
+        is_lazy = torch.nn.parameter.is_lazy(node)
+        if is_lazy or not torch_data.is_plain(node) or node.is_conj() or node.is_neg():
             return None
         stand_in = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
         node = torch.Tensor.as_subclass(node.detach(), torch.Tensor)

@@ -1,5 +1,6 @@
 """Loading the samples of a map-style batch, and finding the slow ones."""
 
+import contextlib
 import functools
 import gc
 import heapq
@@ -101,11 +102,16 @@ class SampleReader:
         has_grad, is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         is_serial, collections = torch.get_num_threads() == 1, _full_collections()
 
+        autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         get = functools.partial(operator.getitem, self.dataset)
 
         def load(index: object) -> tuple[Any, float]:
             began = perf_counter()
-            with torch.inference_mode(is_inference), torch.set_grad_enabled(has_grad):
+            with (
+                torch.inference_mode(is_inference),
+                torch.set_grad_enabled(has_grad),
+                torch.autocast("cpu", *autocast) if autocast[1] else contextlib.nullcontext(),
+            ):
                 sample = call_on_one_thread(get, index) if is_serial else get(index)
             return sample, perf_counter() - began
 

@@ -69,7 +69,8 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
     starting = profile.startup_seconds - profile.epochs * for_a_batch
     is_restarted = workers and profile.epochs > 1 and not profile.is_persistent
     if is_restarted and starting > stats.wait_seconds / 3:
-        yield _to_set("Much of the wait is for workers to start", "persistent_workers", True)
+        why = "Much of the wait is for workers to start. If you do not edit the dataset, keep them"
+        yield _to_set(why, "persistent_workers", True)
     if is_oversubscribed(stats) and not profile.are_pools_capped:
         yield _to_set("The workers' thread pools compete, and a seed caps them", "seed", 0)
     is_in_turns = workers > 1 and not (profile.is_seeded or profile.is_stream)

@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import signal
+import sys
 import types
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
+import tests.support
 from shim.memory import cache as shared_cache
 from shim.memory import limits
 from shim.reporting import figures
@@ -139,6 +141,73 @@ def test_randomness_that_cannot_be_seen_is_found_by_loading_again():
     assert found(loader)["cache_hits"] == 0
 
 
+class Shadowing(Sometimes):
+    rng = np.random.default_rng(0)
+
+
+class Wrapped(Sometimes):
+    @torch.no_grad()
+    def __getitem__(self, index):
+        return ENCLOSED.random() + OFFSET
+
+
+@pytest.mark.parametrize("cls", [Shadowing, Wrapped])
+def test_draws_are_seen_behind_a_class_attribute_and_a_decorator(cls):
+    loader = make(cls(DRAWS["held"]), 12, options=CACHE)
+    assert flat(loader) != flat(loader)
+
+
+def from_a_new_torch_generator(index):
+    return torch.Generator().seed() % 1000003
+
+
+def from_the_workers_seed(index):
+    return np.random.default_rng([torch.utils.data.get_worker_info().seed, index]).random()
+
+
+@pytest.mark.parametrize("row", [from_a_new_torch_generator, from_the_workers_seed])
+def test_code_that_names_a_seed_is_checked_however_few_its_rows(row):
+    loader = make(Calls(8, row), 4, num_workers=2, options=CACHE)
+    first = flat(loader)
+    with pytest.warns(match="The cache is off"):
+        assert not set(first) & set(flat(loader))
+
+
+class ReadsAGlobal(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    @torch.no_grad()
+    def __getitem__(self, index):
+        return index + OFFSET
+
+
+class Lazy(ReadsAGlobal):
+    data, unused = None, torch.nn.LazyLinear(1)
+
+    def __getitem__(self, index):
+        self.data = np.zeros(50_000) if self.data is None else self.data
+        return self.data[index]
+
+
+@pytest.mark.parametrize(
+    ("build", "edit"),
+    [
+        (ReadsAGlobal, "global OFFSET; OFFSET += 1"),
+        (lambda: torch.utils.data.ConcatDataset([ReadsAGlobal() for _ in range(65)]), "global OFFSET; OFFSET += 1"),
+        (Lazy, "d.data[1] = 5"),
+        (lambda: Calls(2, lambda i: tests.support.SCALE), "tests.support.SCALE = 2"),
+        (lambda: Calls(2, lambda i, module=SOME: module.SCALE), "SOME.SCALE += 1"),
+    ],
+)
+def test_a_change_is_seen_through_modules_decorators_and_long_lists(build, edit, monkeypatch):
+    monkeypatch.setattr(tests.support, "SCALE", 1, raising=False)
+    monkeypatch.setitem(sys.modules, SOME.__name__, SOME)
+    before = flat(loader := make(dataset := build(), 2, options=CACHE))
+    exec(edit, globals(), {"d": dataset})
+    assert flat(loader) == flat(DataLoader(dataset, 2)) != before
+
+
 @pytest.mark.parametrize("size", [None, 3])
 def test_editing_a_batch_in_place_leaves_the_cache_alone(tmp_path, size):
     def collate(samples):
@@ -158,6 +227,8 @@ class Config:
 
 SETTINGS = {"offset": 0}
 OFFSET = 0
+SOME = types.ModuleType("some_settings")
+vars(SOME).update(__file__=__file__, SCALE=1)
 
 
 class Edited:

@@ -1,6 +1,7 @@
 """The option `threads`. A barrier, and not a clock, shows that samples are loaded at once."""
 
 import contextlib
+import functools
 import http.client
 import http.server
 import threading
@@ -14,6 +15,7 @@ from shim.errors import LoaderTimeoutError
 from tests.support import Calls, Noisy, Stream, assert_same, eventually, flat, make, run_script
 
 THREADS = {"threads": 4}
+AUTOCAST = functools.partial(torch.autocast, "cpu")
 
 
 def ours():
@@ -137,9 +139,16 @@ def test_threads_last_for_the_epoch_and_no_longer():
     assert eventually(lambda: ours() <= before)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad, AUTOCAST])
 def test_threads_have_the_callers_grad_mode(mode):
-    dataset = Calls(4, lambda i: (torch.is_grad_enabled(), torch.is_inference_mode_enabled()))
+    dataset = Calls(
+        4,
+        lambda i: (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.is_autocast_enabled("cpu"),
+        ),
+    )
     with mode():
         assert_same(list(make(dataset, 4, options=THREADS)), list(DataLoader(dataset, 4)))
 
