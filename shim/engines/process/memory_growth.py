@@ -33,8 +33,9 @@ class MemoryMeter:
         last = self._last
         if self._credit < 0 or (last is not None and faulted - last[0] < 16 * _MEGABYTE):
             return 0
-        private = _private_bytes()
-        self._credit -= time.perf_counter() - now
+        # In CPU time, or a busy machine would use up the credit by making it wait.
+        began, private = time.thread_time(), _private_bytes()
+        self._credit -= time.thread_time() - began
         self._last = faulted, private
         if last is None:
             return 0
