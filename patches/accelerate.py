@@ -34,6 +34,7 @@ class Rebuild(NamedTuple):
     wrapper: Any = None  # The prepared loader that it is to be the base of.
     source: Any = None  # The loader that it is a copy of.
     shard: tuple[int, int] | None = None  # The data-parallel rank and size.
+    device: Any = None  # Where the wrapper is going to put batches.
 
 
 def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
@@ -49,7 +50,8 @@ def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
         # These are the public function's documented arguments.
         source, size = base_of(given.get("dataloader")), given.get("num_processes")
         if wrapper is not None or getattr(source, "dataset", None) is loader.dataset:
-            return Rebuild(wrapper, source, size and (given["process_index"], size))
+            device = given.get("device") if given.get("put_on_device") else None
+            return Rebuild(wrapper, source, size and (given["process_index"], size), device)
         break
     return Rebuild(wrapper)
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data._utils import collate, pin_memory, worker
 
-from shim.patches import originals, torch_iterators
+from shim.patches import originals, torch_iterators, torchdata
 from shim.patches.hooks import Hook
 
 Stack = Callable[[Any], torch.Tensor]
@@ -77,7 +77,12 @@ class ConstructionWatch:
     def _setattr(
         self, wrapped: Callable[..., Any], loader: DataLoader[Any], args: Any, kwargs: Any
     ) -> None:
+        is_first = args[:1] == (torchdata.LAST_ATTRIBUTE,) and args[0] not in vars(loader)
         wrapped(*args, **kwargs)
+        if isinstance(loader, torchdata.loader_class()):
+            if is_first:
+                self._built(loader)
+            return
         # Setting this is the last step of torch's constructor, and of those that copy it.
         last_step = args[:1] == ("_IterableDataset_len_called",) and "_iterator" not in vars(loader)
         if last_step and id(loader) not in self._building:

@@ -6,6 +6,8 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from torch.utils.data import DataLoader, dataloader
 
+from shim.patches import torchdata
+
 T_co = TypeVar("T_co", covariant=True)
 
 
@@ -58,7 +60,8 @@ class OwnsItsIterators(DataLoader[T_co]):
 
 
 def makes_its_own_iterator(loader: DataLoader[Any]) -> bool:
-    known = DataLoader._get_iterator, OwnsItsIterators._get_iterator
+    classes = DataLoader, OwnsItsIterators, torchdata.loader_class() or DataLoader
+    known = [cls._get_iterator for cls in classes]
     return type(loader)._get_iterator not in known
 
 

@@ -20,6 +20,8 @@ from shim.backends.current import (
 from shim.errors import OptionsError, ShimError
 from shim.integrations import lightning as _lightning  # noqa: F401
 from shim.integrations import poptorch as _poptorch  # noqa: F401
+from shim.integrations import timm as _timm  # noqa: F401
+from shim.integrations import torchdata as _torchdata  # noqa: F401
 from shim.integrations.adopt import adopt
 from shim.integrations.cerebras import to_cerebras_dataloader
 from shim.loader.dataloader import DeviceDataLoader
@@ -36,6 +38,7 @@ from shim.steps.summaries import SummaryReader, summarize_scalar, summarize_tens
 _LAZY = {
     "SummaryWriter": "shim.steps.writer:SummaryWriter",
     "_IpuDataLoader": "shim.integrations.poptorch_loader:IpuDataLoader",
+    "_StatefulDataLoader": "shim.integrations.torchdata_loader:StatefulDataLoader",
 }
 if TYPE_CHECKING:
     from shim.steps.writer import SummaryWriter

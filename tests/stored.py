@@ -1,7 +1,7 @@
 """What users may have stored, and how each fixture was made.
 
 `python -m tests.stored FOLDER` writes a set with the code that is checked out. A committed set is
-never written again: tests/fixtures/0ad4d8c is from that commit, and state-2 has loader state 2 and
+never written again: tests/fixtures/0ad4d8c is from that commit, and state-N has loader state N and
 pickle format 1.
 """
 

@@ -77,6 +77,18 @@ def leaves(node: object, seen: set[int] | None = None) -> Iterator[Any]:
             yield from leaves(child, seen)
 
 
+def rows_in(item: object) -> int:
+    """For an item that a stream may have batched itself: the length that its parts share, or 1."""
+    parts = list(item.values()) if isinstance(item, Mapping) else item
+    if not isinstance(parts, list | tuple):
+        parts = [item]
+    lengths = set()
+    for part in parts:
+        shape = [len(part)] if isinstance(part, list | tuple) else getattr(part, "shape", None)
+        lengths.add(shape[0] if isinstance(shape, list | tuple) and shape else 1)
+    return int(lengths.pop()) if len(lengths) == 1 else 1
+
+
 def _too_deep(node: object) -> BatchError:
     return BatchError(
         f"The batch contains itself, or is nested more than {MAX_DEPTH} levels deep, at a "

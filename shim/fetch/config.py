@@ -35,6 +35,9 @@ class FetchConfig:
     keeps_dataset: bool = False  # The same copies of the dataset serve the next epoch.
     is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
     checked_paths: set[str] = dataclasses.field(default_factory=set)  # See FastPath.
+    sends_state: bool = False  # That of a map-style dataset, with each batch.
+    # A stream's own state is taken after so many of a reader's batches, and not as time allows.
+    snapshot_interval: float | None = None
     threads: int = 1
     cache: LoaderCache | None = None
     caps_pools: bool = False  # Those of BLAS and OpenCV, in workers.

@@ -13,7 +13,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from shim import interrupts
 from shim.batches.padding import filler
-from shim.batches.walk import map_leaves
+from shim.batches.walk import map_leaves, rows_in
 from shim.fetch import skipping
 from shim.fetch.base import Fetcher
 from shim.fetch.result import FetchResult, ResultKind, StreamInfo
@@ -21,10 +21,10 @@ from shim.fetch.stream_state import Snapshot
 from shim.introspection import find_reachable
 from shim.memory.serialization import dumps
 from shim.options import LastBatch
-from shim.patches import hf_datasets, torch_data
+from shim.patches import hf_datasets, torch_data, webdataset
 from shim.sampling import epochs, generators, samplers
 from shim.sampling.plan import PROBE, BatchTask
-from shim.sampling.seeds import mix, seed_globals, snapshot_globals
+from shim.sampling.seeds import EpochSeed, mix, seed_globals, snapshot_globals
 from shim.sampling.sharding import SINGLE_PROCESS, Shard
 
 T = TypeVar("T")
@@ -62,9 +62,6 @@ class IterableFetcher(Fetcher):
         """
         config, dataset = self._config, self._config.dataset
         self._has_state = has_state_methods(dataset) and not config.worker_chunk_size
-        self.takes_snapshots = self._has_state and has_complete_state(dataset)
-        if self.takes_snapshots:
-            _newest[id(dataset)] = self
         is_torchs = config.collate_fn is default_collate and torch_data.collates_as_released()
         self._collate_may_draw, self._is_resuming = not is_torchs, snapshot is not None
         self._may_be_spent = snapshot is not None and snapshot.is_final
@@ -75,7 +72,14 @@ class IterableFetcher(Fetcher):
         if self._seed is not None and not any(True for _ in epochs.dataset_targets(dataset)):
             for path, generator in generators.reachable(dataset, "dataset").items():
                 generators.reseed(generator, mix(self._seed.shared("stream"), path))
-        self._stream = samplers.rest_of(self._reading("open", self._iterator, within))
+        iterator = self._reading("open", self._iterator, within)
+        is_stateful = iterator is not dataset and has_state_methods(iterator)
+        self._stateful_iterator = iterator if is_stateful and not config.worker_chunk_size else None
+        has_any = self._has_state or self._stateful_iterator is not None
+        self.takes_snapshots = has_any and has_complete_state(dataset)
+        if self.takes_snapshots:
+            _newest[id(dataset)] = self
+        self._stream = samplers.rest_of(iterator)
         self._unbatched: list[Any] = []
         self._skipped: list[skipping.Skipped] = []
         if config.max_skipped is not None:
@@ -88,18 +92,34 @@ class IterableFetcher(Fetcher):
         dataset = self._config.dataset
         if snapshot is not None:
             self._load(snapshot)
-        iterator: Any = iter(dataset)
+        if self._seed is None:
+            iterator: Any = iter(dataset)
+        else:
+            iterator = iter(self._with_seeded_stages(dataset, self._seed))
         if snapshot is not None:
             if iterator is dataset:  # Its __iter__ may have rewound it.
                 self._load(snapshot)
-            self._restore_draws(snapshot)
+            if snapshot.iterator is not None:
+                iterator.load_state_dict(pickle.loads(snapshot.iterator))
+            if self._worker is not None or self._seed is not None:
+                generators.set_states(generators.GLOBALS, snapshot.draws or {})
         return iterator
+
+    def _with_seeded_stages(self, dataset: Any, seed: EpochSeed) -> Any:
+        derive = seed.shared if self._config.read_by_all else seed.own
+        seeds = seed.shared("stages"), derive("stages", self._worker or 0)
+        seeded, remedy = webdataset.seeded(dataset, seed.epoch, *seeds)
+        if remedy is not None:
+            self.warn(f"The seed does not reach webdataset's {remedy}")
+        return seeded
 
     def _load(self, snapshot: Snapshot) -> None:
         """An epoch that comes back with the state must not pass for the caller's `set_epoch`."""
-        marked = epochs.marked_among(epochs.dataset_targets(self._config.dataset))
-        self._config.dataset.load_state_dict(pickle.loads(snapshot.state))
-        epochs.mark_again(marked)
+        state = pickle.loads(snapshot.state)
+        if self._has_state and not (state is None and snapshot.iterator):
+            marked = epochs.marked_among(epochs.dataset_targets(self._config.dataset))
+            self._config.dataset.load_state_dict(state)
+            epochs.mark_again(marked)
 
     def _load_end_of_last_pass(self, snapshot: Snapshot) -> None:
         """The state is from before this epoch's `set_epoch`, and must not undo that."""
@@ -107,12 +127,13 @@ class IterableFetcher(Fetcher):
         epoch_targets = list(epochs.dataset_targets(dataset))
         before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in epoch_targets]
         self._load(snapshot)
-        if snapshot.is_cut:
+        if snapshot.is_cut and self._has_state:
             self._reading("open", self._leave_pass, snapshot)
         for target, epoch in zip(epoch_targets, before, strict=True):
             if isinstance(epoch, int):
                 target.set_epoch(epoch)
-        self._restore_draws(snapshot)
+        if self._worker is not None:
+            generators.set_states(generators.GLOBALS, snapshot.draws or {})
 
     def _leave_pass(self, snapshot: Snapshot) -> None:
         """Be as if a pass had been left at `snapshot`, which has just been loaded.
@@ -134,24 +155,27 @@ class IterableFetcher(Fetcher):
         if not goes_on:
             state_after_a_row()
 
-    def _restore_draws(self, snapshot: Snapshot) -> None:
-        if self._worker is not None:
-            generators.set_states(generators.GLOBALS, snapshot.draws or {})
-
     def snapshot(self, taken: int, checksum: int = 0) -> Snapshot | None:
         """Return None unless the dataset has given just the rows of its first `taken` tasks."""
         dataset, started = self._config.dataset, time.perf_counter()
         if self._settled_at != taken or _newest.get(id(dataset)) is not self:
             return None
-        is_unseeded_worker = self._seed is None and self._worker is not None
+        # With a seed, only a dataset that has a state of its own is seeded for each batch.
+        draws_run_on = not self._has_state if self._seed else self._worker is not None
         try:
-            state = dumps(dataset.state_dict())
+            state, own = dumps(dataset.state_dict() if self._has_state else None), None
+            if self._stateful_iterator is not None:
+                own = dumps(self._stateful_iterator.state_dict())
         except Exception:
             interrupts.pass_on()
             return None  # It only means that a resume has more to replay.
         else:
-            draws = generators.states(generators.GLOBALS) if is_unseeded_worker else None
-            return Snapshot(state, taken, checksum, draws, self._is_exhausted)
+            draws = (
+                self._reading(taken, generators.states, generators.GLOBALS)
+                if draws_run_on
+                else None
+            )
+            return Snapshot(state, taken, checksum, draws, self._is_exhausted, iterator=own)
         finally:
             self._snapshot_due = max(self._snapshot_due, started - _SAVINGS_SECONDS)
             self._snapshot_due += (time.perf_counter() - started) * _SNAPSHOT_PERIOD
@@ -159,6 +183,8 @@ class IterableFetcher(Fetcher):
     def snapshot_if_due(self, taken: int, checksum: int = 0) -> Snapshot | None:
         """For when nobody has asked. A persistent reader's next pass starts from its end."""
         is_due = time.perf_counter() >= self._snapshot_due
+        if (interval := self._config.snapshot_interval) is not None:
+            is_due = taken % interval == 0
         is_needed = self._is_exhausted and self._config.keeps_dataset
         return self.snapshot(taken, checksum) if is_due or is_needed else None
 
@@ -206,7 +232,8 @@ class IterableFetcher(Fetcher):
 
     def _probe(self) -> FetchResult:
         # A state would count rows that are read ahead, so such a stream shows one batch only.
-        wanted = max(self._config.batch_size, 0 if self._has_state else _COMPARED_ROWS)
+        has_state = self._has_state or self.takes_snapshots
+        wanted = max(self._config.batch_size, 0 if has_state else _COMPARED_ROWS)
         samples = list(itertools.islice(self._stream, wanted))
         self._stream = itertools.chain(samples, self._stream if len(samples) == wanted else ())
         return FetchResult(ResultKind.ROWS, [], info=StreamInfo(digest_of(samples)))
@@ -268,6 +295,8 @@ class IterableFetcher(Fetcher):
             result = self._collate(own + repeats, rows, size - rows)
         elif own:
             result = self._collate(own if self._config.batched else own[0], rows, 0)
+            if not self._config.batched:
+                result.rows = rows_in(result.value)
         else:
             result = FetchResult(ResultKind.END)
         result.info = info

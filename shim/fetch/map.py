@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import default_collate
 
-from shim import interrupts
+from shim import interrupts, introspection
 from shim.batches.padding import filler, mask_for, with_mask
 from shim.fastpaths.compiler import FastPath
 from shim.fetch import native_pools, phases, skipping
@@ -17,14 +17,16 @@ from shim.fetch.config import FetchConfig
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.samples import SampleReader
 from shim.memory.cache import SharedCache
+from shim.memory.serialization import dumps
 from shim.options import LastBatch
 from shim.patches.torch_threads import call_on_one_thread
-from shim.sampling import generators
+from shim.sampling import epochs, generators
 from shim.sampling.plan import BatchTask
 from shim.sampling.seeds import EpochSeed
 from shim.stats import FULL
 
 T = TypeVar("T")
+_MAKE_GENERATORS = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator"}
 
 
 class MapFetcher(Fetcher):
@@ -61,6 +63,8 @@ class MapFetcher(Fetcher):
         result = self._make(task)
         if self._config.cache is not None:
             self._report_cache(self._config.cache.memory)
+        if self._config.sends_state:
+            self.diagnostics["dataset_state"] = dumps(self._config.dataset.state_dict())
         return result
 
     def _report_cache(self, memory: SharedCache) -> None:
@@ -145,7 +149,9 @@ class MapFetcher(Fetcher):
         ]
         before, samples = generators.marks(every), read(indices)
         has_drawn = before != generators.marks(every)
-        self.diagnostics["can_cache"] = not has_drawn
+        follows_epoch = any(True for _ in epochs.dataset_targets(config.dataset))
+        makes_generators = introspection.names_any(config.dataset, _MAKE_GENERATORS)
+        self.diagnostics["can_cache"] = not (has_drawn or follows_epoch or makes_generators)
         if may_race and has_drawn and config.batched:
             self.warn(
                 f"With threads={config.threads}, samples draw from one generator in whatever order "

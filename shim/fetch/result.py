@@ -43,6 +43,7 @@ class Diagnostics(TypedDict, total=False):
     slow_samples: list[tuple[float, Any]]
     worker_growth_bytes: int
     cache_use: tuple[int, int, int]  # This batch's hits and misses, and the bytes held.
+    dataset_state: bytes  # A map-style dataset's own, from a worker.
     notes: dict[str, str]  # For the report, by subject.
     can_cache: bool  # Whether those options would apply to this path.
     can_use_threads: bool

@@ -23,6 +23,11 @@ class Snapshot:
     draws: dict[str, Any] | None = None  # The global generators of a worker that has no seed.
     is_final: bool = False  # The pass had ended: this epoch's, or with none taken, the one before.
     is_cut: bool = False  # It is from the pass before, where the caller left that.
+    iterator: bytes | None = None  # The own state of what `__iter__` returned, pickled.
+
+    @functools.cached_property
+    def iterators_state(self) -> Any:
+        return self.iterator and pickle.loads(self.iterator)
 
     @functools.cached_property
     def stored(self) -> tuple[Any, dict[str, Any]]:
@@ -67,6 +72,7 @@ def stored(stream: StreamState) -> dict[str, Any] | None:
         "active": [reader.active for reader in readers],
         "dealt": stream.is_sharded,
         "states": [state for state, _ in snapshots],
+        "iterators": [reader.snapshot and reader.snapshot.iterators_state for reader in readers],
         "checksums": [reader.checksum for reader in readers],
         "snapshots": [rest for _, rest in snapshots],
     }
@@ -86,6 +92,8 @@ def opened(stream: dict[str, Any]) -> StreamState:
             rest = rest and rest | {"draws": generators.decoded(rest["draws"]) or None}
         else:  # Format 1 has a state from each reader's last batch.
             checksum, rest = 0, None if state is None else {"taken": taken, "is_final": not active}
+        if rest and (own := stream.get("iterators", [None] * (index + 1))[index]) is not None:
+            rest["iterator"] = dumps(own)
         readers.append(
             ReaderState(taken, checksum, active, rest and Snapshot(dumps(state), **rest))
         )

@@ -31,8 +31,8 @@ class AccelerateAdapter(FrameworkAdapter):
     shards_rows = True
     snapshots = Snapshots.WHEN_ASKED_IF_DUE
 
-    def __init__(self, prepared: object, shard: Shard | None) -> None:
-        self._prepared, self._shard = weakref.ref(prepared), shard
+    def __init__(self, prepared: object, shard: Shard | None, device: Any = None) -> None:
+        self._prepared, self._shard, self._device = weakref.ref(prepared), shard, device
 
     def __bool__(self) -> bool:
         return self._prepared() is not None
@@ -42,7 +42,7 @@ class AccelerateAdapter(FrameworkAdapter):
 
     @property
     def epoch(self) -> object:
-        return self._get("iteration")
+        return self._get("iteration") if self._is_built else 0
 
     def set_epoch(self, epoch: int) -> None:
         accelerate.set_epoch(self._prepared(), epoch)
@@ -56,7 +56,14 @@ class AccelerateAdapter(FrameworkAdapter):
     def skips_batches(self) -> bool:
         return bool(self._get("skip_batches"))
 
+    @property
+    def _is_built(self) -> bool:
+        """A StatefulDataLoader starts its first epoch inside the prepared loader's constructor."""
+        return self._get("gradient_state") is not None
+
     def device(self) -> torch.device | None:
+        if not self._is_built:
+            return torch.device(self._device or "cpu")
         if accelerate.is_dispatcher(self._prepared()):
             return torch.device(self._get("state").device)
         # It has no device if it was asked not to move batches.
@@ -67,7 +74,7 @@ class AccelerateAdapter(FrameworkAdapter):
         """A dispatcher reads a batch for each process, unless they split or share one."""
         has_one = self._get("split_batches") or self._get("submesh_tp")
         reads_more = accelerate.is_dispatcher(self._prepared()) and not has_one
-        return int(self._get("state").num_processes) if reads_more else 1
+        return int(self._get("state").num_processes) if reads_more and self._is_built else 1
 
     def synchronized_generator(self, tags: set[str]) -> torch.Generator | None:
         generator: torch.Generator | None = self._get("synchronized_generator")
@@ -82,10 +89,12 @@ class AccelerateAdapter(FrameworkAdapter):
         accelerate.set_state(self._prepared(), state_dict())
 
 
-def attach(runtime: Runtime, prepared: object, shard: tuple[int, int] | None = None) -> None:
+def attach(
+    runtime: Runtime, prepared: object, shard: tuple[int, int] | None = None, device: Any = None
+) -> None:
     """Tie a loader to the prepared one that iterates over it."""
     runtime.adapter = AccelerateAdapter(
-        prepared, Shard(*shard) if shard else runtime.adapter.shard()
+        prepared, Shard(*shard) if shard else runtime.adapter.shard(), device
     )
 
 
@@ -95,7 +104,7 @@ def _on_construct(request: TakeoverRequest) -> None:
 
     def then(runtime: Runtime, report: LoaderReport) -> None:
         if rebuild.wrapper is not None:
-            attach(runtime, rebuild.wrapper, rebuild.shard)
+            attach(runtime, rebuild.wrapper, rebuild.shard, rebuild.device)
             _warn_of_losses(rebuild)
         elif rebuild.source is None and _has_callers_generator(loader):
             runtime.tags.add(_CALLERS_GENERATOR)

@@ -17,6 +17,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from shim.backends import current
+from shim.fetch.cached import LoaderCache
 from shim.integrations import hf_evaluation
 from shim.loader import adapter
 from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
@@ -31,6 +32,7 @@ from shim.scopes.on_construct import TakeoverRequest
 from shim.scopes.scope import Scope
 from shim.stats import Stats
 
+_KEPT_CACHES = 4
 _PAD = "pad in prediction_step"
 _LOADER_METHODS = hf.TRAINING_METHODS + hf.EVALUATION_METHODS
 _NAMES = {True: "training loader", False: "evaluation loader"}  # By whether it is for training.
@@ -64,6 +66,7 @@ class _TrainerState:
         self.is_temporary: bool | None = None  # None while the trainer has no method of ours.
         self.undo_resuming: Callable[[], None] | None = None
         self.training: Stats | None = None
+        self.caches: dict[int, LoaderCache] = {}  # Of evaluation datasets, by id. Oldest first.
         self.logged_at = self.logged_wait = 0.0
 
     def give_role(self, is_training: bool, stats: Stats) -> None:
@@ -226,6 +229,10 @@ def evaluation_loop(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: 
     runtime, started = runtime_of(base), time.perf_counter()
     if runtime.options.seed is not None and hf.keeps_loader(self, dataloader):
         DeviceDataLoader.set_epoch(base, 0)  # As a new loader would.
+    # Each evaluation builds a new loader, which can go on with the last one's cache.
+    caches, key = state.caches, id(base.dataset)
+    if runtime.options.cache and key in caches:
+        runtime.inherited_cache = caches.pop(key)
     try:
         if _PAD not in runtime.tags and batch_factor(runtime.options) == 1:
             return loop()
@@ -235,6 +242,10 @@ def evaluation_loop(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: 
     finally:
         state.logged_at += time.perf_counter() - started  # This was not training time.
         if not hf.keeps_loader(self, dataloader):
+            if (cache := runtime.cache) is not None:
+                caches[key] = cache
+                while len(caches) > _KEPT_CACHES:
+                    del caches[next(iter(caches))]
             runtime.close()
             accelerate.forget(self.accelerator, dataloader)
 

@@ -4,7 +4,7 @@ import inspect
 import traceback
 
 _PLUMBING = {
-    *("shim", "wrapt", "torch", "typing"),
+    *("shim", "wrapt", "torch", "typing", "torchdata"),
     *("accelerate", "transformers", "lightning", "lightning_fabric", "pytorch_lightning"),
 }
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shim.errors import StateError
 from shim.sampling.position import Position
 
-FORMAT = 2
+FORMAT = 3
 _FIRST_KEYS = (
     *("epoch", "batches", "world_size", "rank", "presharded", "ahead", "earlier", "told", "draws"),
     *("last_indices", "base_seed", "workers", "stream"),
@@ -17,6 +17,7 @@ _FIRST_KEYS = (
 # The keys that each format stores. They are the fields of `Position`, but for these names.
 _FIELDS = {"told": "target_epochs"}
 _KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "steps", "substream", "next_epoch")}
+_KEYS[3] = (*_KEYS[2], "own")
 
 
 class Identity(NamedTuple):
@@ -33,8 +34,9 @@ def stored(position: Position) -> dict[str, Any]:
 
 
 def encode(identity: Identity, position: Position) -> dict[str, Any]:
-    own = copy.deepcopy(stored(position) | {"stream": None})  # A dataset's state may be large.
-    state = {"format": FORMAT, **identity._asdict(), **own, "stream": position.stream}
+    users = {"stream": position.stream, "own": position.own}  # These may be large.
+    ours = copy.deepcopy(stored(position) | dict.fromkeys(users))
+    state = {"format": FORMAT, **identity._asdict(), **ours, **users}
     return state | {"checksum": _checksum(state)}
 
 
@@ -42,6 +44,9 @@ def _checksum(state: Mapping[str, Any]) -> int:
     ours = {name: state[name] for name in ("format", *Identity._fields, *_KEYS[state["format"]])}
     if ours["stream"] is not None:
         ours["stream"] = {**ours["stream"], "states": len(ours["stream"]["states"])}
+        ours["stream"].pop("iterators", None)
+    if "own" in ours:
+        ours["own"] = sorted(ours["own"])
     return zlib.crc32(json.dumps(ours, sort_keys=True).encode())
 
 

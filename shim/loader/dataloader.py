@@ -25,6 +25,9 @@ _OWN_SEED = "_shim_has_own_seed"
 # For vendors. Each refuses a loader, takes it over, or returns the settings to go on with.
 TAKEOVER_RULES: list[Callable[[DataLoader[Any], OptionsWithRole], Runtime | OptionsWithRole]] = []
 
+# For a class whose own methods need help. Each gives the bases of its subclass, or None.
+BASES_RULES: list[Callable[[type], tuple[type, ...] | None]] = []
+
 
 class _soft_property(Generic[T]):
     """A property that gives way if a subclass assigns an attribute of the same name."""
@@ -60,6 +63,9 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
     def __shim_init__(self) -> None:
         if RUNTIME not in vars(self):
             take_over(self, OptionsWithRole(Options()))
+
+    def __shim_before_takeover__(self) -> None:
+        """Any iterator that it has kept is about to be dropped."""
 
     @_soft_property
     def options(self) -> Options:
@@ -185,6 +191,7 @@ def take_over(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime:
         torch_data.become(loader, cls)
     except TypeError as error:
         raise TakeoverError(f"its class cannot be extended ({error})") from error
+    loader.__shim_before_takeover__()  # type: ignore[attr-defined]
     torch_data.overwrite(loader, **attributes, **{RUNTIME: runtime})
     changed = {name: (asked[name], v) for name, v in attributes.items() if v is not asked[name]}
     runtime.configure(settings, changed)
@@ -194,6 +201,9 @@ def take_over(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime:
 def bases_of(cls: type) -> tuple[type, ...]:
     if subclass.is_generated(cls):
         return cls.__bases__
+    for rule in BASES_RULES:
+        if bases := rule(cls):
+            return bases
     if issubclass(cls, DeviceDataLoader):
         return (cls,)
     # A subclass comes first, so that its overrides stay and their super() calls reach us.

@@ -39,6 +39,7 @@ class Epoch(abc.ABC):
     tracker: PositionTracker
     recorder: EpochRecorder
     site: str | None  # None for a dry run, which other ranks know nothing of.
+    snapshot_steps: int | None = None  # 0: never. None: as time allows.
     order: OrderDraws | None = None
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ from shim.engines.process import warm_start
 from shim.engines.process.messages import StartEpoch, WorkerConfig
 from shim.fetch.cached import LoaderCache
 from shim.fetch.map import MapFetcher
-from shim.loader import resume
+from shim.loader import own_state, resume
 from shim.loader.adapter import SEEDING_PACKAGES
 from shim.loader.epoch import Epoch
 from shim.loader.resources import Resources
@@ -27,6 +27,7 @@ from shim.loader.spec import LoaderSpec, length_of
 from shim.loader.tracker import PositionTracker
 from shim.memory.cache import SharedCache, safe_share
 from shim.options import DataLoaderMode, LastBatch
+from shim.patches import torch_data, torchdata
 from shim.reporting.recorder import EpochRecorder
 from shim.sampling import epochs, generators, plan, samplers
 from shim.sampling.plan import BatchTask
@@ -44,25 +45,30 @@ class MapEpoch(Epoch):
         fetch = self._fetch_config(
             resources, reason if spec.options.fast_paths else "fast_paths=False"
         )
-        fetch = dataclasses.replace(fetch, cache=self._cache(resources))
+        sends_state = self.tracker.asks_workers(spec)
+        fetch = dataclasses.replace(fetch, cache=self._cache(resources), sends_state=sends_state)
 
         def inline(epoch: StartEpoch) -> InlineEngine:
             return InlineEngine(MapFetcher(fetch, seed, cache_version=epoch.cache_version), pool)
 
         tasks = MapTasks(self.tasks())
-        engines = self._engines(resources, fetch, StartEpoch(seed, worker_epoch), inline)
+        epoch = StartEpoch(seed, worker_epoch, dataset_states=self.tracker.for_workers)
+        if epoch.dataset_states:
+            tasks.turn = self.start.batches % spec.num_workers
+        engines = self._engines(resources, fetch, epoch, inline)
         if fetch.cache is not None and not profile.is_fast:
             arguments = fetch.cache, spec.dataset, self.recorder
             engines.cache_version = functools.partial(_cache_version, *arguments)
         scheduler = self._scheduler(tasks, engines)
-        if (spec.num_workers > 1 or spec.is_tuned) and _are_alike(engines.config):
+        has_several = spec.num_workers > 1 or spec.is_tuned
+        if has_several and not spec.has_map_state and _are_alike(engines.config):
             scheduler.is_dynamic, profile.can_hand_out = seed is not None, True
             # Another sampler may follow the training, so when it is read must not depend on timing.
             scheduler.may_read_further = seed is not None and samplers.can_dry_run(spec.sampler)
         if (
             seed
             and spec.persistent_workers
-            and not spec.skipped
+            and not (spec.skipped or spec.has_map_state)
             and samplers.can_dry_run(spec.sampler)
             # The early samples would be cached as this epoch's.
             and not (fetch.cache and list(epochs.dataset_targets(spec.dataset)))
@@ -92,6 +98,8 @@ class MapEpoch(Epoch):
     def tasks(self) -> Iterator[BatchTask]:
         """Those that are still to be delivered."""
         spec, start, seed, recorder = self.spec, self.start, self.seed, self.recorder
+        if saved := start.own.get("torchdata"):
+            return self._rest_of_torchdatas(saved)
         begin: Callable[[], Iterator[BatchTask]]
         if spec.own_shard is not None or start.earlier:
             # It lasts as long as the epoch, so it must not hold the loader.
@@ -107,11 +115,20 @@ class MapEpoch(Epoch):
         elif spec.skipped:
             begin = functools.partial(plan.lazily, begin)
 
-        order = self.order = OrderDraws(spec.sampler_generators(), seed is not None, start.draws)
+        held = spec.sampler_generators()
+        if self.tracker.has_loaded_sampler:
+            expected = start.own.get("first_indices")
+            begin = functools.partial(own_state.from_the_start, begin, expected, held)
+
+        order = self.order = OrderDraws(held, seed is not None, start.draws)
         # A sampler may draw when it is started, so this is torch's sequence, step for step.
         tasks = order.run("start", begin)
         if self._draw_base_seed() and spec.num_workers:
             tasks = order.run("start", begin)
+        elif start.has_begun and not (seed or spec.num_workers) and self._shares_its_generator():
+            torch_data.draw_base_seed(
+                self.loader.generator
+            )  # Or the next epoch's order would differ.
         if (tail := traits_of(spec.sampler).shard_tail(spec.sampler)) is not None:
             tasks = _with_shard_tail(tasks, tail, spec, recorder)
         is_masked = spec.last_batch is LastBatch.PAD and spec.own_shard is None
@@ -121,6 +138,21 @@ class MapEpoch(Epoch):
         if first.batches or first.ahead:
             return plan.resumed(tasks, first.batches, first.ahead, start.last_indices, recorder)
         return tasks
+
+    def _shares_its_generator(self) -> bool:
+        """Whether the base seed's draw comes after the order's, from the same generator."""
+        *_, innermost = samplers.layers(self.spec.sampler)
+        is_shared = getattr(innermost, "generator", None) is self.loader.generator is not None
+        return is_shared and traits_of(innermost).starts_at_once
+
+    def _rest_of_torchdatas(self, saved: dict[str, Any]) -> Iterator[BatchTask]:
+        """Those of an epoch that torchdata began. Its state has the sampler's from mid-epoch."""
+        spec, recorder = self.spec, self.recorder
+        rest = torchdata.RestOfEpoch(spec.sampler, spec.batch_size, saved)
+        tasks = plan.tasks(rest, spec.batched, spec.options.last_batch, recorder)
+        self._draw_base_seed()
+        tasks = (task._replace(position=task.position + rest.skipped) for task in tasks)
+        return plan.resumed(tasks, self.start.batches, frozenset(), None, recorder)
 
 
 def _dry_run(

@@ -29,7 +29,7 @@ class StreamPasses:
         self.saves_states = False
         self._is_later_pass = False  # The latest began on a dataset that had been read.
 
-    def _may_ask(self, spec: LoaderSpec) -> bool:
+    def may_ask(self, spec: LoaderSpec) -> bool:
         """torch never takes a dataset's state, so there has to be a sign that it will be wanted."""
         return self.saves_states or spec.options.seed is not None
 
@@ -51,7 +51,7 @@ class StreamPasses:
         if tasks is None:
             state, to_load = StreamState((ReaderState(),) * (spec.num_workers or 1)), set[int]()
             if last is not None and not start.is_mid_epoch:  # A replay takes the dataset as it is.
-                state, to_load = last.next_start(self._may_ask(spec))
+                state, to_load = last.next_start(self.may_ask(spec))
             tasks = StreamTasks(state, to_load)
             start = dataclasses.replace(start, stream=stream_state.stored(state))
         if self.tasks is not None:
@@ -62,7 +62,7 @@ class StreamPasses:
     def when_to_snapshot(self, spec: LoaderSpec, start: Position) -> Snapshots:
         if spec.adapter.snapshots is not Snapshots.WHEN_ASKED:
             return spec.adapter.snapshots
-        is_unknown = self._is_later_pass and start.stream is None and self._may_ask(spec)
+        is_unknown = self._is_later_pass and start.stream is None and self.may_ask(spec)
         return Snapshots.FIRST if is_unknown else Snapshots.WHEN_ASKED
 
     def state_store(self, spec: LoaderSpec) -> StoreStream | None:

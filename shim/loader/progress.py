@@ -7,9 +7,10 @@ returns a batch. Python runs no handler between a store and a return.
 """
 
 import dataclasses
+import pickle
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.stream_state import StreamState
@@ -27,6 +28,12 @@ class Cursor(NamedTuple):
     task: BatchTask | None = None
     stream_state: StreamState | None = None
     fingerprint: str | None = None
+    dataset_states: tuple[bytes | None, ...] = ()  # Each worker's, of a map-style dataset.
+
+
+def workers_own(states: tuple[bytes | None, ...]) -> dict[str, Any]:
+    """As a position's `own` holds them."""
+    return {"workers": [each and pickle.loads(each) for each in states]} if any(states) else {}
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,7 +66,11 @@ class Progress:
         elif task.position > count:
             ahead |= {task.position}
         steps += result.kind is not ResultKind.EMPTY or result.was_step
-        self.reached = Cursor(count, steps, ahead, task, result.stream_state, result.fingerprint)
+        states = self.reached.dataset_states
+        if states and result.diagnostics and (state := result.diagnostics.get("dataset_state")):
+            states = (*states[: result.worker], state, *states[result.worker + 1 :])
+        stream = result.stream_state
+        self.reached = Cursor(count, steps, ahead, task, stream, result.fingerprint, states)
 
     @property
     def steps_given(self) -> int:
@@ -80,13 +91,17 @@ class Progress:
         if self.is_finished and not lag:
             return None
         start = dataclasses.replace(self.start, draws=self.order.saved() if self.order else {})
+        own = start.own | workers_own((given[lag] or self._first).dataset_states)
+        if "samplers" in own and self.order and self.order.first:
+            own["first_indices"] = digest(self.order.first.indices)
+        start = dataclasses.replace(start, own=own)
         if (cursor := given[lag]) is None:
             stored = self.store_stream(None) if self.store_stream else None
             batches = max(self._first.batches, start.batches)  # A framework may skip some.
             return dataclasses.replace(start, batches=batches, stream=stored)
         if spare := cursor.batches % batches_per_step:
             cursor = Cursor(cursor.batches - spare, max(cursor.steps - spare, 0), cursor.ahead)
-        count, steps, ahead, task, stream, last = cursor
+        count, steps, ahead, task, stream, last, _ = cursor
         return dataclasses.replace(
             start,
             rank=self.rank,

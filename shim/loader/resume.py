@@ -36,8 +36,15 @@ def fitted(position: Position, spec: LoaderSpec) -> Position:
     if not is_own:
         # A dataset's state is one rank's. The others count their way to the same batch.
         position = dataclasses.replace(position, stream=None, last_indices=None)
+        own = {name: each for name, each in position.own.items() if name != "first_indices"}
+        position = dataclasses.replace(position, own=own)
     if position.stream is not None and not has_complete_state(spec.dataset):
         position = dataclasses.replace(position, stream=None)  # Format 1 has such states.
+    if states := position.own.get("workers"):
+        why = " Each worker has its own state of the dataset."
+        checkpoint.require_equal(
+            "num_workers", len(states), "auto" if spec.is_tuned else spec.num_workers, why
+        )
     if not position.is_mid_epoch:
         return position
     if spec.is_stream:

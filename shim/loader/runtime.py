@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from shim import interrupts
 from shim.backends import registry
 from shim.errors import OptionsError, StateError
+from shim.fetch.cached import LoaderCache
 from shim.loader import checkpoint
 from shim.loader.adapter import DETECTORS, NO_FRAMEWORK
 from shim.loader.iterator import BatchIterator, RollingIterator
@@ -52,6 +53,8 @@ class Runtime:
         self.tags: set[str] = set()
         self.warned: set[str] = set()
         self.marked_targets: list[object] = []  # In a copy: those whose epoch we had set.
+        self.snapshot_steps: int | None = None  # The loop's steps between a stream's snapshots.
+        self.inherited_cache: LoaderCache | None = None  # That of a loader which this replaces.
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
@@ -102,6 +105,15 @@ class Runtime:
             self._resources.workers.stop()
         self.tracker.base_seed = None
 
+    @property
+    def cache(self) -> LoaderCache | None:
+        return self._resources.cache if self._resources else None
+
+    def forget_position(self) -> None:
+        """For a state that is to be loaded when the next loop starts."""
+        self.tracker.forget()
+        self.end_idle_workers()
+
     def spec(self, loader: DataLoader[Any]) -> LoaderSpec:
         return LoaderSpec.of(loader, self.options, self.adapter or NO_FRAMEWORK, self.tags)
 
@@ -113,11 +125,12 @@ class Runtime:
 
     def load_state_dict(self, loader: DataLoader[Any], state: object) -> None:
         self.tracker.load_state_dict(state, spec := self.spec(loader))
-        if spec.is_stream and self._resources is not None:
+        if (spec.is_stream or spec.has_map_state) and self._resources is not None:
             self._resources.workers.stop()  # Their copies of the dataset have moved on.
         spec.adapter.on_state_loaded(functools.partial(self.tracker.state_dict, spec))
 
-    def iterate(self, loader: DataLoader[Any]) -> Iterator[Any]:
+    def iterate(self, loader: DataLoader[Any], rolls_over: bool = True) -> Iterator[Any]:
+        """With `rolls_over`, a resumed epoch that has nothing left gives way to the next."""
         _check_arguments(loader)
         interrupts.note_handlers()
         spec, tracker = self.spec(loader), self.tracker
@@ -129,13 +142,13 @@ class Runtime:
         recorder = self._recorder(loader, spec, start)
         recorder.checked_paths = resources.checked_paths
         kind = StreamEpoch if spec.is_stream else MapEpoch
-        epoch = kind(loader, spec, start, tracker, recorder, self.site)
+        epoch = kind(loader, spec, start, tracker, recorder, self.site, self.snapshot_steps)
         source = epoch.open(resources, choice.worker_epoch)
         progress = tracker.new_progress(start, spec, epoch.order)
         iterator = BatchIterator(source, resources, epoch, progress)
         self._iterators.add(iterator)
         tracker.follow(progress)
-        if start.is_mid_epoch and not choice.is_callers:
+        if start.is_mid_epoch and rolls_over and not choice.is_callers:
             return RollingIterator(iterator, progress, functools.partial(self.iterate, loader))
         return iterator
 
@@ -144,6 +157,7 @@ class Runtime:
         needs = (device, loader.num_workers, loader.pin_memory)
         if self._resources is None or not self._resources.suit(*needs):
             self._resources = Resources(*needs, self.options)
+            self._resources.cache, self.inherited_cache = self.inherited_cache, None
         return self._resources
 
     def _recorder(

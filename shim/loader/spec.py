@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from shim.fetch.iterable import has_state_methods
 from shim.loader.adapter import FrameworkAdapter
 from shim.loader.checkpoint import Identity
 from shim.options import LastBatch, Options
@@ -66,7 +67,9 @@ class LoaderSpec:
             process if options.partition and given is None and not adapter.shards_rows else None,
             given,
             adapter,
-            None if is_stream else adapter.synchronized_generator(tags),
+            None
+            if is_stream
+            else adapter.synchronized_generator(tags) or _made_for(loader, sampler),
             loader.num_workers,
             loader.persistent_workers or bool(keeps_added),
         )
@@ -79,6 +82,12 @@ class LoaderSpec:
     def keeps_dataset(self) -> bool:
         """Whether the same copies of the dataset serve every epoch."""
         return self.persistent_workers or not self.num_workers
+
+    @property
+    def has_map_state(self) -> bool:
+        """A module's is its weights, which are the trainer's to save."""
+        is_stateful = not self.is_stream and has_state_methods(self.dataset)
+        return is_stateful and not isinstance(self.dataset, torch.nn.Module)
 
     @property
     def draws_one_base_seed(self) -> bool:
@@ -159,6 +168,16 @@ class LoaderSpec:
         shard = self.own_shard if self.own_shard and is_sharded else SINGLE_PROCESS
         rows = len(self.dataset) if rows is None else rows
         return sharding.batch_count(rows, self.batch_size or 1, shard, self.last_batch)
+
+
+def _made_for(loader: DataLoader[Any], sampler: object) -> torch.Generator | None:
+    """The generator that a sampler has made for itself, from the global one. A seed decides it."""
+    *_, innermost = samplers.layers(sampler)
+    generator = getattr(innermost, "generator", None)
+    if not traits_of(innermost).starts_at_once or generator in (None, loader.generator):
+        return None
+    # It leaves no other mark than a seed of 63 random bits.
+    return generator if generator and generator.initial_seed() >> 47 else None
 
 
 def _is_one_replica(sampler: Iterable[Any], options: Options, process: Shard) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 from shim.engines.base import Engine, Source
@@ -28,6 +29,9 @@ class StreamEpoch(Epoch):
         assert tasks is not None
         self._draw_base_seed()
         fetch = self._fetch_config(resources, "the dataset is iterable")
+        if (steps := self.snapshot_steps) is not None:
+            interval = max(steps // (spec.num_workers or 1), 1) if steps else math.inf
+            fetch = dataclasses.replace(fetch, snapshot_interval=interval)
         for name in ("cache",) * bool(spec.options.cache) + ("threads",) * (fetch.threads > 1):
             self.recorder.note(name, "it does not apply, since the dataset is iterable")
         if spec.options.mode is DataLoaderMode.ASYNC_REBATCHED and spec.num_workers:

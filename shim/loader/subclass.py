@@ -62,7 +62,8 @@ def new_empty_loader(bases: tuple[type, ...], settings: OptionsWithRole, substre
 
 
 def _create(bases: tuple[type, ...], settings: OptionsWithRole, substream: int) -> type:
-    first: Any = bases[0]
+    # The class keeps the user's name and signature, whatever we put before it.
+    first: Any = next((base for base in bases if base.__module__ != "shim"), bases[0])
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         super(cls, self).__init__(*args, **kwargs)

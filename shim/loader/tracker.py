@@ -1,17 +1,20 @@
 """The one owner of a loader's position: its epoch, its batch and its workers' base seed."""
 
 import dataclasses
+import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shim.fetch import stream_state
-from shim.loader import checkpoint, resume
+from shim.loader import checkpoint, own_state, resume
 from shim.loader.adapter import NO_FRAMEWORK
 from shim.loader.passes import StreamPasses
-from shim.loader.progress import Progress
+from shim.loader.progress import Progress, workers_own
 from shim.loader.spec import LoaderSpec
+from shim.memory.serialization import dumps
 from shim.patches import torch_data
 from shim.sampling import epochs, generators
 from shim.sampling.base_seed import BaseSeed
@@ -38,6 +41,11 @@ class PositionTracker:
         self.latest: Progress | None = None
         self._starting: Position | None = None
         self._identity: checkpoint.Identity | None = None
+        # The own states that the next epoch's sampler has been given, and its workers are to be.
+        self.has_loaded_sampler = False
+        self.for_workers: tuple[bytes | None, ...] = ()
+        # Turns an epoch's start into the place where another library's state was saved.
+        self.foreign: Callable[[Position, LoaderSpec], Position] | None = None
 
     @property
     def _running(self) -> Progress | None:
@@ -45,6 +53,16 @@ class PositionTracker:
         if latest is None or (latest.is_open and latest.steps_given):
             return latest
         return None if latest.steps_given else _open_outer(latest)
+
+    @property
+    def is_unused(self) -> bool:
+        return not (self.latest or self.loaded or self._starting or self.counter.upcoming)
+
+    def forget(self) -> None:
+        """The next loop starts the epoch that is due, or that was begun and never read."""
+        if self.latest is not None and not self.latest.was_read:
+            self.counter.upcoming = self.latest.start.epoch
+        self.loaded = self.latest = self._starting = None
 
     @property
     def _pending_resume(self) -> Position | None:
@@ -83,7 +101,11 @@ class PositionTracker:
         start = self._epoch_start(choice.epoch, spec, epochs.target_epochs(targets))
         if pending is not None and pending.has_begun and _is_same_epoch(pending, start, seeded):
             start = dataclasses.replace(start, draws=pending.draws, base_seed=pending.base_seed)
-            start = pending if pending.is_mid_epoch else start
+            start = pending if pending.is_mid_epoch else dataclasses.replace(start, own=pending.own)
+            self.has_loaded_sampler = own_state.load_samplers(start.own, spec)
+        if self.foreign is not None:
+            start, self.foreign = resume.fitted(self.foreign(start, spec), spec), None
+            self._load_datasets(start, spec)
         self._starting = start = self.passes.begin(start, spec) if spec.is_stream else start
         self._identity = None
         return start, choice
@@ -98,6 +120,7 @@ class PositionTracker:
             target_epochs=targets,
             substream=self.counter.substream,
             draws={"before": generators.encoded(generators.states(held))},
+            own=own_state.of_samplers(spec),
         )
 
     def choose_base_seed(
@@ -118,14 +141,26 @@ class PositionTracker:
     def new_progress(self, start: Position, spec: LoaderSpec, order: OrderDraws | None) -> Progress:
         workers = spec.num_workers if spec.is_stream else None
         base_seed = self.base_seed.value if self.base_seed else None
+        states = self.for_workers or self._of_kept_workers(spec) or (None,) * spec.num_workers
+        self.has_loaded_sampler, self.for_workers = False, ()
         return Progress(
             dataclasses.replace(start, base_seed=base_seed, workers=workers),
-            resume.first_cursor(start, spec),
+            resume.first_cursor(start, spec)._replace(
+                dataset_states=states if self.asks_workers(spec) else ()
+            ),
             spec.rank,
             order,
             self.passes.state_store(spec),
             spec.adapter.read_ahead,
         )
+
+    def asks_workers(self, spec: LoaderSpec) -> bool:
+        """Whether they send a map-style dataset's own state with each batch."""
+        is_fixed = spec.num_workers > 0 and not spec.is_tuned
+        return spec.has_map_state and is_fixed and self.passes.may_ask(spec)
+
+    def _of_kept_workers(self, spec: LoaderSpec) -> tuple[bytes | None, ...]:
+        return self.latest.reached.dataset_states if self.latest and spec.keeps_dataset else ()
 
     def follow(self, progress: Progress) -> None:
         """The loop has its iterator."""
@@ -142,6 +177,15 @@ class PositionTracker:
     def state_dict(self, spec: LoaderSpec) -> dict[str, Any]:
         self.passes.saves_states = True
         position = self.loaded or self._within_an_epoch(spec) or self._next_start(spec)
+        if spec.has_map_state and position is not self.loaded:
+            position = dataclasses.replace(position, own=position.own | own_state.of_dataset(spec))
+            if position.is_mid_epoch and spec.num_workers and "workers" not in position.own:
+                warnings.warn(
+                    "This state lacks the dataset's own from the workers, so after a resume they "
+                    "start from the training process's. Give a fixed number of workers, and pass a "
+                    "seed or call state_dict() once before training.",
+                    stacklevel=3,
+                )
         # A framework may ask for the state at every batch, and a length can be slow to find.
         if self._identity is None or not (spec.is_stream or spec.adapter is not NO_FRAMEWORK):
             self._identity = spec.identity
@@ -164,14 +208,21 @@ class PositionTracker:
         targets = [epoch, *targets[1:]] if spec.adapter.epoch_target() else targets
         start = self._epoch_start(epoch, spec, targets)
         base_seed = self.base_seed.value if self.base_seed else None
-        return dataclasses.replace(start, base_seed=base_seed, stream=self.passes.next_start(spec))
+        own, stream = (
+            start.own | workers_own(self._of_kept_workers(spec)),
+            self.passes.next_start(spec),
+        )
+        return dataclasses.replace(start, base_seed=base_seed, stream=stream, own=own)
 
     def load_state_dict(self, state: object, spec: LoaderSpec) -> None:
         position, targets = (
             resume.fitted(checkpoint.decode(state, spec.identity), spec),
             spec.targets(),
         )
+        self.has_loaded_sampler = own_state.load_samplers(position.own, spec)
+        self._load_datasets(position, spec)
         self.passes.load(position, spec)
+        self.foreign = None
         self.counter.set_substream(position.substream)
         has_own = spec.options.seed is None and len(position.target_epochs) == len(targets)
         self.counter.resume(position.epoch, targets, position.target_epochs if has_own else None)
@@ -181,6 +232,11 @@ class PositionTracker:
             # torch's persistent loader draws this once in its life, and the run has done so.
             self.base_seed = BaseSeed.resumed(position.base_seed, position.epoch)
         self.loaded, self._starting, self.latest, self._identity = position, None, None, None
+
+    def _load_datasets(self, position: Position, spec: LoaderSpec) -> None:
+        own_state.load_dataset(position.own, spec)
+        states = position.own.get("workers", [])
+        self.for_workers = tuple(None if each is None else dumps(each) for each in states)
 
 
 def _open_outer(progress: Progress) -> Progress | None:

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import itertools
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -60,6 +61,12 @@ def _shuffled(sampler: Any) -> Iterator[Run]:
         yield _permutation(count, generator)[:rest]
 
 
+def _shuffled_at_once(sampler: Any) -> Iterator[Run]:
+    count, wanted = len(sampler.data_source), sampler.num_samples
+    runs = (_permutation(count, sampler.generator)[: wanted - at] for at in range(0, wanted, count))
+    return itertools.chain([next(runs)], runs)
+
+
 def _reseeded(sampler: Any) -> Iterator[Run]:
     sampler.generator = sampler.generator or torch.Generator()
     sampler.generator.manual_seed(sampler.initial_seed + sampler.epoch)
@@ -85,14 +92,16 @@ def _distributed(sampler: Any) -> Iterator[Run]:
 def _order_of(sampler: Any) -> Order | None:
     cls: Any = type(sampler)
     order: Order
+    traits = traits_of(sampler)
     if cls is data.SequentialSampler:
         order = _sequential
     elif cls is data.DistributedSampler:
         order = _distributed
-    elif cls is data.RandomSampler or traits_of(sampler).reseeds_itself:
+    elif cls is data.RandomSampler or traits.reseeds_itself or traits.starts_at_once:
         if sampler.replacement or (sampler.generator and sampler.generator.device.type != "cpu"):
             return None
         order = _shuffled if cls is data.RandomSampler else _reseeded
+        order = _shuffled_at_once if traits.starts_at_once else order
     else:
         return None
     return order if _agrees(order, cls, cls.__iter__) else None
@@ -145,13 +154,14 @@ def whole(sampler: Iterable[Any]) -> EpochIndices | None:
 
 
 def chunks(sampler: Iterable[Any], size: int) -> Iterator[Any]:
-    """Yield runs of `size` indices, then a shorter one. Iterating over one gives plain ints."""
+    """Start it, for runs of `size` indices and then a shorter one. Those yield plain ints."""
     order = _order_of(sampler)
-    if order is None:
-        yield from samplers.chunks(sampler, size)
-        return
+    return samplers.chunks(sampler, size) if order is None else _in_batches(order(sampler), size)
+
+
+def _in_batches(runs: Iterator[Run], size: int) -> Iterator[Any]:
     left = array("q")
-    for run in order(sampler):
+    for run in runs:
         # Packing many batches at a time spreads its fixed cost.
         step = max(size, 8192)
         for start in range(0, len(run), step):

@@ -1,6 +1,7 @@
 """One epoch of a map-style dataset as a series of tasks, with the last-batch policy applied."""
 
 import copy
+import functools
 import hashlib
 import itertools
 import json
@@ -11,6 +12,7 @@ from shim.batches.padding import filler
 from shim.options import LastBatch
 from shim.sampling import generators, orders, samplers
 from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed
+from shim.sampling.traits import traits_of
 
 PROBE = -1  # The position of a task that only looks at a stream's first rows.
 
@@ -61,7 +63,8 @@ def tasks(
     if not batched:
         return map(BatchTask, itertools.count(), sampler)
     if samplers.is_regular(sampler):
-        return _regular_tasks(sampler, policy, reporter)
+        start = functools.partial(_regular_tasks, sampler, policy, reporter)
+        return start() if traits_of(sampler).starts_at_once else lazily(start)
     batches = map(_kept, sampler)
     if not _may_change_tail(sampler, policy):
         return map(BatchTask, itertools.count(), batches)
@@ -88,7 +91,13 @@ def _regular_tasks(
     ahead = policy is LastBatch.DROP
     if policy is None and batch_sampler.drop_last:
         policy = LastBatch.DROP
-    for position, (batch, following) in enumerate(_pairs(batches, ahead)):
+    return _fitted_tasks(_pairs(batches, ahead), size, policy, reporter)
+
+
+def _fitted_tasks(
+    pairs: Iterator[tuple[Any, Any]], size: int, policy: LastBatch | None, reporter: DropReporter
+) -> Iterator[BatchTask]:
+    for position, (batch, following) in enumerate(pairs):
         if following is not None and len(following) < size:
             reporter.drop(len(following))
             yield BatchTask(position, batch)

@@ -31,6 +31,7 @@ class Position:
     steps: int | None = None
     substream: int = 0
     next_epoch: int | None = None
+    own: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def is_mid_epoch(self) -> bool:
@@ -58,6 +59,7 @@ class OrderDraws:
         self._is_replay = "start" in replay
         self._draws = dict(replay)
         self._drawing_from: dict[str, Any] | None = None
+        self.first: BatchTask | None = None
         if self._is_replay:
             generators.restore(held, replay.get("before", {}))
 
@@ -84,5 +86,6 @@ class OrderDraws:
 
     def watch(self, tasks: Iterator[BatchTask]) -> Iterator[BatchTask]:
         if (first := self.run("first", next, tasks, None)) is not None:
+            self.first = first
             yield first
             yield from tasks

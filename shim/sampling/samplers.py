@@ -72,8 +72,11 @@ def rest_of(iterator: Iterator[Any]) -> Iterator[Any]:
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    """Yield lists of `size` items, then a shorter one if any are left."""
-    iterator = rest_of(iter(items))
+    """Lists of `size` items, then a shorter one if any are left. This starts `items` now."""
+    return chunks_of(rest_of(iter(items)), size)
+
+
+def chunks_of(iterator: Iterator[Any], size: int) -> Iterator[list[Any]]:
     while chunk := list(itertools.islice(iterator, size)):
         is_last = len(chunk) < size
         yield chunk
@@ -112,7 +115,8 @@ def clone(sampler: Iterable[Any]) -> Any:
 
 def is_regular(batch_sampler: Iterable[Any]) -> bool:
     """Whether this does no more than cut its `sampler` into runs of `batch_size`."""
-    return type(batch_sampler) in (data.BatchSampler, CombinedBatchSampler)
+    is_torchs = type(batch_sampler) in (data.BatchSampler, CombinedBatchSampler)
+    return is_torchs or traits_of(batch_sampler).is_regular
 
 
 def batch_ending_in_a_repeat(batch_sampler: Any) -> int | None:
@@ -143,7 +147,9 @@ def is_shuffled(sampler: object) -> bool:
     """Whether the order is known to be drawn at random."""
     kinds = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
     return any(
-        isinstance(layer, kinds) or getattr(layer, "shuffle", None) is True
+        isinstance(layer, kinds)
+        or getattr(layer, "shuffle", None) is True
+        or (traits_of(layer).starts_at_once and not is_regular(layer))
         for layer in layers(sampler)
     )
 

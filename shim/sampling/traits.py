@@ -14,9 +14,12 @@ class ShardTail(NamedTuple):
 
 
 class Traits(NamedTuple):
-    # These two hold for the class itself, and the rest for its subclasses too.
+    # These four hold for the class itself, and the rest for its subclasses too.
     can_dry_run: bool = False  # Reading a shallow copy moves nothing but generators.
     reseeds_itself: bool = False  # A RandomSampler that starts from `initial_seed + epoch`.
+    is_regular: bool = False  # A batch sampler that only cuts its sampler into runs.
+    # Its `__iter__` is no generator: it starts the sampler inside it, or shuffles, there and then.
+    starts_at_once: bool = False
     skipped: Callable[[Any], int] | None = None  # How many of its `batch_sampler`'s batches.
     shard_tail: Callable[[Any], ShardTail | None] = lambda sampler: None
     is_distributed: bool = False  # It splits and pads its indices as DistributedSampler does.
@@ -30,6 +33,6 @@ KNOWN: dict[str, Traits] = {}
 def traits_of(obj: object) -> Traits:
     for cls in type(obj).__mro__:
         if (traits := KNOWN.get(f"{cls.__module__}.{cls.__qualname__}")) is not None:
-            inherited = traits._replace(can_dry_run=False, reseeds_itself=False)
+            inherited = Traits(*Traits()[:4], *traits[4:])
             return traits if cls is type(obj) else inherited
     return Traits()

@@ -143,14 +143,18 @@ class OwnIterator(DataLoader):
         return iter("ab")
 
 
-def stateful():
-    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(range(2))
+class OwnConstructor(DataLoader):
+    def __init__(self):
+        for name, value in PLAIN.items():
+            setattr(self, name, value)
+
+
+PLAIN = vars(DataLoader(range(2)))
 
 
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (stateful, "does not call DataLoader.__init__"),
         (lambda: OwnIterator(range(2)), "makes its own iterator"),
         (lambda: DataLoader(IterableWrapper(range(2))), "DataPipe"),
     ],
@@ -169,6 +173,11 @@ def test_a_loader_that_cannot_be_taken_over_is_reported_and_left_working(build, 
         assert shim.adopt(loader) is loader
     with pytest.raises(RuntimeError, match="not taken over"):
         shim.adopt(loader, strict=True)
+
+
+def test_a_constructor_that_copies_torchs_is_reported():
+    with to_device_dataloader(), pytest.warns(match="does not call DataLoader.__init__"):
+        assert not isinstance(OwnConstructor(), DeviceDataLoader)
 
 
 def test_shim_disable_turns_off_scopes_and_adopt(monkeypatch):

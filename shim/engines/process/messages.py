@@ -44,11 +44,13 @@ class WorkerConfig:
 class StartEpoch(NamedTuple):
     seed: EpochSeed | None
     worker_epoch: int | None  # The epoch to pass to the dataset's set_epoch, if any.
-    # The rest is for a stream.
+    # These are for a stream.
     starts: list[ReaderState] | None = None  # One for each worker.
     shard: Shard | None = None  # That of the tasks which led there.
     log: ReplayLog | None = None  # Of the dead worker that this one replaces.
-    cache_version: int | None = None  # For a map-style dataset. See `LoaderCache`.
+    # And these for a map-style dataset.
+    cache_version: int | None = None  # See `LoaderCache`.
+    dataset_states: tuple[bytes | None, ...] = ()  # Its own, for each worker to load.
 
 
 class RunTask(NamedTuple):

@@ -121,6 +121,8 @@ class _Worker:
         if not self._is_set_up:
             self._set_up(seed)
         fetch = self._config.fetch
+        if epoch.dataset_states and (state := epoch.dataset_states[self._index]):
+            fetch.dataset.load_state_dict(pickle.loads(state))
         if epoch.worker_epoch is not None:
             for dataset in epochs.dataset_targets(fetch.dataset):
                 dataset.set_epoch(epoch.worker_epoch)

@@ -1,0 +1,101 @@
+"""torchdata's StatefulDataLoader: which classes it concerns, and resuming from its states."""
+
+import dataclasses
+import sys
+from typing import Any
+
+from shim.errors import StateError
+from shim.fetch import stream_state
+from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
+from shim.loader import checkpoint
+from shim.loader.dataloader import BASES_RULES
+from shim.loader.spec import LoaderSpec
+from shim.memory.serialization import dumps
+from shim.options import batch_factor
+from shim.patches import torchdata
+from shim.sampling import traits
+from shim.sampling.position import Position
+from shim.sampling.traits import Traits
+
+
+def checked(state: dict[str, Any], spec: LoaderSpec) -> torchdata.Saved:
+    try:
+        saved = torchdata.read(state)
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise StateError(f"This is a state of torchdata's, but a damaged one: {error!r}.") from None
+    if batch_factor(spec.options) > 1 or spec.own_shard is not None:
+        raise StateError(
+            "A state of torchdata's counts its own batches, so it cannot resume a loader with "
+            "partition=True or a batch factor. Leave those out until the epoch has ended."
+        )
+    if spec.is_stream and not saved.is_finished:
+        why = " Each worker has its own place in a stream."
+        checkpoint.require_equal("num_workers", saved.workers or 1, spec.num_workers or 1, why)
+    return saved
+
+
+def position(saved: torchdata.Saved, start: Position, spec: LoaderSpec) -> Position:
+    """A tracker's `foreign`. Their state has no epoch, so it is the one that is due."""
+    if spec.is_stream:
+        start = dataclasses.replace(start, stream=_stream(saved, spec))
+    else:
+        start = dataclasses.replace(start, own=_own(saved, spec))
+    if saved.is_finished:
+        if not spec.is_stream:  # That leaves the sampler and its generator as the epoch did.
+            next(iter(torchdata.RestOfEpoch(spec.sampler, None, saved.sampler)), None)
+        return start
+    begun = {"draws": {"first": {}}, "base_seed": saved.base_seed or 0, "workers": saved.workers}
+    return dataclasses.replace(start, batches=saved.batches, **begun)  # type: ignore[arg-type]
+
+
+def _own(saved: torchdata.Saved, spec: LoaderSpec) -> dict[str, Any]:
+    own: dict[str, Any] = {} if saved.is_finished else {"torchdata": saved.sampler}
+    states = [reader.dataset for reader in saved.readers]
+    if any(state is not None for state in states):
+        if not saved.workers:
+            own["dataset"] = states[0]
+        elif spec.persistent_workers or not saved.is_finished:
+            own["workers"] = states
+    return own
+
+
+def _stream(saved: torchdata.Saved, spec: LoaderSpec) -> dict[str, Any] | None:
+    readers = saved.readers
+    has_state = any(each.dataset is not None or each.iterator is not None for each in readers)
+    is_carried = spec.keeps_dataset and len(readers) == (spec.num_workers or 1)
+    if not has_state or (saved.is_finished and not is_carried):
+        return None
+    taken, turn = [0] * len(readers), saved.turn
+    active = [not each.has_ended or saved.is_finished for each in readers]
+    for _ in range(saved.since if any(active) and not saved.is_finished else 0):
+        while not active[turn]:
+            turn = (turn + 1) % len(readers)
+        taken[turn] += 1
+        turn = (turn + 1) % len(readers)
+    snapshots = [
+        # They take a dataset that is its own iterator for the iterator alone.
+        Snapshot(dumps(each.iterator), is_final=True)
+        if saved.is_finished and each.dataset is None
+        else Snapshot(
+            dumps(each.dataset),
+            is_final=saved.is_finished,
+            iterator=None if each.iterator is None else dumps(each.iterator),
+        )
+        for each in readers
+    ]
+    states = map(ReaderState, taken, [0] * len(readers), active, snapshots)
+    return stream_state.stored(StreamState(tuple(states), 0 if saved.is_finished else turn))
+
+
+def _bases(cls: type) -> tuple[type, ...] | None:
+    if not issubclass(cls, theirs := torchdata.loader_class()):
+        return None
+    ours: type = sys.modules["shim"]._StatefulDataLoader  # noqa: SLF001
+    return (ours,) if cls is theirs else (cls, ours)
+
+
+BASES_RULES.append(_bases)
+traits.KNOWN |= {
+    f"{torchdata.MODULE}.sampler.BatchSampler": Traits(is_regular=True, starts_at_once=True),
+    f"{torchdata.MODULE}.sampler.RandomSampler": Traits(can_dry_run=True, starts_at_once=True),
+}

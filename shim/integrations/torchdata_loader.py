@@ -1,0 +1,67 @@
+"""The class of a StatefulDataLoader that is taken over. Importing this imports torchdata."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torchdata.stateful_dataloader import StatefulDataLoader as _Theirs
+
+from shim.integrations import torchdata as states
+from shim.loader.dataloader import DeviceDataLoader, runtime_of
+from shim.patches import torchdata
+from shim.pickling import stored_as
+
+_THEIR_STATE, _EARLY, _ROLLS = "_shim_their_state", "_shim_early_iterator", "_shim_rolls_over"
+
+
+@stored_as("_StatefulDataLoader")
+class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
+    """Our engine and our states, with torchdata's conventions."""
+
+    __iter__ = DeviceDataLoader.__iter__
+    _get_iterator = DeviceDataLoader._get_iterator  # noqa: SLF001
+
+    def __shim_before_takeover__(self) -> None:
+        if (state := torchdata.take_pending_state(self)) is not None:
+            self.__dict__[_THEIR_STATE] = state
+        self.__dict__.pop(_EARLY, None)
+
+    def __shim_iter__(self) -> Iterator[Any]:
+        if (early := self.__dict__.pop(_EARLY, None)) is not None:
+            return early  # type: ignore[no-any-return]
+        runtime = runtime_of(self)
+        runtime.tracker.passes.saves_states = True
+        runtime.snapshot_steps = self.snapshot_every_n_steps or 0
+        if (state := self.__dict__.get(_THEIR_STATE)) is not None:
+            saved = states.checked(state, runtime.spec(self))
+            runtime.tracker.foreign = functools.partial(states.position, saved)
+        iterator = runtime.iterate(self, rolls_over=self.__dict__.pop(_ROLLS, False))
+        self.__dict__.pop(_THEIR_STATE, None)
+        return iterator
+
+    def state_dict(self) -> dict[str, Any]:
+        if (state := self.__dict__.get(_THEIR_STATE)) is not None:
+            return state  # type: ignore[no-any-return]
+        runtime = runtime_of(self)
+        # Theirs starts its first epoch now, and the draws that this takes must come now too.
+        if runtime.options.seed is None and runtime.tracker.is_unused:
+            self.__dict__[_EARLY] = self.__shim_iter__()
+        return torchdata.with_their_keys(DeviceDataLoader.state_dict(self))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if state_dict == {}:
+            return
+        runtime = runtime_of(self)
+        if is_theirs := torchdata.is_theirs(state_dict):
+            states.checked(dict(state_dict), runtime.spec(self))
+            runtime.forget_position()
+            self.__dict__[_THEIR_STATE] = state_dict
+            runtime.adapter.on_state_loaded(self.state_dict)
+        else:
+            DeviceDataLoader.load_state_dict(self, state_dict)
+            self.__dict__.pop(_THEIR_STATE, None)
+        self.__dict__.pop(_EARLY, None)
+        self.__dict__[_ROLLS] = not is_theirs and bool(state_dict.get(torchdata.FINISHED))
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__() | {_EARLY: None}

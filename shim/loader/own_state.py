@@ -1,0 +1,61 @@
+"""The states that a sampler and a map-style dataset keep themselves: a position's `own`.
+
+Note [A sampler's own state]
+A sampler runs ahead of the loop, so its present state is of no use in mid-epoch. The one from the
+epoch's start is saved instead, and a resume reads the indices again from there. Some samplers take
+a loaded state to say how many indices to leave out, just once, and that count is then the last
+epoch's. They show it by a wrong first batch, or by none, and are started a second time.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shim.fetch.iterable import has_state_methods
+from shim.loader.spec import LoaderSpec
+from shim.sampling import generators, samplers
+from shim.sampling.plan import BatchTask, digest
+
+
+def of_samplers(spec: LoaderSpec) -> dict[str, Any]:
+    layers = [] if spec.is_stream else filter(has_state_methods, samplers.layers(spec.sampler))
+    states = [copy.deepcopy(layer.state_dict()) for layer in layers]
+    return {"samplers": states} if states else {}
+
+
+def load_samplers(own: dict[str, Any], spec: LoaderSpec) -> bool:
+    layers = list(filter(has_state_methods, samplers.layers(spec.sampler)))
+    states = own.get("samplers", [])
+    if not layers or len(layers) != len(states):
+        return False
+    for layer, state in zip(layers, states, strict=True):
+        layer.load_state_dict(copy.deepcopy(state))
+    return True
+
+
+def from_the_start(
+    begin: Callable[[], Iterator[BatchTask]], expected: str | None, held: dict[str, Any]
+) -> Iterator[BatchTask]:
+    """For a sampler that has just been given a state. See Note [A sampler's own state]."""
+
+    def checked(tasks: Iterator[BatchTask]) -> Iterator[BatchTask]:
+        undo = list(map(generators.snapshot, (generators.GLOBALS | held).values()))
+        first = next(tasks, None)
+        if first is None or expected not in (None, digest(first.indices)):
+            for put_back in undo:
+                put_back()
+            tasks = begin()
+        else:
+            yield first
+        yield from tasks
+
+    return checked(begin())
+
+
+def of_dataset(spec: LoaderSpec) -> dict[str, Any]:
+    return {"dataset": copy.deepcopy(spec.dataset.state_dict())} if spec.has_map_state else {}
+
+
+def load_dataset(own: dict[str, Any], spec: LoaderSpec) -> None:
+    if spec.has_map_state and "dataset" in own:
+        spec.dataset.load_state_dict(copy.deepcopy(own["dataset"]))
