@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Users need only torch>=2.4. The pin keeps development on one known build.
 INSTALL = $(BIN)/python -m pip install --quiet torch==2.14.1
-VENDOR_TOOLS = numpy threadpoolctl wrapt pytest pytest-timeout hypothesis psutil
+VENDOR_TOOLS = numpy threadpoolctl wrapt cloudpickle pytest pytest-timeout hypothesis psutil
 CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
 QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_rules.py \
 	engines/test_scheduler.py loader/test_drop_in.py loader/test_loader.py memory/test_pool_machine.py
@@ -11,7 +11,7 @@ QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_ru
 OFFLINE = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	$(shell unshare -rn true 2>/dev/null && echo unshare -rn $(PYTHON) tests/vendors/offline.py)
 
-.PHONY: demo quick test test-asan test-vendors lint bench clean
+.PHONY: demo quick test test-asan test-ecosystem test-py314 test-vendors lint bench clean
 
 demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
@@ -37,6 +37,15 @@ test-asan: $(VENV)/.dev
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1 \
 		$(abspath $(BIN))/python -m pytest -qs tests/fastpaths/images/test_kernels.py
 
+# The core tests on conda-forge's Python 3.14, whose workers are not forked. It needs micromamba.
+test-py314: .venv-314/.done
+	.venv-314/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS) $(ARGS)
+
+# Other libraries' own jobs, stock and in a scope. It prints the table in docs/frameworks.md.
+test-ecosystem: $(VENV)/.dev
+	$(INSTALL) monai pytorch-ignite sentence-transformers torch_geometric
+	$(BIN)/python -m tests.ecosystem $(ARGS)
+
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -47,7 +56,7 @@ test-vendors: .venv-csx/.done .venv-xla/.done
 	$(OFFLINE) .venv-csx/bin/python -m pytest -q $(CORE_TESTS) $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-csx .venv-xla build dist *.egg-info shim/fastpaths/images/*.so
+	rm -rf $(VENV) .venv-314 .venv-csx .venv-xla build dist *.egg-info shim/fastpaths/images/*.so
 
 $(VENV)/.core: setup.cfg setup.py shim/fastpaths/images/_kernels.c
 	$(PYTHON) -m venv $(VENV)
@@ -56,6 +65,11 @@ $(VENV)/.core: setup.cfg setup.py shim/fastpaths/images/_kernels.c
 
 $(VENV)/.dev: $(VENV)/.core
 	$(INSTALL) torchvision==0.29.1 --editable '.[test,bench,images,summaries]'
+	touch $@
+
+.venv-314/.done:
+	micromamba create --quiet --yes --prefix ./.venv-314 --channel conda-forge python=3.14 pip
+	.venv-314/bin/python -m pip install --quiet torch==2.14.1 pytest-xdist $(VENDOR_TOOLS)
 	touch $@
 
 .venv-csx/.done:

@@ -1,6 +1,7 @@
 """accelerate's prepared loaders, which wrap a `base_dataloader`. accelerate >= 1.0, < 2."""
 
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
@@ -82,6 +83,17 @@ def set_epoch(prepared: object, epoch: int) -> None:
     """Unlike its own method, this does not reach the sampler."""
     if attribute(prepared, "iteration") is not None:
         vars(prepared)["iteration"] = epoch
+
+
+def never_go_back(prepared: Any) -> None:
+    """Have its `set_epoch` ignore an epoch that is earlier than the one that it has reached."""
+    watched = weakref.ref(prepared)
+
+    def set_epoch(epoch: int) -> None:
+        this: Any = watched()
+        type(this).set_epoch(this, max(epoch, this.iteration))
+
+    vars(prepared)["set_epoch"] = set_epoch
 
 
 def set_state(prepared: object, state: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 from torch.utils.data._utils import collate, pin_memory, worker
 
-from shim.patches import originals, torch_iterators, torchdata
+from shim.patches import originals, torch_iterators, torch_waits, torchdata
 from shim.patches.hooks import Hook
 
 Stack = Callable[[Any], torch.Tensor]
@@ -48,6 +48,13 @@ class ConstructionWatch:
             for hook in self._hooks:
                 hook.install()
 
+    def time_waits(self, loader: object, listener: torch_waits.Listener) -> None:
+        """For a loader that stays torch's, until the watch is released."""
+        with self._lock:
+            if self._holders:
+                torch_waits.listen(loader, listener)
+                torch_waits.hook.install()
+
     def release(self) -> None:
         with self._lock:
             self._holders -= 1
@@ -56,7 +63,7 @@ class ConstructionWatch:
     def _remove_if_unheld(self) -> None:
         with self._lock:
             if not self._holders:
-                for hook in self._hooks:
+                for hook in (*self._hooks, torch_waits.hook):
                     hook.remove()
 
     def _init(

@@ -10,6 +10,8 @@ from shim.patches import call_stack, versions
 
 TRAINING_METHODS = ("get_train_dataloader", "get_resumed_dataloader")
 EVALUATION_METHODS = ("get_eval_dataloader", "get_test_dataloader")
+# Each rank calls these with a checkpoint's folder. The second comes before the first epoch.
+ON_SAVING, ON_LOADING = "_save_rng_state", "_load_optimizer_and_scheduler"
 _MISSING = object()
 
 
@@ -71,6 +73,12 @@ class InstancePatches:
                 vars(target).pop(name, None)
             else:
                 vars(target)[name] = before
+
+
+def resumes_by_skipping(trainer: Trainer) -> bool:
+    """False if a subclass has its own way."""
+    base = sys.modules["transformers.trainer"].Trainer
+    return getattr(type(trainer), "get_resumed_dataloader", None) is base.get_resumed_dataloader
 
 
 def keeps_loader(trainer: Trainer, loader: object) -> bool:

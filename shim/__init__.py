@@ -28,7 +28,7 @@ from shim.loader.dataloader import DeviceDataLoader
 from shim.options import DataLoaderMode, LastBatch, OnError, Options
 from shim.options.backend_names import BackendType, DeviceType
 from shim.sampling.seeds import WorkerInit
-from shim.scopes.scope import to_device_dataloader, to_poptorch_dataloader
+from shim.scopes.scope import install, to_device_dataloader, to_poptorch_dataloader, uninstall
 from shim.steps.closures import checkpoint_closure, step_closure
 from shim.steps.config import update_dataclass_from_dict
 from shim.steps.executor import DataExecutor
@@ -50,7 +50,7 @@ else:
         return _resolve_name(_LAZY[name])
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backend",
@@ -75,12 +75,14 @@ __all__ = [
     "current_torch_device",
     "get_backend_args",
     "get_default_inis",
+    "install",
     "step_closure",
     "summarize_scalar",
     "summarize_tensor",
     "to_cerebras_dataloader",
     "to_device_dataloader",
     "to_poptorch_dataloader",
+    "uninstall",
     "update_dataclass_from_dict",
     "update_runconfig_debug_args_path",
     "use_cs",

@@ -46,6 +46,10 @@ class Profile:
     is_stream: bool = False
     is_columnar: bool = False
 
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """The unversioned pickles lack later fields."""
+        Profile.__init__(self, **state[1])
+
     def note_slow(self, samples: list[tuple[float, Any]]) -> None:
         ranked = sorted(self.slowest + samples, key=lambda sample: -sample[0])
         worst: dict[str, tuple[float, Any]] = {}

@@ -1,7 +1,11 @@
 import json
 import multiprocessing
 import os
+import pickle
+import types
+from multiprocessing.reduction import ForkingPickler
 
+import cloudpickle
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -23,7 +27,29 @@ os.environ.pop("SHIM_DISABLE", None)
 multiprocessing.set_forkserver_preload(["tests.support"])
 
 
+def by_value(pickler, obj):
+    """Tests make datasets of lambdas and local classes, which only a fork could inherit."""
+    is_local = isinstance(obj, types.FunctionType | type) and "<" in obj.__qualname__
+    return (pickle.loads, (cloudpickle.dumps(obj),)) if is_local else NotImplemented
+
+
+@pytest.fixture(autouse=True)
+def start_method(request, monkeypatch):
+    """From Python 3.14 on, workers are not forked unless a test says that it needs that."""
+    if (default := multiprocessing.get_start_method()) == "fork":
+        yield
+        return
+    if request.node.get_closest_marker("fork"):
+        multiprocessing.set_start_method("fork", force=True)
+    elif not request.node.get_closest_marker("plain_pickle"):
+        monkeypatch.setattr(ForkingPickler, "reducer_override", by_value, raising=False)
+    yield
+    multiprocessing.set_start_method(default, force=True)
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "fork: its workers must inherit what the test has set up")
+    config.addinivalue_line("markers", "plain_pickle: it is about what cannot be pickled")
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import re
 
 import pytest
@@ -7,7 +8,7 @@ import shim
 from tests.support import ROOT, run_script, torchrun
 
 EXAMPLES = ROOT / "docs/examples"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PRINTS = {
     "decode_on_device.py": "(16, 3, 224, 224) on cpu",
     "with_hf_trainer.py": "30 predictions",
@@ -40,6 +41,22 @@ def test_every_option_and_public_name_is_documented():
     code = " ".join(found for _, found in re.findall(r"(```|`)(.+?)\1", text, re.S))
     names = [*shim.__all__, *(field.name for field in dataclasses.fields(shim.Options))]
     assert [name for name in names if not re.search(rf"\b{name}\b", code)] == []
+
+
+def test_the_api_reference_has_every_public_name_with_its_parameters():
+    text = (ROOT / "docs/api.md").read_text()
+    listed = dict(re.findall(r"^\| `(\w+)(?:\((.*?)\))?`", text, re.M))
+    assert sorted(listed) == sorted(shim.__all__)
+    for name, given in listed.items():
+        if name != "DeviceDataLoader" and (given or inspect.isfunction(getattr(shim, name))):
+            parameters = inspect.signature(getattr(shim, name)).parameters
+            assert re.findall(r"\w+", given) == list(parameters)
+    members = [name for name in vars(shim.DeviceDataLoader) if not name.startswith("_")]
+    assert [name for name in members if f"`{name}`" not in text] == []
+
+
+def test_the_changelog_begins_with_this_version():
+    assert f"## {shim.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()[:30]
 
 
 def test_every_link_leads_somewhere():

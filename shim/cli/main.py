@@ -3,12 +3,14 @@
 import argparse
 import atexit
 import itertools
+import os
 import re
 import sys
 from pathlib import Path
 
 from shim.cli import demo, run, script
 from shim.cli.check import command as check
+from shim.cli.ranks import Ranks
 from shim.errors import ShimError
 from shim.options import Options
 
@@ -79,7 +81,12 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     try:
         options = Options.load(arguments.options) if arguments.options else Options()
         options = options.replace(**given)
-        report = run.open_scope(options, arguments.report)
+        # The script may change directory.
+        files = {name: getattr(arguments, name) for name in ("options", "report")}
+        files = {name: path.absolute() for name, path in files.items() if path}
+        target = ["-m", words[0]] if is_module else [os.path.abspath(words[0])]
+        ranks = Ranks([_as_flag(*each) for each in (given | files).items()], target)
+        report = run.open_scope(options, files.get("report"), ranks)
         sys.argv[:] = words
         module = (script.find_module if is_module else script.find_script)(words[0])
     except (ShimError, OSError) as error:
@@ -92,6 +99,13 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     except Exception as error:
         run.explain(error, options)
         raise
+
+
+def _as_flag(name: str, value: object) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool) and name != "cache":
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"--{flag}={value}"
 
 
 def _with_cache_marked(words: list[str]) -> list[str]:

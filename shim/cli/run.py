@@ -1,6 +1,7 @@
 """`python -m shim run`: a whole program in one scope, with the report at its exit."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -9,8 +10,10 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from shim.backends import registry
+from shim.cli.ranks import Ranks
 from shim.engines.auto import fork_safety
 from shim.errors import OptionsError, annotate
 from shim.options import DataLoaderMode, Options, OptionsWithRole
@@ -29,22 +32,38 @@ _MISMATCH = re.compile(
 )
 
 
-def open_scope(options: Options, path: Path | None) -> Callable[[], None]:
+def open_scope(options: Options, path: Path | None, ranks: Ranks) -> Callable[[], None]:
     """Return the function that reports. A bad argument raises now, not after the training."""
     if path is not None:
-        path = path.absolute()  # The script may change directory.
         is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
         if path.is_dir() or not path.parent.is_dir() or not is_writable:
             raise OptionsError(f"The report cannot be written to {path}. Name another file.")
-    report = ScopeReport()
-    if not stack.is_disabled():
-        registry.check(options)
-        on_construct.watch.hold()
-        stack.cover_the_process(OptionsWithRole(options), report)
-        on_construct.HOOKS.append(_refuse_to_run_the_script_twice)
-        if not any(name in os.environ for name in _LAUNCHED):
-            on_construct.HOOKS.append(_warn_of_other_ranks)
-    return functools.partial(_report, report, path, os.getpid())
+    if stack.is_disabled():
+        return _Run(ScopeReport(), path, ranks).report
+    registry.check(options)
+    ranks.follow(functools.partial(_in_a_rank, options, path))
+    if not any(name in os.environ for name in _LAUNCHED):
+        on_construct.HOOKS.append(functools.partial(_warn_of_other_ranks, ranks))
+    return _cover(options, path, ranks).report
+
+
+def _cover(options: Options, path: Path | None, ranks: Ranks) -> "_Run":
+    run = _Run(ScopeReport(), path, ranks)
+    on_construct.watch.hold()
+    stack.cover_the_process(OptionsWithRole(options), run.scope_report)
+    on_construct.HOOKS.extend([_refuse_to_run_the_script_twice, run.note_rank])
+    return run
+
+
+def _in_a_rank(
+    options: Options, path: Path | None, target: Callable[..., object], /, *args: Any, **kwargs: Any
+) -> None:
+    """A process that multiprocessing has started, which runs no exit handler."""
+    run = _cover(options, path, Ranks([], [], has_started_any=True))
+    try:
+        target(*args, **kwargs)
+    finally:
+        run.report()
 
 
 def explain(error: BaseException, options: Options) -> None:
@@ -71,23 +90,43 @@ def _refuse_to_run_the_script_twice(request: TakeoverRequest) -> None:
         )
 
 
-def _warn_of_other_ranks(request: TakeoverRequest) -> None:
-    if sharding.this_process().world > 1:
+def _warn_of_other_ranks(ranks: Ranks, request: TakeoverRequest) -> None:
+    if sharding.this_process().world > 1 and not ranks.has_started_any:
         warnings.warn(
-            "This script has started other ranks itself. They are outside the scope, so their "
-            f"batches do not follow your options. {_USE_TORCHRUN}",
+            "There are other ranks, which this script has not been seen to start. Unless they are "
+            f"under `shim run` too, their batches do not follow your options. {_USE_TORCHRUN}",
             stacklevel=1,
         )
 
 
-def _report(report: ScopeReport, path: Path | None, pid: int) -> None:
-    if pid != os.getpid():
-        return
-    rank, world = sharding.this_process()
+@dataclasses.dataclass
+class _Run:
+    """One process's."""
+
+    scope_report: ScopeReport
+    path: Path | None
+    ranks: Ranks
+    process: sharding.Shard = sharding.SINGLE_PROCESS
+    pid: int = dataclasses.field(default_factory=os.getpid)
+
+    def note_rank(self, request: TakeoverRequest | None = None) -> None:
+        """By the end, the script may have destroyed its process group."""
+        if (process := sharding.this_process()).world > 1:
+            self.process = process
+
+    def report(self) -> None:
+        self.note_rank()
+        has_loaders = bool(self.scope_report.as_data()["loaders"])
+        # A script that only starts the ranks must not overwrite the first one's report.
+        if self.pid == os.getpid() and (has_loaders or not self.ranks.has_started_any):
+            _write(self.scope_report, self.path, *self.process)
+
+
+def _write(report: ScopeReport, path: Path | None, rank: int, world: int) -> None:
     data = report.as_data()
     text = "dataloader-shim: off (SHIM_DISABLE)" if stack.is_disabled() else str(report)
     if not (data["loaders"] or stack.is_disabled()):
-        text += f". Processes that the script starts are outside the scope. {_USE_TORCHRUN}"
+        text += f". Other programs that the script runs are outside the scope. {_USE_TORCHRUN}"
     if path is not None:
         path = path.with_suffix(f".rank{rank}{path.suffix}") if rank else path
         try:

@@ -18,6 +18,11 @@ _replaced: list[types.ModuleType] = []  # Our own __main__, whose frames are sti
 
 
 def find_script(path: str) -> types.ModuleType:
+    if spec := importlib.machinery.PathFinder.find_spec("__main__", [os.path.abspath(path)]):
+        _lead_path_with(os.path.abspath(path))  # A folder, or a zip file.
+        return importlib.util.module_from_spec(spec)
+    if os.path.isdir(path):
+        raise TargetError(f"The folder {path!r} has no __main__.py. Name a script in it.")
     if not os.path.isfile(path):
         raise TargetError(f"{path!r} is not a file. Name a script, or a module after -m.")
     _lead_path_with(os.path.dirname(os.path.realpath(path)))

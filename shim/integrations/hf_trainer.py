@@ -18,7 +18,7 @@ from typing import Any
 
 from shim.backends import current
 from shim.fetch.cached import LoaderCache
-from shim.integrations import hf_evaluation
+from shim.integrations import hf_checkpoints, hf_evaluation
 from shim.loader import adapter
 from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
 from shim.loader.runtime import Runtime
@@ -51,7 +51,7 @@ class TrainerLoaders:
         return self._report.loaders
 
     def report(self) -> str:
-        return str(self._report)
+        return self._report.text()
 
 
 class _TrainerState:
@@ -66,6 +66,7 @@ class _TrainerState:
         self.is_temporary: bool | None = None  # None while the trainer has no method of ours.
         self.undo_resuming: Callable[[], None] | None = None
         self.training: Stats | None = None
+        self.checkpoint: str | None = None  # The folder that `train` is resuming from.
         self.caches: dict[int, LoaderCache] = {}  # Of evaluation datasets, by id. Oldest first.
         self.logged_at = self.logged_wait = 0.0
 
@@ -104,6 +105,8 @@ def _attach(trainer: hf.Trainer, state: _TrainerState) -> None:
     loaders = get_train_dataloader, get_eval_dataloader, get_test_dataloader, get_resumed_dataloader
     for function in (*loaders, evaluation_loop, log):
         state.patches.add(trainer, function.__name__, function)
+    state.patches.add(trainer, hf.ON_SAVING, _on_saving)
+    state.patches.add(trainer, hf.ON_LOADING, _on_loading)
     if not hasattr(type(trainer), "get_resumed_dataloader") and state.undo_resuming is None:
         state.undo_resuming = hf.around_resuming(
             trainer, functools.partial(Scope, OptionsWithRole(Options()))
@@ -214,8 +217,21 @@ def get_test_dataloader(self: hf.Trainer, *args: Any, **kwargs: Any) -> Any:
 
 
 def get_resumed_dataloader(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: Any) -> Any:
+    state = _state_of(self)
+    if state.checkpoint and hf_checkpoints.resume(self, state.checkpoint, dataloader):
+        return dataloader
     scope = OptionsWithRole(Options()) if is_ours(accelerate.base_of(dataloader)) else None
     return _build(self, "get_resumed_dataloader", scope, dataloader, *args, **kwargs)
+
+
+def _on_saving(self: hf.Trainer, output_dir: str) -> None:
+    _state_of(self).patches.original(self, hf.ON_SAVING)(output_dir)
+    hf_checkpoints.save(self, output_dir)
+
+
+def _on_loading(self: hf.Trainer, checkpoint: str | None) -> None:
+    (state := _state_of(self)).checkpoint = checkpoint
+    state.patches.original(self, hf.ON_LOADING)(checkpoint)
 
 
 def evaluation_loop(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: Any) -> Any:

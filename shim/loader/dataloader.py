@@ -99,7 +99,7 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
     def report(self) -> str:
         """Where this loader's time has gone, and what to do about it."""
         runtime = runtime_of(self)
-        return str(LoaderReport(type(self).__name__, runtime.site, runtime.stats))
+        return LoaderReport(type(self).__name__, runtime.site, runtime.stats).text()
 
     def close(self) -> None:
         """End the workers and free the pool. The loader and its batches stay usable."""

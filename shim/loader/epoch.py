@@ -20,6 +20,7 @@ from shim.loader import resume
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec
 from shim.loader.tracker import PositionTracker
+from shim.memory import arena
 from shim.options import LastBatch, OnError
 from shim.patches import torch_data
 from shim.reporting.recorder import EpochRecorder
@@ -108,6 +109,9 @@ class Epoch(abc.ABC):
         loader = self.loader
         if self.spec.options.persistent_workers and not self.spec.persistent_workers:
             self.recorder.note("persistent_workers", "it does nothing, since there are no workers")
+        if (self.spec.num_workers or self.spec.is_tuned) and not arena.CAN_SHARE:
+            why = "this system's memory is not shared with workers"
+            self.recorder.note("transfer", f"batches are copied through a socket, since {why}")
         self.recorder.stats.profile.are_pools_capped = fetch.caps_pools
         # Without workers torch would not call it, and it may change what the dataset gives.
         init_fn = loader.worker_init_fn if loader.num_workers else None

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from shim import interrupts
 from shim.backends import registry
+from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
 from shim.fetch.cached import LoaderCache
 from shim.loader import checkpoint
@@ -26,7 +27,7 @@ from shim.options import LastBatch, Options, OptionsWithRole, batch_factor
 from shim.patches import torch_data
 from shim.pickling import stored_as
 from shim.reporting.recorder import EpochRecorder
-from shim.sampling import epochs, samplers
+from shim.sampling import epochs, samplers, sharding
 from shim.sampling.position import Position
 from shim.sampling.sharding import SINGLE_PROCESS
 from shim.stats import Stats
@@ -55,6 +56,7 @@ class Runtime:
         self.marked_targets: list[object] = []  # In a copy: those whose epoch we had set.
         self.snapshot_steps: int | None = None  # The loop's steps between a stream's snapshots.
         self.inherited_cache: LoaderCache | None = None  # That of a loader which this replaces.
+        self._is_compared = False
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
@@ -136,6 +138,7 @@ class Runtime:
         spec, tracker = self.spec(loader), self.tracker
         for detect in DETECTORS if spec.adapter is NO_FRAMEWORK else ():
             spec = dataclasses.replace(spec, adapter=detect() or spec.adapter)
+        self._compare_with_other_ranks(spec)
         spec.adapter.before_epoch(loader, tracker)
         resources = self._resources_for(loader, spec.adapter.device())
         start, choice = tracker.begin(spec)
@@ -151,6 +154,15 @@ class Runtime:
         if start.is_mid_epoch and rolls_over and not choice.is_callers:
             return RollingIterator(iterator, progress, functools.partial(self.iterate, loader))
         return iterator
+
+    def _compare_with_other_ranks(self, spec: LoaderSpec) -> None:
+        shard = spec.shard
+        if not self._is_compared and shard.world > 1 and shard == sharding.process_group():
+            self._is_compared, options = True, self.options
+            policy = f"last_batch='{spec.last_batch}' and a batch factor of {batch_factor(options)}"
+            # Hosts may have the script in different folders.
+            key = f"{self.site.rpartition('/')[2]}/{spec.identity.dataset_length}"
+            distributed.check_same_options(key, policy)
 
     def _resources_for(self, loader: DataLoader[Any], frameworks: torch.device | None) -> Resources:
         device = registry.current_device(self.options, frameworks)

@@ -17,6 +17,7 @@ Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 # Linux 5.14 has it, but the mmap module has no name for it.
 _MADV_POPULATE_READ = 22
+CAN_SHARE = os.name == "posix"
 _NAME, _MFD_CLOEXEC = "dataloader-shim", 1
 
 
@@ -79,7 +80,7 @@ class Arena:
     @classmethod
     def create(cls, size: int, shared: bool) -> "Arena | None":
         """Return an arena of at most `size` bytes, or None if this system can give none."""
-        while os.name == "posix" and size >= mmap.PAGESIZE:
+        while CAN_SHARE and size >= mmap.PAGESIZE:
             # `ulimit -f` counts the whole range, although little of it is used.
             with contextlib.suppress(OSError, OverflowError):
                 return cls(size, unnamed_file(size) if shared else None)

@@ -19,8 +19,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing import reduction
 from typing import Any
 
-from shim.memory import limits
-from shim.memory.arena import unnamed_file
+from shim.memory import arena, limits
 
 _GENERATION, _SIGNATURE, _END, _ENTRIES, _IS_REFUSED, _CHECKED_AT, _BUCKETS = range(7)  # Words.
 _ENTRY = struct.Struct("QQQ")  # The offset of the bucket's next entry, and the two lengths.
@@ -52,7 +51,7 @@ class SharedCache:
     @classmethod
     def create(cls, bound: int | None, rows: int | None) -> "SharedCache | None":
         """Without a `bound`, it gets the `safe_share`. None if there can be no cache."""
-        if os.name != "posix":
+        if not arena.CAN_SHARE:
             return None
         free = limits.available_bytes()
         size = min(bound or safe_share(), free, limits.address_space_left() / 4)
@@ -61,7 +60,7 @@ class SharedCache:
             return None
         try:
             reserve = max(free // _RESERVE_SHARE, _LEAST_RESERVE)
-            cache = cls(fd := unnamed_file(int(size)), int(size), buckets, reserve)
+            cache = cls(fd := arena.unnamed_file(int(size)), int(size), buckets, reserve)
             os.pwrite(fd, bytes(table), 0)  # Or a lack of memory would be SIGBUS.
         except OSError:
             return None

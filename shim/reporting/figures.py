@@ -36,6 +36,10 @@ def as_data(stats: Stats) -> dict[str, Any]:
     }
 
 
+def waiting(stats: Stats) -> str:
+    return f"the loop waited {stats.wait_seconds:.2f} s, {advice.wait_share(stats):.0%} of its time"
+
+
 def lines(stats: Stats) -> list[str]:
     """The same figures for people."""
     found, profile = as_data(stats), stats.profile
@@ -46,10 +50,7 @@ def lines(stats: Stats) -> list[str]:
     text = [", ".join(counts)]
     if not stats.batches:
         return text
-    text[0] += (
-        f"; {found['rows_per_second']:,.0f} rows/s; the loop waited {stats.wait_seconds:.2f} s, "
-        f"{found['wait_share']:.0%} of its time"
-    )
+    text[0] += f"; {found['rows_per_second']:,.0f} rows/s; {waiting(stats)}"
     reading = "gathering" if profile.is_columnar else "__getitem__"
     parts = {
         "reading" if profile.is_stream else reading: profile.load_seconds,

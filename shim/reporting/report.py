@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 
 from shim.errors import DroppedError
 from shim.reporting import figures
+from shim.reporting.table import ReportText, with_table
 from shim.stats import Stats
 
 FORMAT = 1
+_KEYS_OF_WAITING = ("batches", "loop_seconds", "wait_seconds", "wait_share")
 
 
 @dataclasses.dataclass
@@ -22,17 +24,26 @@ class LoaderReport:
     stats: Stats | None = None
     reason: str | None = None
     count: int = 1
+    waits: Stats = dataclasses.field(default_factory=Stats)  # Of one that was not taken over.
+
+    def text(self) -> ReportText:
+        return with_table(str(self), [self.as_data()])
 
     def __str__(self) -> str:
         heading = f"{self.name} at {self.site}" + f" ({self.count} of them)" * (self.count > 1)
         if self.stats is None:
-            return f"{heading}: not taken over, because {self.reason}"
+            text, waits = f"{heading}: not taken over, because {self.reason}", self.waits
+            if waits.batches:
+                text += f"\n  {waits.batches:,} batches; {figures.waiting(waits)}"
+            return text
         return "\n  ".join([f"{heading}: {self.stats.path}", *figures.lines(self.stats)])
 
     def as_data(self) -> dict[str, Any]:
         about = {"name": self.name, "site": self.site, "count": self.count}
         if self.stats is None:
-            return about | {"taken_over": False, "reason": self.reason}
+            found = figures.as_data(self.waits)
+            times = {key: found[key] for key in _KEYS_OF_WAITING}
+            return about | {"taken_over": False, "reason": self.reason} | times
         return about | {"taken_over": True} | figures.as_data(self.stats)
 
 
@@ -44,7 +55,7 @@ class DroppedLoader:
         self._entry = entry
 
     def report(self) -> str:
-        return str(self._entry)
+        return self._entry.text()
 
     def close(self) -> None:
         """Its workers have ended already."""
@@ -129,6 +140,9 @@ class ScopeReport:
         if left := sum(entry.stats is None for entry in entries):
             heading += f", {left} not taken over"
         return "\n".join([heading, *(textwrap.indent(str(entry), "  ") for entry in entries)])
+
+    def text(self) -> ReportText:
+        return with_table(str(self), self.as_data()["loaders"])
 
     def as_data(self) -> dict[str, Any]:
         """What `--report` saves. docs/report.md describes it."""

@@ -1,6 +1,7 @@
 """What happens to a loader that is built in a scope."""
 
 import dataclasses
+import functools
 import logging
 import warnings
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from shim.patches import torch_data
 from shim.reporting.report import LoaderReport, ScopeReport
 from shim.sampling.series import ScopeEpochs
 from shim.scopes.stack import ScopeEntry, open_entries
+from shim.stats import Stats
 
 logger = logging.getLogger("shim")
 
@@ -47,7 +49,14 @@ def refuse(loader: object, reason: str, strict: bool, entries: list[ScopeEntry])
         entry.report.add(report, loader, None)
     if strict:
         raise TakeoverError(f"{report}. Pass strict=False to let it run unchanged.")
+    watch.time_waits(loader, functools.partial(_note_wait, report.waits))
     warnings.warn(f"{report}. It runs unchanged, without your options.", stacklevel=2)
+
+
+def _note_wait(stats: Stats, waited: float, passed: float, has_batch: bool) -> None:
+    stats.batches += has_batch
+    stats.wait_seconds += waited
+    stats.profile.loop_seconds += passed
 
 
 def _built(loader: DataLoader[Any]) -> None:

@@ -1,11 +1,15 @@
 """`to_device_dataloader`, the decorator and context manager."""
 
 import functools
+import html
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, overload
 
 from shim.backends import registry
 from shim.errors import TargetError
+from shim.loader.call_site import construction_site
 from shim.loader.dataloader import DeviceDataLoader
 from shim.options import Options, OptionsWithRole, flag, from_arguments, layered
 from shim.reporting.report import ScopeReport
@@ -14,16 +18,23 @@ from shim.scopes import instance_options, on_construct, stack
 from shim.scopes.decorator import decorate
 
 F = TypeVar("F", bound=Callable[..., Any])
+_UNUSED = (
+    "to_device_dataloader(...) does nothing by itself. Use it in a `with` statement or as a "
+    "decorator, or call shim.install(...) for the whole process."
+)
+_installed: list[stack.ScopeEntry] = []  # At most one.
 
 
 class Scope:
     """What `to_device_dataloader` returns. Use it in a `with` statement, or as a decorator."""
 
-    def __init__(self, settings: OptionsWithRole) -> None:
+    def __init__(self, settings: OptionsWithRole, site: str | None = None) -> None:
+        """With a `site`, it warns if it is dropped unused."""
         self._settings = settings
         self._report = ScopeReport()
         self._scope_epochs = ScopeEpochs()
         self._entries: list[stack.ScopeEntry] = []
+        self._unused_at = site
 
     @property
     def loaders(self) -> list[DeviceDataLoader[Any]]:
@@ -35,9 +46,19 @@ class Scope:
 
     def report(self) -> str:
         """For each loader built in the `with` block: what it did, or why it was left alone."""
-        return "dataloader-shim: off (SHIM_DISABLE)" if stack.is_disabled() else str(self._report)
+        if stack.is_disabled():
+            return "dataloader-shim: off (SHIM_DISABLE)"
+        return self._report.text()
+
+    def _repr_html_(self) -> str:
+        return html.escape(_UNUSED) if self._unused_at else self._report.text()._repr_html_()
+
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._unused_at and not is_exiting():
+            warnings.warn(f"At {self._unused_at}: {_UNUSED}", stacklevel=1)
 
     def __enter__(self) -> Self:
+        self._unused_at = None
         if not stack.is_disabled():
             # A scope that only refines the one around it goes on with that one's epochs.
             refines = self._settings.options.seed is None and any(stack.open_entries())
@@ -60,7 +81,7 @@ class Scope:
             on_construct.watch.release()
 
     def __call__(self, function: F) -> F:
-        name = getattr(function, "__name__", "")
+        name, self._unused_at = getattr(function, "__name__", ""), None
         new_entry = functools.partial(
             _entry_for_call, self._settings, instance_options.InstanceEpochs(), name
         )
@@ -113,7 +134,32 @@ def to_device_dataloader(
     settings = OptionsWithRole(from_arguments(options, fields), for_training)
     if not stack.is_disabled():
         registry.check(settings.options)
-    return Scope(settings)
+    return Scope(settings, construction_site(Scope))
+
+
+def install(options: Options | None = None, /, **fields: Any) -> Scope:
+    """Take over every DataLoader that this process builds from now on, in any thread.
+
+    It replaces an earlier `install`, and starts afresh: a rerun gets the same batches.
+
+    Args:
+        options: How the loaders are to behave.
+        **fields: Fields of `Options`. They beat those of `options`.
+    """
+    scope = Scope(settings := OptionsWithRole(from_arguments(options, fields)))
+    if not stack.is_disabled():
+        registry.check(settings.options)
+        on_construct.watch.hold()
+        uninstall()
+        _installed.append(stack.cover_the_process(settings, scope._report))  # noqa: SLF001
+    return scope
+
+
+def uninstall() -> None:
+    """End the scope of `install`, if there is one. Loaders built in it keep working."""
+    while _installed:
+        _installed.pop().close()
+        on_construct.watch.release()
 
 
 def to_poptorch_dataloader(for_training: bool = False) -> Scope:

@@ -35,7 +35,7 @@ class ScopeEntry:
         self.scope_epochs: ScopeEpochs = scope_epochs or (
             ScopeEpochs() if parent is None else parent.scope_epochs
         )
-        self.is_open = True
+        self.is_open, self.covers_the_process = True, False
         self.pid = os.getpid()
 
     def close(self) -> None:
@@ -48,10 +48,12 @@ innermost: contextvars.ContextVar[ScopeEntry | None] = contextvars.ContextVar("s
 _of_the_process: ScopeEntry | None = None
 
 
-def cover_the_process(settings: OptionsWithRole, report: ScopeReport) -> None:
-    """Open a scope that reaches every thread, and never ends. The caller holds the watch."""
+def cover_the_process(settings: OptionsWithRole, report: ScopeReport) -> ScopeEntry:
+    """Open a scope that reaches every thread, inside any other such. The caller holds the watch."""
     global _of_the_process
-    _of_the_process = ScopeEntry(settings, report, None)
+    _of_the_process = contextvars.Context().run(ScopeEntry, settings, report, ScopeEpochs())
+    _of_the_process.covers_the_process = True
+    return _of_the_process
 
 
 def open_entries() -> Iterator[ScopeEntry]:
@@ -59,7 +61,11 @@ def open_entries() -> Iterator[ScopeEntry]:
 
     A task can outlive the scope whose context it copied, and a forked worker inherits one.
     """
-    entry = innermost.get() or _of_the_process
+    entry = innermost.get()
+    while entry is not None and not (entry.is_open and entry.pid == os.getpid()):
+        entry = entry.parent
+    if entry is None or entry.covers_the_process:  # A later one may have replaced that.
+        entry = _of_the_process
     while entry is not None:
         if entry.is_open and entry.pid == os.getpid():
             yield entry

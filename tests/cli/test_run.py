@@ -115,7 +115,7 @@ def test_a_bad_argument_is_named_before_the_script_starts(tmp_path, arguments, m
     assert message in done.stderr
 
 
-def test_ranks_that_the_script_starts_itself_get_a_warning(tmp_path):
+def test_ranks_that_come_from_elsewhere_get_a_warning(tmp_path):
     source = """
         import os, torch
         os.environ.update(RANK="0", WORLD_SIZE="2")
@@ -123,6 +123,59 @@ def test_ranks_that_the_script_starts_itself_get_a_warning(tmp_path):
     """
     write(tmp_path / "train.py", source)
     assert "torchrun -m shim run" in run(tmp_path, "train.py").stderr
+
+
+RANKS = """
+    import os, sys, torch, torch.distributed as dist
+
+    def train(rank):
+        dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+        sampler = torch.utils.data.DistributedSampler(range(10))
+        list(torch.utils.data.DataLoader(range(10), 2, sampler=sampler, num_workers=1))
+        dist.barrier()
+        dist.destroy_process_group()
+
+    if __name__ == "__main__":
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method=sys.argv[1])
+"""
+LIGHTNING = """
+    import lightning, torch
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    class Model(BoringModel):
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(torch.rand(10, 32), 2, shuffle=True)
+
+    limits = {"max_epochs": 1, "limit_val_batches": 0}
+    lightning.Trainer(accelerator="cpu", devices=2, barebones=True, **limits).fit(Model())
+"""
+
+
+@pytest.mark.parametrize("how", ["spawn", "fork", "lightning"])
+def test_the_ranks_that_a_script_starts_get_the_options_and_report(tmp_path, how):
+    if how == "lightning":
+        pytest.importorskip("lightning")
+    write(tmp_path / "train.py", LIGHTNING if how == "lightning" else RANKS)
+    flags = ["--last-batch", "drop", "--no-cache", "--fast-paths", "--report", "report.json"]
+    done = run(tmp_path, *flags, "train.py", how, GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    assert done.returncode == 0, done.stderr
+    saved = [json.loads((tmp_path / f"report{rank}.json").read_text()) for rank in ("", ".rank1")]
+    assert [sum(each["rows"] for each in rank["loaders"]) for rank in saved] == [4, 4]
+    assert "torchrun" not in done.stderr
+
+
+def test_it_runs_a_folder_under_accelerate_launch(tmp_path):
+    pytest.importorskip("accelerate")
+    write(tmp_path / "job/rows.py", "ROWS = range(5)")
+    source = """
+        import accelerate, rows, sys, torch
+        loader = accelerate.Accelerator().prepare(torch.utils.data.DataLoader(rows.ROWS, 2))
+        print(len(list(loader)), sys.argv)
+    """
+    write(tmp_path / "job/__main__.py", source)
+    launch = ["-m", "accelerate.commands.launch", "--cpu", "-m", "shim", "run"]
+    done = python(tmp_path, *launch, "--last-batch", "drop", "job", "--lr", "1")
+    assert done.stdout == "2 ['job', '--lr', '1']\n", done.stderr
 
 
 def test_under_torchrun_each_rank_has_its_share_and_its_report(tmp_path):

@@ -194,7 +194,10 @@ class Lazy(ReadsAGlobal):
     ("build", "edit"),
     [
         (ReadsAGlobal, "global OFFSET; OFFSET += 1"),
-        (lambda: torch.utils.data.ConcatDataset([ReadsAGlobal() for _ in range(65)]), "global OFFSET; OFFSET += 1"),
+        (
+            lambda: torch.utils.data.ConcatDataset([ReadsAGlobal() for _ in range(65)]),
+            "global OFFSET; OFFSET += 1",
+        ),
         (Lazy, "d.data[1] = 5"),
         (lambda: Calls(2, lambda i: tests.support.SCALE), "tests.support.SCALE = 2"),
         (lambda: Calls(2, lambda i, module=SOME: module.SCALE), "SOME.SCALE += 1"),
@@ -258,7 +261,7 @@ EDITS = [
     "d.args.offset = 5",
     "d.transforms = [torch.neg]",
     "d.transforms.append(torch.neg)",
-    "d.transforms[0].threshold = 5",
+    "d.transforms[0].threshold = 500",
     "d.labels[3] = 5",
     "d.records[3]['offset'] = 5",
     "d.small[3] = 5",

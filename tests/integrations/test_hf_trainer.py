@@ -235,6 +235,27 @@ def check_a_resumed_stream_gets_the_unbroken_runs_batches(folder):
     assert rows_loaded(trainer) > 0
 
 
+def check_a_stream_resumes_in_a_later_pass_without_being_read_again(folder):
+    import datasets
+
+    ranks = len(gathered(None))
+
+    def run(checkpoint=None):
+        read = []
+        table = datasets.Dataset.from_list([classified(index) for index in range(24 * ranks)])
+        stream = table.to_iterable_dataset(2).map(lambda row: read.append(1) or row)
+        arguments = {"max_steps": 16, "save_strategy": "steps", "save_steps": 10}
+        with trainer_for(folder, "adopt", {"seed": 0}, train=stream, **arguments) as trainer:
+            trainer.train(checkpoint)
+        return trainer.seen, len(read)
+
+    whole, _ = run()
+    gathered(None)  # The first rank may still be saving.
+    rest, read = run(str(folder / "checkpoint-10"))
+    assert rest == whole[10:]
+    assert read <= 4 * ranks * 11
+
+
 @pytest.mark.parametrize("name", checks_in(globals()))
 def test_on_one_rank(name, tmp_path):
     globals()[name](tmp_path)
@@ -307,6 +328,15 @@ def test_repeated_evaluation_leaks_nothing(tmp_path, persistent):
             trainer.evaluate(), trainer.predict(dataset)
             counts.append(in_use())
     assert counts[-1] == counts[-4]
+
+
+def test_evaluations_share_a_cache(tmp_path):
+    fields, rows = {"cache": True, "fast_paths": False}, Calls(8, classified)
+    with trainer_for(
+        tmp_path, "adopt", fields, evaluate=rows, remove_unused_columns=False
+    ) as trainer:
+        assert trainer.evaluate()["eval_loss"] == trainer.evaluate()["eval_loss"]
+    assert "cache: 8 hits" in trainer.shim.report()
 
 
 def test_an_unsupported_version_gets_a_clear_message(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 import asyncio
 import gc
+import re
 import threading
+import time
 import weakref
 
 import pytest
@@ -173,6 +175,16 @@ def test_a_loader_that_cannot_be_taken_over_is_reported_and_left_working(build, 
         assert shim.adopt(loader) is loader
     with pytest.raises(RuntimeError, match="not taken over"):
         shim.adopt(loader, strict=True)
+
+
+def test_the_wait_for_a_loader_that_is_left_alone_is_reported():
+    iterators = torch.utils.data.dataloader._BaseDataLoaderIter  # noqa: SLF001
+    before = vars(iterators)["__next__"]
+    with to_device_dataloader() as scope, pytest.warns(match="DataPipe"):
+        list(DataLoader(IterableWrapper([0.05] * 3).map(time.sleep), collate_fn=len))
+    waited = re.search(r"3 batches; the loop waited ([\d.]+) s", scope.report())
+    assert float(waited[1]) >= 0.15
+    assert vars(iterators)["__next__"] is before
 
 
 def test_a_constructor_that_copies_torchs_is_reported():

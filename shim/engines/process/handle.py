@@ -146,8 +146,9 @@ class WorkerProcess:
         if code is None or code >= 0:
             return f"exited with code {code}"
         known = {each.value: each.name for each in signal.Signals}
-        hint = " (which often means that memory ran out)" if -code == signal.SIGKILL else ""
-        return f"was killed by {known.get(-code, f'signal {-code}')}{hint}"
+        name = known.get(-code, f"signal {-code}")  # Windows has no SIGKILL.
+        hint = " (which often means that memory ran out)" if name == "SIGKILL" else ""
+        return f"was killed by {name}{hint}"
 
     def end_by(self, deadline: float) -> None:
         try:

@@ -47,6 +47,16 @@ def check_same_order(key: str, first_units: object) -> None:
         )
 
 
+def check_same_options(key: str, ours: str) -> None:
+    """Raise if another rank's loader of this name has other options. This waits for nobody."""
+    theirs = torch_distributed.first_value(_name_in_the_store(f"options/{key}"), ours)
+    if theirs != ours:
+        raise OptionsError(
+            f"This rank's loader has {ours}, but another rank's has {theirs}. They would take "
+            "different numbers of steps, and hang. Give every rank the same options."
+        )
+
+
 class Peers(Protocol):
     """The ranks that have the shards of one stream. Each method gives a value for each shard."""
 

@@ -38,6 +38,15 @@ def check_draws_differ_between_ranks(folder):
     assert len(torch.cat([first, second])[:, 1:].unique()) == 24
 
 
+def check_different_policies_are_an_error_and_not_a_hang(folder):
+    options = {"partition": True, "last_batch": ("drop", "keep")[dist.get_rank()]}
+    try:
+        outcome = len(list(make(range(7), 2, options=options)))
+    except shim.OptionsError as error:
+        outcome = "Give every rank the same options" in str(error)
+    assert sum(each is True for each in gathered(outcome)) == 1
+
+
 def check_different_seeds_are_an_error(folder):
     loader = make(range(40), 2, True, options={"partition": True, "seed": dist.get_rank()})
     try:

@@ -1,0 +1,83 @@
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import IterableDataset
+
+from tests.support import flat, make
+
+wds = pytest.importorskip("webdataset")
+SEED = {"seed": 0}
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shards")
+    paths = [f"{folder}/{number}.tar" for number in range(6)]
+    for number, path in enumerate(paths):
+        with wds.TarWriter(path) as tar:
+            for row in range(10):
+                tar.write({"__key__": f"{number}_{row}", "cls": number * 10 + row})
+    return paths
+
+
+def label(sample):
+    return int(sample["cls"])
+
+
+def pipeline(*stages):
+    return lambda shards: wds.DataPipeline(
+        wds.SimpleShardList(shards),
+        *stages,
+        wds.split_by_worker,
+        wds.tarfile_to_samples(),
+        wds.map(label),
+    )
+
+
+PIPELINES = {
+    "shuffle": lambda shards: wds.WebDataset(shards, shardshuffle=6).shuffle(20).map(label),
+    "detshuffle": lambda shards: wds.WebDataset(shards, shardshuffle=6, detshuffle=True).map(label),
+    "before the split": pipeline(wds.shuffle(6)),
+    "with its own seed": pipeline(wds.shuffle(6, seed=3)),
+    "resampled": lambda shards: (
+        wds.WebDataset(shards, resampled=True, shardshuffle=False).map(label).with_epoch(30)
+    ),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_seed_fixes_each_epochs_order_and_a_resume_loses_no_row(shards, name, workers):
+    def new():
+        return make(PIPELINES[name](shards), 5, num_workers=workers, options=SEED)
+
+    first, second, third = new(), new(), new()
+    epochs = [flat(first), flat(first)]
+    assert epochs[0] != epochs[1]
+    assert name == "resampled" or sorted(epochs[1]) == list(range(60))
+    assert flat(second) == epochs[0]
+    seen = flat(itertools.islice(iter(second), 3))
+    third.load_state_dict(second.state_dict())
+    assert seen + flat(third) == epochs[1]
+
+
+def test_a_shuffle_that_cannot_be_reached_gets_one_warning(shards):
+    class Wrapper(IterableDataset):
+        inner = PIPELINES["shuffle"](shards)
+
+        def __iter__(self):
+            return iter(self.inner)
+
+    loader = make(Wrapper(), 5, options=SEED)
+    with pytest.warns(match=r"Use its detshuffle, or shuffle\(seed=") as caught:
+        list(loader), list(loader)
+    assert len([each for each in caught if "webdataset" in str(each.message)]) == 1
+
+
+def test_the_rows_of_a_stream_that_batches_itself_are_counted(shards):
+    rows = wds.WebDataset(shards, shardshuffle=False).map(lambda s: (torch.zeros(3), label(s)))
+    for dataset in (rows, rows.batched(8)):
+        list(loader := make(dataset, None))
+        assert loader.stats.rows == 60
