@@ -1,13 +1,12 @@
 """Which epoch comes next, and setting it on the sampler and the dataset."""
 
-import marshal
 import numbers
-import struct
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
+from shim.patches import cpython_ints
 from shim.pickling import stored_as
 from shim.sampling import samplers
 from shim.sampling.series import Group, ScopeEpochs, Series
@@ -24,14 +23,11 @@ _marks: dict[int, int] = {}
 def _marked(epoch: int) -> int:
     """Return the int object by which we know an `epoch` that we set from an equal of the caller's.
 
-    It may end up in the caller's checkpoint, so it must be a plain int. Python keeps one object
-    for each small value, but marshal makes a new one from the long form: 15 bits to a digit.
+    It may end up in the caller's checkpoint, so it must be a plain int.
     """
     if epoch not in _marks:
-        digits = [epoch >> shift & 0x7FFF for shift in range(0, epoch.bit_length(), 15)]
-        data = struct.pack(f"<ci{len(digits)}H", b"l", len(digits), *digits)
-        mark = marshal.loads(data)
-        _marks.setdefault(epoch, MarkedEpoch(epoch) if mark is marshal.loads(data) else mark)
+        mark = cpython_ints.distinct(epoch)
+        _marks.setdefault(epoch, MarkedEpoch(epoch) if mark is None else mark)
     return _marks[epoch]
 
 
