@@ -3,6 +3,7 @@
 import datetime
 import importlib
 import json
+import multiprocessing
 import os
 import sys
 import traceback
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from tests.support import checks_in
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["tests.support"])
     module = importlib.import_module(sys.argv[1])
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=40))
     failures = {}

@@ -89,6 +89,7 @@ class Boxed:
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.fork
 def test_a_registered_type_is_not_collated_into_a_locked_block(model, workers, monkeypatch):
     from torch.utils.data._utils import collate
 
@@ -152,6 +153,7 @@ def test_the_check_commands_batches_are_torchs(model, idle, name, workers):
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if " move" in name])
+@pytest.mark.fork
 def test_the_check_command_notices_a_batch_that_is_left_in_a_locked_block(
     model, idle, name, monkeypatch
 ):

@@ -21,6 +21,7 @@ def test_everything_holds_on_the_cpu_with_no_extras(tmp_path):
     assert (sum(line.endswith("x") for line in lines), lines[-1]) == (3, "Everything held.")
 
 
+@pytest.mark.fork
 def test_a_difference_is_named_and_fails_the_command(monkeypatch, capsys):
     sliced = [item for item in checks.for_device(torch.device("cpu")) if "sliced" in item[0]]
     monkeypatch.setattr(checks, "for_device", lambda device: sliced)

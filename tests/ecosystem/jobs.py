@@ -53,10 +53,11 @@ def trl(folder, run):
 def sentence_transformers(folder, run):
     import datasets
     import sentence_transformers as st
+    from sentence_transformers.sentence_transformer import losses
 
     model = st.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
     rows = datasets.Dataset.from_dict({"anchor": TEXTS, "positive": TEXTS[::-1]})
-    loss = st.losses.MultipleNegativesRankingLoss(model)
+    loss = losses.MultipleNegativesRankingLoss(model)
     arguments = st.SentenceTransformerTrainingArguments(**_arguments(folder))
     run.trainer(st.SentenceTransformerTrainer(model, arguments, rows, loss=loss))
 

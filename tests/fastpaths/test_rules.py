@@ -79,6 +79,7 @@ def test_a_rule_that_draws_gives_torchs_draws_and_is_checked_once(kernel):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.fork
 def test_with_a_seed_the_option_changes_the_path_and_no_batch(kernel, workers):
     fast, general = (
         make(Jittered(), 4, True, num_workers=workers, options={"seed": 0, "fast_paths": each})

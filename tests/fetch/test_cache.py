@@ -277,6 +277,7 @@ EDITS = [
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.fork
 def test_a_change_between_epochs_empties_the_cache(edit, workers):
     dataset = Edited()
     loader = make(dataset, 4, num_workers=workers, options=CACHE)

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import numpy as np
 import pytest
 import threadpoolctl
 
@@ -56,6 +57,7 @@ def test_with_default_options_the_pools_are_as_under_torch(workers):
     assert sizes(blas_threads, {}, num_workers=workers) == {blas_threads()}
 
 
+@pytest.mark.fork
 def test_the_users_own_setting_stays(monkeypatch):
     assert sizes(blas_threads, {"seed": 0}, num_workers=1, worker_init_fn=use_two) == {2}
     with threadpoolctl.threadpool_limits(more := os.cpu_count() + 1, "blas"):
@@ -65,9 +67,8 @@ def test_the_users_own_setting_stays(monkeypatch):
     assert sizes(blas_threads, {"seed": 0}, num_workers=1) == {blas_threads()}
 
 
+@pytest.mark.fork
 def test_opencv_is_capped_after_the_training_process_has_used_its_pool():
-    import cv2
-    import numpy as np
-
+    cv2 = pytest.importorskip("cv2")
     cv2.GaussianBlur(np.zeros((2000, 2000), np.uint8), (5, 5), 1)
     assert sizes(opencv_threads, {"seed": 0}, num_workers=2, timeout=60) == {1}

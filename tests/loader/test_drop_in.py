@@ -162,6 +162,7 @@ def test_gradients_flow_through_large_inline_batches():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.fork
 def test_a_type_registered_with_default_collate_is_honoured(workers, monkeypatch):
     from torch.utils.data._utils.collate import default_collate_fn_map
 

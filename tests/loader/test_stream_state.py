@@ -176,6 +176,7 @@ class Forgetful(Plain):
             yield time.time()
 
 
+@pytest.mark.fork
 def test_a_replay_from_a_snapshot_that_gives_other_rows_gets_a_warning(monkeypatch):
     monkeypatch.setattr(iterable, "_SNAPSHOT_PERIOD", 10**9)
     first, second = (make(Forgetful(), num_workers=1) for _ in range(2))

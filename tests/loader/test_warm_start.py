@@ -120,6 +120,7 @@ def test_a_dataset_that_is_steered_through_shared_memory_gets_no_head_start(shar
         assert flat(loader) == [index * scale for index in range(12)]
 
 
+@pytest.mark.fork
 def test_shared_memory_in_a_closure_also_counts():
     scale = multiprocessing.Value("i", 1)
     loader = make(Calls(12, lambda index: index * scale.value), 2, options={"seed": 0}, **KEPT)

@@ -107,9 +107,10 @@ def test_only_the_latest_idle_loaders_keep_their_pools(workers):
 
 def test_under_ulimit_v_the_pool_leaves_the_address_space_to_the_model(tmp_path):
     source = """
-        import resource
+        import multiprocessing, resource
         from tests.support import *
 
+        multiprocessing.set_start_method("fork")
         torch.set_num_threads(1)
         limit = psutil.Process().memory_info().vms + (3 << 30)
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

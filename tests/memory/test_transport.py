@@ -118,7 +118,7 @@ def with_peak(_):
 
 @pytest.mark.parametrize("has_libcs", [True, False])
 def test_a_python_without_memfd_uses_libcs_or_else_an_unnamed_file(monkeypatch, has_libcs):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.delattr(os, "memfd_create", raising=False)
     if not has_libcs:
         monkeypatch.setattr(arena._libc(), "memfd_create", None)  # noqa: SLF001
     batches = list(make(Filled(40, 5000), 4, num_workers=2))

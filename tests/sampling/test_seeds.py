@@ -131,6 +131,7 @@ class Holding(data.Dataset):
         return torch.tensor([own, *values], dtype=torch.float64)
 
 
+@pytest.mark.fork
 def test_generators_held_by_the_dataset_are_reseeded():
     def build():
         return data.Subset(data.ConcatDataset([Holding() for _ in range(70)]), range(2200, 2232))

@@ -130,6 +130,7 @@ def test_what_cannot_be_pickled_is_named_and_costs_one_batch(where, action, kind
     assert list(iterator) == [2, 3]
 
 
+@pytest.mark.plain_pickle
 def test_a_collate_fn_that_cannot_be_sent_to_a_worker_is_named():
     with pytest.raises(shim.ShimError, match=r"The collate_fn cannot be pickled.*lambda"):
         list(make(range(4), collate_fn=lambda rows: rows, **EVERYWHERE[-1]))
@@ -222,6 +223,7 @@ def test_skip_drops_only_the_sample_that_raises(where, action, kind):
     loader = skipping(failing({1, 6}, action, kind=kind), 4, **where)
     with pytest.warns(UserWarning, match="index 1 was skipped") as caught:
         assert lists(loader) == [[0, 2, 3], [4, 5, 7]]
+    caught = [each for each in caught if each.category is UserWarning]
     assert (loader.stats.skipped, loader.stats.rows, len(caught)) == ([1, 6], 6, 1)
 
 

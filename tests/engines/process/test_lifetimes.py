@@ -40,7 +40,8 @@ each_method = pytest.mark.parametrize("method", START_METHODS)
 
 
 def program(source, method):
-    return f"{PRELUDE}\nMETHOD = {method!r}\n{textwrap.dedent(source)}"
+    default = "multiprocessing.set_start_method('fork')" * (method == "fork")
+    return f"{PRELUDE}\nMETHOD = {method!r}\n{default}\n{textwrap.dedent(source)}"
 
 
 @contextlib.contextmanager

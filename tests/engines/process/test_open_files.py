@@ -23,6 +23,7 @@ class Records:
 
 
 @pytest.mark.parametrize("mode", ["rb", "r+b", "a+b", "unnamed"])
+@pytest.mark.fork
 def test_each_worker_has_its_own_offset(tmp_path, mode):
     (tmp_path / "rows").write_bytes(bytes(range(60)))
     is_unnamed = mode == "unnamed"
@@ -38,6 +39,7 @@ def test_each_worker_has_its_own_offset(tmp_path, mode):
         assert file.tell() == 7
 
 
+@pytest.mark.fork
 def test_a_log_keeps_its_shared_offset(tmp_path):
     log = os.open(tmp_path / "log", os.O_RDWR | os.O_CREAT)
     list(make(Calls(6, lambda index: os.write(log, b"%d" % index)), num_workers=3))

@@ -122,7 +122,7 @@ def test_persistent_workers_killed_between_epochs_are_replaced(workers):
         pids = set(flat(loader))
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
-        assert eventually(lambda: not multiprocessing.active_children())
+        assert eventually(lambda: not any(map(is_running, pids)))  # noqa: B023
     assert len(set(flat(loader)) - pids) == 2
     assert loader.stats.restarts == 4
 

@@ -121,6 +121,7 @@ def test_a_process_with_persistent_workers_can_end_without_closing_them(tmp_path
     assert finished(tmp_path, source, "fork") == ["[0, 1, 2, 3]"]
 
 
+@pytest.mark.fork
 def test_a_datasets_own_timer_still_reaches_its_handler_in_a_worker():
     def give_up(number, frame):
         raise TimeoutError
@@ -141,6 +142,7 @@ def test_a_datasets_own_timer_still_reaches_its_handler_in_a_worker():
 @pytest.mark.timeout(0)  # pytest-timeout's own alarm would be the script's.
 @pytest.mark.filterwarnings("ignore:The sample at index 1 was skipped")
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.fork
 def test_a_sample_that_the_datasets_own_alarm_gives_up_on_is_a_bad_sample(workers):
     def give_up(number, frame):
         raise TimeoutError
