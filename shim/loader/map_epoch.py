@@ -17,6 +17,7 @@ from shim.engines.base import MapTasks, Source
 from shim.engines.inline import InlineEngine
 from shim.engines.process import warm_start
 from shim.engines.process.messages import StartEpoch, WorkerConfig
+from shim.engines.scheduler import Scheduler
 from shim.fetch.cached import LoaderCache
 from shim.fetch.map import MapFetcher
 from shim.loader import own_state, resume
@@ -60,22 +61,9 @@ class MapEpoch(Epoch):
             arguments = fetch.cache, spec.dataset, self.recorder
             engines.cache_version = functools.partial(_cache_version, *arguments)
         scheduler = self._scheduler(tasks, engines)
-        has_several = spec.num_workers > 1 or spec.is_tuned
-        if has_several and not spec.has_map_state and _are_alike(engines.config):
-            scheduler.is_dynamic, profile.can_hand_out = seed is not None, True
-            # Another sampler may follow the training, so when it is read must not depend on timing.
-            scheduler.may_read_further = seed is not None and samplers.can_dry_run(spec.sampler)
-        if (
-            seed
-            and spec.persistent_workers
-            and not (spec.skipped or spec.has_map_state)
-            and samplers.can_dry_run(spec.sampler)
-            # The early samples would be cached as this epoch's.
-            and not (fetch.cache and list(epochs.dataset_targets(spec.dataset)))
-        ):
-            following = Position(seed.epoch + 1, substream=seed.substream)
-            planner = functools.partial(_dry_run, weakref.ref(self.loader), spec, following)
-            scheduler.on_idle = functools.partial(warm_start.prefetch_next_epoch, planner)
+        if not spec.has_map_state:  # That ties a batch to its worker, and an epoch to the last.
+            self._let_work_go_to_any_worker(scheduler, engines.config)
+            self._let_the_next_epoch_start_early(scheduler)
         if not spec.is_tuned:
             return self._replayed(self._started(scheduler))
         needs_workers = self.loader.timeout or spec.options.mode is not DataLoaderMode.SYNC
@@ -83,6 +71,24 @@ class MapEpoch(Epoch):
         tuner = resources.tuner = resources.tuner or Tuner(spec.num_workers, least)
         tuner.batches_to_a_start = None if spec.persistent_workers else length_of(spec.sampler)
         return self._replayed(AutoSource(scheduler, tuner, engines, self.recorder.on_engine))
+
+    def _let_work_go_to_any_worker(self, scheduler: Scheduler, config: WorkerConfig) -> None:
+        spec, is_seeded = self.spec, self.seed is not None
+        if (spec.num_workers > 1 or spec.is_tuned) and _are_alike(config):
+            scheduler.is_dynamic, self.recorder.stats.profile.can_hand_out = is_seeded, True
+            # Another sampler may follow the training, so when it is read must not depend on timing.
+            scheduler.may_read_further = is_seeded and samplers.can_dry_run(spec.sampler)
+
+    def _let_the_next_epoch_start_early(self, scheduler: Scheduler) -> None:
+        spec, seed = self.spec, self.seed
+        if not (seed and spec.persistent_workers) or spec.skipped:
+            return
+        # After `set_epoch`, the early samples would be cached as this epoch's.
+        spoils_cache = spec.options.cache and list(epochs.dataset_targets(spec.dataset))
+        if samplers.can_dry_run(spec.sampler) and not spoils_cache:
+            following = Position(seed.epoch + 1, substream=seed.substream)
+            planner = functools.partial(_dry_run, weakref.ref(self.loader), spec, following)
+            scheduler.on_idle = functools.partial(warm_start.prefetch_next_epoch, planner)
 
     def _cache(self, resources: Resources) -> LoaderCache | None:
         size = self.spec.options.cache
