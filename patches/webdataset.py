@@ -5,6 +5,8 @@ import random
 import sys
 from typing import Any
 
+from torch.utils.data import ChainDataset
+
 from shim.introspection import find_reachable
 
 
@@ -16,12 +18,17 @@ def _function_of(stage: Any) -> str | None:
     return getattr(stage.f, "__name__", None) if _is(stage, "filters", "FilterFunction") else None
 
 
-def _is_unseeded(stage: Any) -> bool:
-    if _function_of(stage) == "_shuffle":
-        return stage.kw.get("rng") is stage.kw.get("seed") is None and len(stage.args) < 3
-    if _is(stage, "shardlists", "ResampledShards"):
-        return not stage.deterministic
-    return _function_of(stage) == "resampled_"
+def _is_random(stage: Any) -> bool:
+    """A generator that a shuffle is given gets the seed as any other that a dataset holds."""
+    if _function_of(stage) == "_shuffle":  # `shardshuffle=False` leaves one with no buffer.
+        return stage.kw.get("rng") is None and len(stage.args) < 3 and stage.args[:1] != (False,)
+    is_sampled = _function_of(stage) == "resampled_" or _is(stage, "shardlists", "ResampledShards")
+    return is_sampled or _is(stage, "filters", "detshuffle")
+
+
+def _is_a_mix(node: object) -> bool:
+    is_theirs = _is(node, "mix", "RandomMix") or _is(node, "mix", "RoundRobin")
+    return is_theirs or type(node) is ChainDataset
 
 
 def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | None]:
@@ -33,11 +40,13 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
     if pipeline is None:
         return dataset, None
 
+    reached: list[object] = []
+
     def copied(node: Any, number: int) -> Any:
         if getattr(type(node), "__iter__", None) is pipeline.__iter__:
             twin, places = copy.copy(node), enumerate(node.pipeline, 100 * number + 1)
             twin.pipeline = [stage_of(node, stage, place) for place, stage in places]
-        elif _is(node, "mix", "RandomMix") or _is(node, "mix", "RoundRobin"):
+        elif isinstance(getattr(node, "datasets", None), list | tuple) and _is_a_mix(node):
             twin = copy.copy(node)
             twin.datasets = [copied(d, n) for n, d in enumerate(node.datasets, 100 * number + 1)]
         else:
@@ -47,6 +56,8 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
     def stage_of(parent: Any, stage: Any, number: int) -> Any:
         # WebDataset draws this one from the global generator, unless it is given one.
         drawn = getattr(parent, "seed", object())
+        # A stage counts its own passes, and a pipeline that repeats has many in an epoch.
+        passes = epoch if parent.repetitions == 1 else epoch << 32
         if (
             _function_of(stage) == "_shuffle"
             and stage.kw.get("rng") is None
@@ -59,11 +70,11 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
                 stage.kw = stage.kw | {"seed": seed + epoch}
         elif _is(stage, "filters", "detshuffle") and isinstance(stage.epoch, int):
             stage = copy.copy(stage)
-            stage.epoch += epoch
+            stage.epoch += passes
             stage.seed = shared + number if stage.seed is drawn else stage.seed
         elif _is(stage, "shardlists", "ResampledShards"):
             stage = copy.copy(stage)
-            stage.epoch += epoch
+            stage.epoch += passes
             if not stage.deterministic:
                 stage.deterministic, stage.seed, stage.worker_seed = True, own + number, int
         elif _is(stage, "shardlists", "SimpleShardList") and stage.seed is not None:
@@ -71,11 +82,13 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
             stage.seed = stage.seed + epoch if isinstance(stage.seed, int) else shared + number
         else:
             return copied(stage, number) if hasattr(stage, "__iter__") else stage
+        reached.append(stage)
         return stage
 
     dataset = copied(dataset, 0)
-    for path, stage in find_reachable(_is_unseeded, dataset, "dataset"):
-        if _function_of(stage) == "_shuffle":
-            return dataset, f"shuffle at {path}. Use its detshuffle, or shuffle(seed=...)."
-        return dataset, f"resampling at {path}. Use its ResampledShards(deterministic=True)."
+    for path, stage in find_reachable(_is_random, dataset, "dataset", avoid=reached):
+        remedy = "Give the loader the pipeline itself, with resampled=True"
+        if _function_of(stage) == "_shuffle" or _is(stage, "filters", "detshuffle"):
+            remedy = "Use its shuffle(rng=random.Random()), also in place of shardshuffle"
+        return dataset, f"stage at {path}. {remedy}."
     return dataset, None

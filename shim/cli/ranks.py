@@ -2,12 +2,16 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from shim.patches import stdlib_children
+
+_SWITCHES = re.compile("-[bBOqsu]+")  # Python's own, which take no value.
 
 
 @dataclasses.dataclass
@@ -28,11 +32,13 @@ class Ranks:
     def _under_shim(self, command: list[str]) -> list[str]:
         """Lightning starts each further rank by running the same script again."""
         main = sys.modules["__main__"]
-        is_same = command[1:3] == ["-m", getattr(main.__spec__, "name", None)]
+        switches = list(itertools.takewhile(_SWITCHES.fullmatch, command[1:]))
+        words = command[1 + len(switches) :]
+        is_same = words[:2] == ["-m", getattr(main.__spec__, "name", None)]
         with contextlib.suppress(OSError, IndexError, ValueError):
-            is_same = is_same or os.path.samefile(command[1], main.__file__ or "")
+            is_same = is_same or os.path.samefile(words[0], main.__file__ or "")
         if not is_same or command[0] != sys.executable:
             return command
         self._note()
-        arguments = command[3 if command[1] == "-m" else 2 :]
-        return [sys.executable, "-m", "shim", "run", *self.flags, *self.target, *arguments]
+        ours = ["-m", "shim", "run", *self.flags, *self.target]
+        return [sys.executable, *switches, *ours, *words[2 if words[0] == "-m" else 1 :]]

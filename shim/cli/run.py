@@ -17,6 +17,7 @@ from shim.cli.ranks import Ranks
 from shim.engines.auto import fork_safety
 from shim.errors import OptionsError, annotate
 from shim.options import DataLoaderMode, Options, OptionsWithRole
+from shim.patches import stdlib_children
 from shim.reporting.report import ScopeReport
 from shim.sampling import sharding
 from shim.scopes import on_construct, stack
@@ -60,6 +61,7 @@ def _in_a_rank(
 ) -> None:
     """A process that multiprocessing has started, which runs no exit handler."""
     run = _cover(options, path, Ranks([], [], has_started_any=True))
+    stdlib_children.wrap_targets(functools.partial(_in_a_rank, options, path), lambda: None)
     try:
         target(*args, **kwargs)
     finally:

@@ -1,5 +1,6 @@
 """Making batches from a map-style dataset."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -64,7 +65,8 @@ class MapFetcher(Fetcher):
         if self._config.cache is not None:
             self._report_cache(self._config.cache.memory)
         if self._config.sends_state:
-            self.diagnostics["dataset_state"] = dumps(self._config.dataset.state_dict())
+            with contextlib.suppress(Exception):  # It may need arguments, or not be implemented.
+                self.diagnostics["dataset_state"] = dumps(self._config.dataset.state_dict())
         return result
 
     def _report_cache(self, memory: SharedCache) -> None:

@@ -42,8 +42,8 @@ def position(saved: torchdata.Saved, start: Position, spec: LoaderSpec) -> Posit
         start = dataclasses.replace(start, own=_own(saved, spec))
     if saved.is_finished:
         if not spec.is_stream:  # That leaves the sampler and its generator as the epoch did.
-            next(iter(torchdata.RestOfEpoch(spec.sampler, None, saved.sampler)), None)
-        return start
+            iter(torchdata.RestOfEpoch(spec.sampler, None, saved.sampler))
+        return dataclasses.replace(start, base_seed=saved.base_seed)
     begun = {"draws": {"first": {}}, "base_seed": saved.base_seed or 0, "workers": saved.workers}
     return dataclasses.replace(start, batches=saved.batches, **begun)  # type: ignore[arg-type]
 

@@ -27,9 +27,10 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         self.__dict__.pop(_EARLY, None)
 
     def __shim_iter__(self) -> Iterator[Any]:
-        if (early := self.__dict__.pop(_EARLY, None)) is not None:
-            return early  # type: ignore[no-any-return]
         runtime = runtime_of(self)
+        early, progress = self.__dict__.pop(_EARLY, None) or (None, None)
+        if progress is not None and runtime.tracker.take_up(progress, runtime.spec(self)):
+            return early  # type: ignore[return-value]
         runtime.tracker.passes.saves_states = True
         runtime.snapshot_steps = self.snapshot_every_n_steps or 0
         if (state := self.__dict__.get(_THEIR_STATE)) is not None:
@@ -45,7 +46,7 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         runtime = runtime_of(self)
         # Theirs starts its first epoch now, and the draws that this takes must come now too.
         if runtime.options.seed is None and runtime.tracker.is_unused:
-            self.__dict__[_EARLY] = self.__shim_iter__()
+            self.__dict__[_EARLY] = self.__shim_iter__(), runtime.tracker.latest
         return torchdata.with_their_keys(DeviceDataLoader.state_dict(self))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

@@ -11,16 +11,27 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shim import interrupts
 from shim.fetch.iterable import has_state_methods
 from shim.loader.spec import LoaderSpec
+from shim.memory.serialization import dumps
 from shim.sampling import generators, samplers
 from shim.sampling.plan import BatchTask, digest
 
 
+def state_of(part: Any) -> Any:
+    """None if it has none to give: not yet, say, or not without arguments."""
+    try:
+        return copy.deepcopy(part.state_dict())
+    except Exception:
+        interrupts.pass_on()
+        return None
+
+
 def of_samplers(spec: LoaderSpec) -> dict[str, Any]:
     layers = [] if spec.is_stream else filter(has_state_methods, samplers.layers(spec.sampler))
-    states = [copy.deepcopy(layer.state_dict()) for layer in layers]
-    return {"samplers": states} if states else {}
+    states = list(map(state_of, layers))
+    return {"samplers": states} if any(state is not None for state in states) else {}
 
 
 def load_samplers(own: dict[str, Any], spec: LoaderSpec) -> bool:
@@ -29,7 +40,8 @@ def load_samplers(own: dict[str, Any], spec: LoaderSpec) -> bool:
     if not layers or len(layers) != len(states):
         return False
     for layer, state in zip(layers, states, strict=True):
-        layer.load_state_dict(copy.deepcopy(state))
+        if state is not None:
+            layer.load_state_dict(copy.deepcopy(state))
     return True
 
 
@@ -53,7 +65,11 @@ def from_the_start(
 
 
 def of_dataset(spec: LoaderSpec) -> dict[str, Any]:
-    return {"dataset": copy.deepcopy(spec.dataset.state_dict())} if spec.has_map_state else {}
+    return {} if (state := state_of(spec.dataset)) is None else {"dataset": state}
+
+
+def for_workers(own: dict[str, Any]) -> tuple[bytes | None, ...]:
+    return tuple(None if state is None else dumps(state) for state in own.get("workers", ()))
 
 
 def load_dataset(own: dict[str, Any], spec: LoaderSpec) -> None:

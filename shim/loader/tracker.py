@@ -14,7 +14,6 @@ from shim.loader.adapter import NO_FRAMEWORK
 from shim.loader.passes import StreamPasses
 from shim.loader.progress import Progress, workers_own
 from shim.loader.spec import LoaderSpec
-from shim.memory.serialization import dumps
 from shim.patches import torch_data
 from shim.sampling import epochs, generators
 from shim.sampling.base_seed import BaseSeed
@@ -103,9 +102,14 @@ class PositionTracker:
             start = dataclasses.replace(start, draws=pending.draws, base_seed=pending.base_seed)
             start = pending if pending.is_mid_epoch else dataclasses.replace(start, own=pending.own)
             self.has_loaded_sampler = own_state.load_samplers(start.own, spec)
+            self.for_workers = own_state.for_workers(start.own)
+        elif (last := self.latest) and last.start.own.get("workers") and last.given[0] is None:
+            # A resumed epoch with nothing left has started no worker.
+            self.for_workers = self._of_kept_workers(spec)
         if self.foreign is not None:
             start, self.foreign = resume.fitted(self.foreign(start, spec), spec), None
-            self._load_datasets(start, spec)
+            self._load_own(start, spec)
+            self.has_loaded_sampler = not start.has_begun
         self._starting = start = self.passes.begin(start, spec) if spec.is_stream else start
         self._identity = None
         return start, choice
@@ -169,6 +173,24 @@ class PositionTracker:
         self.latest = progress
         self.loaded = self._starting = None
 
+    def take_up(self, progress: Progress, spec: LoaderSpec) -> bool:
+        """For an unseeded loop that was started before the caller could choose its epoch.
+
+        False if it has read a sampler too early. The next loop then makes the same draws.
+        """
+        start, counter, targets = progress.start, self.counter, spec.targets()
+        counter.upcoming = counter.upcoming if counter.is_chosen else start.epoch
+        now = epochs.target_epochs(targets)
+        if now != start.target_epochs and spec.num_workers and progress.order is not None:
+            begun: dict[str, Any] = {"draws": progress.order.saved(), "base_seed": start.base_seed}
+            self.latest, self.foreign = None, lambda new, _: dataclasses.replace(new, **begun)
+            return False
+        epoch = counter.begin(targets, False, None).epoch
+        progress.start = dataclasses.replace(start, epoch=epoch, target_epochs=now)
+        counter.count(epoch + 1)
+        self.latest = progress
+        return True
+
     def close(self, progress: Progress) -> None:
         progress.is_open, outer = False, _open_outer(progress)
         if self.latest is progress and outer and outer.steps_given >= progress.steps_given:
@@ -179,7 +201,8 @@ class PositionTracker:
         position = self.loaded or self._within_an_epoch(spec) or self._next_start(spec)
         if spec.has_map_state and position is not self.loaded:
             position = dataclasses.replace(position, own=position.own | own_state.of_dataset(spec))
-            if position.is_mid_epoch and spec.num_workers and "workers" not in position.own:
+            is_lacking = "dataset" in position.own and "workers" not in position.own
+            if position.is_mid_epoch and spec.num_workers and is_lacking:
                 warnings.warn(
                     "This state lacks the dataset's own from the workers, so after a resume they "
                     "start from the training process's. Give a fixed number of workers, and pass a "
@@ -220,7 +243,7 @@ class PositionTracker:
             spec.targets(),
         )
         self.has_loaded_sampler = own_state.load_samplers(position.own, spec)
-        self._load_datasets(position, spec)
+        self._load_own(position, spec)
         self.passes.load(position, spec)
         self.foreign = None
         self.counter.set_substream(position.substream)
@@ -228,15 +251,14 @@ class PositionTracker:
         self.counter.resume(position.epoch, targets, position.target_epochs if has_own else None)
         if not position.is_mid_epoch and not spec.is_stream:
             generators.restore(spec.sampler_generators(), position.draws.get("before", {}))
+        self.loaded, self._starting, self.latest, self._identity = position, None, None, None
+
+    def _load_own(self, position: Position, spec: LoaderSpec) -> None:
+        own_state.load_dataset(position.own, spec)
+        self.for_workers = own_state.for_workers(position.own)
         if spec.draws_one_base_seed and position.base_seed is not None:
             # torch's persistent loader draws this once in its life, and the run has done so.
             self.base_seed = BaseSeed.resumed(position.base_seed, position.epoch)
-        self.loaded, self._starting, self.latest, self._identity = position, None, None, None
-
-    def _load_datasets(self, position: Position, spec: LoaderSpec) -> None:
-        own_state.load_dataset(position.own, spec)
-        states = position.own.get("workers", [])
-        self.for_workers = tuple(None if each is None else dumps(each) for each in states)
 
 
 def _open_outer(progress: Progress) -> Progress | None:

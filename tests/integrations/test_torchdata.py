@@ -160,6 +160,45 @@ def test_a_job_can_be_saved_again_in_the_epoch_that_it_switched_in(job, fields):
         state = through_a_file(loader.state_dict())
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_epoch_that_is_chosen_after_an_early_state_dict_resumes(workers):
+    first, second, late = (build(ours, "distributed", workers) for _ in range(3))
+    first.state_dict()
+    for loader in (first, late):
+        loader.sampler.set_epoch(1)
+    expected = plain(late)
+    assert plain(itertools.islice(iter(first), 3)) == expected[:3]
+    second.load_state_dict(first.state_dict())
+    second.sampler.set_epoch(1)
+    assert plain(second) == expected[3:]
+
+
+@pytest.mark.parametrize("writer", [Stateful, ours])
+@pytest.mark.parametrize("job", ["shuffled", "dataset's state"])
+@pytest.mark.parametrize("steps", [7, None])
+def test_persistent_workers_go_on_after_a_state_from_an_epochs_end(job, writer, steps):
+    first, second = (build(cls, job, 2, persistent_workers=True) for cls in (writer, ours))
+    list(itertools.islice(iter(first), steps))
+    second.load_state_dict(first.state_dict())
+    assert steps is None or not list(second)
+    assert plain(second) == plain(first)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_dict_that_raises_is_no_state(workers):
+    class Needy(Curriculum):
+        def __iter__(self):
+            return iter(range(4))
+
+        def state_dict(self, rows):
+            raise NotImplementedError
+
+    loader = make(Needy(), 2, sampler=Needy(), num_workers=workers, options={"seed": 0})
+    next(batches := iter(loader))
+    assert loader.state_dict()["own"] == {}
+    assert len(list(batches)) == 1
+
+
 def test_adopt_goes_on_from_where_torchdata_was():
     expected, loader = plain(build(Stateful, "shuffled", 0)), build(Stateful, "shuffled", 0)
     next(iter(loader))

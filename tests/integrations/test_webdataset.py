@@ -1,8 +1,9 @@
 import itertools
+import random
 
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import ChainDataset, IterableDataset
 
 from tests.support import flat, make
 
@@ -35,11 +36,23 @@ def pipeline(*stages):
     )
 
 
+class Wrapper(IterableDataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 PIPELINES = {
     "shuffle": lambda shards: wds.WebDataset(shards, shardshuffle=6).shuffle(20).map(label),
     "detshuffle": lambda shards: wds.WebDataset(shards, shardshuffle=6, detshuffle=True).map(label),
     "before the split": pipeline(wds.shuffle(6)),
     "with its own seed": pipeline(wds.shuffle(6, seed=3)),
+    "chained": lambda shards: ChainDataset([PIPELINES["detshuffle"](shards)]),
+    "wrapped, with the remedy": lambda shards: Wrapper(
+        wds.WebDataset(shards, shardshuffle=False).shuffle(20, rng=random.Random()).map(label)
+    ),
     "resampled": lambda shards: (
         wds.WebDataset(shards, resampled=True, shardshuffle=False).map(label).with_epoch(30)
     ),
@@ -63,15 +76,10 @@ def test_a_seed_fixes_each_epochs_order_and_a_resume_loses_no_row(shards, name, 
     assert seen + flat(third) == epochs[1]
 
 
-def test_a_shuffle_that_cannot_be_reached_gets_one_warning(shards):
-    class Wrapper(IterableDataset):
-        inner = PIPELINES["shuffle"](shards)
-
-        def __iter__(self):
-            return iter(self.inner)
-
-    loader = make(Wrapper(), 5, options=SEED)
-    with pytest.warns(match=r"Use its detshuffle, or shuffle\(seed=") as caught:
+@pytest.mark.parametrize("name", ["shuffle", "detshuffle", "with its own seed"])
+def test_a_shuffle_that_cannot_be_reached_gets_one_warning(shards, name):
+    loader = make(Wrapper(PIPELINES[name](shards)), 5, options=SEED)
+    with pytest.warns(match=r"Use its shuffle\(rng=") as caught:
         list(loader), list(loader)
     assert len([each for each in caught if "webdataset" in str(each.message)]) == 1
 
@@ -81,3 +89,8 @@ def test_the_rows_of_a_stream_that_batches_itself_are_counted(shards):
     for dataset in (rows, rows.batched(8)):
         list(loader := make(dataset, None))
         assert loader.stats.rows == 60
+
+
+def test_the_passes_of_a_repeated_pipeline_differ_between_epochs(shards):
+    loader = make(PIPELINES["detshuffle"](shards).repeat(2), 60, options=SEED)
+    assert len({tuple(batch.tolist()) for _ in range(2) for batch in loader}) == 4
