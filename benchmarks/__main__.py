@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import json
 import os
 import platform
@@ -38,7 +39,8 @@ WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
     **{name: functools.partial(images.build, name) for name in images.NAMES},
     **{name: functools.partial(storage.build, name) for name in storage.NAMES},
 }
-NAMES = [*WORKLOADS, *STUDIES]
+# One workload leaves an audit hook in the process, which would slow whatever came after it.
+NAMES = sorted([*WORKLOADS, *STUDIES], key=lambda name: name == "folder-slow")
 
 
 def _arguments() -> argparse.Namespace:
@@ -147,7 +149,9 @@ def main() -> None:
     saved["scope_microseconds"] = _scope_microseconds()
     print(f"Entering and leaving a scope: {saved['scope_microseconds']:.0f} us")
     saved |= {"rounds": arguments.rounds, "workloads": {}, "studies": {}}
-    for name in arguments.workloads or NAMES:
+    for name in filter((arguments.workloads or NAMES).__contains__, NAMES):
+        if arguments.tiny:
+            gc.freeze()  # Each round begins with a collection, which would take most of the time.
         if name in STUDIES:
             settings = arguments.tiny, arguments.device, arguments.rounds, arguments.seconds
             figures = saved["studies"][name] = STUDIES[name](*settings)

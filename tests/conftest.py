@@ -1,3 +1,4 @@
+import gc
 import json
 import multiprocessing
 import os
@@ -45,6 +46,10 @@ def start_method(request, monkeypatch):
         monkeypatch.setattr(ForkingPickler, "reducer_override", by_value, raising=False)
     yield
     multiprocessing.set_start_method(default, force=True)
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Or each collection walks all of torch and transformers.
 
 
 def pytest_configure(config):

@@ -1,4 +1,7 @@
 import json
+import os
+
+import pytest
 
 from benchmarks.__main__ import WORKLOADS
 from benchmarks.contenders import PEERS
@@ -16,9 +19,12 @@ def test_every_peer_runs_with_and_without_workers(tmp_path):
     assert {row["library"] for row in rows} == {*PEERS, "shim"} - {"dali"}
 
 
+@pytest.mark.timeout(400)
 def test_every_workload_runs_at_a_tiny_size(tmp_path):
     saved = tmp_path / "results.json"
-    python(*TINY, saved, "--peers", "torch", "--workers", "0", cwd=ROOT)
+    # torch's threads spin while another test has the other core.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    python(*TINY, saved, "--peers", "torch", "--workers", "0", cwd=ROOT, env=environment)
     results = json.loads(saved.read_text())["workloads"]
     assert list(results) == list(WORKLOADS)
     for result in results.values():

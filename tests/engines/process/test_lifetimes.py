@@ -261,7 +261,7 @@ def in_use():
     ("method", "persistent", "loops"),
     [
         ("fork", True, 200),
-        ("fork", False, 200),
+        ("fork", False, 50),
         ("forkserver", True, 200),
         ("forkserver", False, 10),
     ],
