@@ -1,5 +1,6 @@
 """Running the checks, and a short race against torch's loader."""
 
+import multiprocessing
 import time
 import traceback
 import warnings
@@ -21,6 +22,8 @@ _RACE_SECONDS = 1.0
 
 def run() -> bool:
     """Print what holds on this machine's best device. Return whether everything does."""
+    if "forkserver" in multiprocessing.get_all_start_methods():
+        multiprocessing.set_forkserver_preload(["shim"])  # Or each worker imports torch anew.
     warnings.filterwarnings("ignore", "This DataLoader will create")
     torch.set_num_threads(1)  # More would fight the workers for the cores.
     device = registry.current_device(Options())
