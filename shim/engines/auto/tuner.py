@@ -10,6 +10,8 @@ from shim.memory import limits
 
 # What it costs each side to pass a batch from a worker, and to start and end one worker.
 _HANDOVER_SECONDS, _START_SECONDS = 1e-4, 0.02
+# A larger process takes longer to fork and to end, and its worker has more pages to fault in.
+_START_SECONDS_A_BYTE = 0.1 / (1 << 30)
 # Workers that only just keep up on average make the loop wait for every slow batch.
 _HEADROOM = 1.15
 # Counts that are this close are equally good, and the smaller one wins.
@@ -38,7 +40,8 @@ class Tuner:
         self.why: str | None = None  # Why the count is not free to change.
         self.batches_to_a_start: int | None = None  # None: workers start only once.
         self._window, self._memory, self._now = _FIRST_WINDOW, _FIRST_MEMORY, 0.0
-        self._start_seconds = _START_SECONDS
+        self._least_start = max(_START_SECONDS, _START_SECONDS_A_BYTE * limits.private_bytes())
+        self._start_seconds = self._least_start
         # For each count that has been tried: the time for a batch, and until when that holds.
         self._measured: dict[int, tuple[float, float]] = {}
         # Likewise how far workers fell short of the model, which would go for any number of them.
@@ -56,7 +59,7 @@ class Tuner:
 
     def note_start(self, seconds: float) -> None:
         """The first batch from the workers came so much later than its own work explains."""
-        self._start_seconds = max(seconds / self.count, _START_SECONDS)
+        self._start_seconds = max(seconds / self.count, self._least_start)
 
     def note(self, consumer: float, waited: float, work: float, idle: float = 0.0) -> None:
         """The `consumer` took so long, then `waited` for a batch that took `work` to make.

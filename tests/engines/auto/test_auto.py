@@ -97,6 +97,14 @@ def test_short_epochs_are_not_worth_starting_workers_for():
     assert simulate(tuner, away=0.001, work=0.002)[0] > 0.9
 
 
+@pytest.mark.parametrize(("gigabytes", "best"), [(0, 2), (8, 0)])
+def test_a_larger_process_needs_more_to_gain_from_fresh_workers(monkeypatch, gigabytes, best):
+    monkeypatch.setattr(limits, "private_bytes", lambda: gigabytes << 30)
+    tuner = Tuner(0, 0, cpus=2)
+    tuner.batches_to_a_start = 400
+    assert simulate(tuner, away=0.0001, work=0.002)[best] > 0.9
+
+
 @pytest.mark.parametrize(
     ("files", "ranks", "expected"),
     [
