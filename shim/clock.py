@@ -5,8 +5,9 @@ import os
 import time
 from typing import NamedTuple
 
-# A reading takes about 20 us, so one batch in this long stands for the others.
-_PERIOD = 0.01
+# Timing a batch takes about 50 us. So one stands for those that follow it: for this long, or for
+# longer if it was too quick to have waited for much.
+_PERIOD, _QUICK_SECONDS, _PERIOD_IF_QUICK = 0.01, 0.002, 0.1
 
 
 class _Reading(NamedTuple):
@@ -49,4 +50,4 @@ class Clock:
         wall, own, every, queued = map(operator.sub, _read(), self._start)
         idle = max(1 - (every + queued) / wall, 0.0)
         self.shares = idle, min(queued / wall, 1.0), max(every - own, 0.0) / wall
-        self.due = self._start.wall + _PERIOD
+        self.due = self._start.wall + (_PERIOD if wall > _QUICK_SECONDS else _PERIOD_IF_QUICK)

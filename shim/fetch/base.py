@@ -30,6 +30,7 @@ class Fetcher(abc.ABC):
     """Does tasks for one epoch. The same code runs inline and in a worker."""
 
     can_reread = False  # A task can be done twice, and its dataset is seeded for each batch.
+    _always_has_diagnostics = False
     error_counts = True  # After `fetch` has raised: whether that has used up the task's rows.
 
     def __init__(
@@ -61,17 +62,21 @@ class Fetcher(abc.ABC):
     @abc.abstractmethod
     def _fetch(self, task: BatchTask) -> FetchResult: ...
 
+    def _add_diagnostics(self) -> None:
+        raise NotImplementedError
+
     def fetch(self, task: BatchTask, allocate: Allocate = no_memory) -> FetchResult:
         """Default collation takes its memory from `allocate`."""
         self._stacker.allocate, self._phase[0] = allocate, phases.READING
         if self._epoch_targets and self._seed is not None:
             restore_epoch(self._epoch_targets, self._seed.epoch)
-        clock = self._clock
-        if is_timed := perf_counter() > clock.due:
+        clock, started = self._clock, perf_counter()
+        if is_timed := started > clock.due:
             clock.start()
-        started = perf_counter()
         try:
             result = self._fetch(task)
+            if self._always_has_diagnostics:
+                self._add_diagnostics()
         except Exception as error:
             interrupts.pass_on()
             # A stream's rows until then go into its next batch.

@@ -54,20 +54,19 @@ class MapFetcher(Fetcher):
         self._read: Callable[[Any], Any] | None = None  # Chosen for the first general batch.
         self._looks_at = 1  # The next general batch that is watched for draws.
         self._batches = 0
+        self._always_has_diagnostics = config.cache is not None or config.sends_state
 
     def close(self) -> None:
         for user in (self._samples, self._path.context if self._path else None):
             if user is not None and user.threads is not None:
                 user.threads.close()
 
-    def _fetch(self, task: BatchTask) -> FetchResult:
-        result = self._make(task)
+    def _add_diagnostics(self) -> None:
         if self._config.cache is not None:
             self._report_cache(self._config.cache.memory)
         if self._config.sends_state:
             with contextlib.suppress(Exception):  # It may need arguments, or not be implemented.
                 self.diagnostics["dataset_state"] = dumps(self._config.dataset.state_dict())
-        return result
 
     def _report_cache(self, memory: SharedCache) -> None:
         self.diagnostics["cache_use"] = memory.hits, memory.misses, memory.used_bytes
@@ -81,7 +80,7 @@ class MapFetcher(Fetcher):
             while self._cached.warnings:
                 self.warn(self._cached.warnings.pop())
 
-    def _make(self, task: BatchTask) -> FetchResult:
+    def _fetch(self, task: BatchTask) -> FetchResult:
         path = self._path if self._path and not self._path.is_off else None
         if path and not path.context:
             # A cycle would keep the dataset alive until the next garbage collection.

@@ -40,14 +40,10 @@ class SampleReader:
         self._due = float("-inf")  # A batch that starts after this is timed sample by sample.
         self._worst = [0.0] * SLOWEST  # A heap.
         self._least = float("inf")
-
-    @property
-    def reads_in_bulk(self) -> bool:
         # A Subset of a plain dataset only loops, and our own loop knows which sample it is at.
-        inner = self.dataset
-        while type(inner) is Subset:
-            inner = inner.dataset
-        return self.is_batched and bool(getattr(inner, "__getitems__", None))
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        self.reads_in_bulk = batched and bool(getattr(dataset, "__getitems__", None))
 
     def read(self, indices: Any) -> Any:
         dataset, phase, starts = self.dataset, self._phase, [perf_counter()]
