@@ -31,11 +31,10 @@ _source: contextvars.ContextVar[torch.Generator | None] = contextvars.ContextVar
 
 def call_with_seed(seed: int, function: Callable[..., T], *args: Any) -> T:
     """`call_with_torch_seed`, for code that draws only through the orders of this module."""
-    token = _source.set(torch.Generator().manual_seed(seed))
-    try:
-        return function(*args)
-    finally:
-        _source.reset(token)
+    # In a copy, since an interrupt could come before a reset, and leave it set for every loader.
+    context = contextvars.copy_context()
+    context.run(_source.set, torch.Generator().manual_seed(seed))
+    return context.run(function, *args)
 
 
 def _permutation(count: int, generator: torch.Generator) -> npt.NDArray[Any]:

@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+import sys
 import tracemalloc
 
 import pytest
@@ -67,3 +70,24 @@ def test_a_shuffle_makes_no_python_int_for_each_row(options):
     finally:
         tracemalloc.stop()
     assert peak < 500_000 * 28  # The size of an int, before the list that holds it.
+
+
+def test_an_interrupt_at_any_step_leaves_no_seed_behind_for_other_loaders():
+    def interrupt_at(step):
+        steps = itertools.count()
+
+        def trace(frame, event, argument):
+            if next(steps) == step:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    for step in range(12):
+        before = sys.gettrace()
+        with contextlib.suppress(KeyboardInterrupt):
+            sys.settrace(interrupt_at(step))
+            orders.call_with_seed(0, int)
+            sys.settrace(before)
+        sys.settrace(before)
+        assert orders._source.get() is None  # noqa: SLF001
