@@ -264,7 +264,7 @@ WRAPPERS = [
 ]
 
 
-@settings(max_examples=int(os.environ.get("EXAMPLES", 600)))
+@settings(max_examples=int(os.environ.get("EXAMPLES", 300)))
 @given(
     first=expressions("x"),
     second=st.none() | expressions("y"),

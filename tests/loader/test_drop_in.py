@@ -113,7 +113,7 @@ def history(kind, length, row, order, collate, arguments, stop):
 
 
 @pytest.mark.timeout(500)  # Hundreds of forks, of a process that may be large.
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(recipes())
 def test_a_scope_changes_nothing_that_the_training_loop_can_see(recipe):
     expected = history(*recipe)

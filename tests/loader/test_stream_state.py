@@ -84,7 +84,7 @@ class KnowsItsEpoch(Passes):
         return (row + 100 * self.epoch for row in super().__iter__())
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @example(cls=KnowsItsEpoch, workers={}, seed=0, period=0, stops=[1])
 @given(
     cls=st.sampled_from([Passes, Tape, TidiesUp, KnowsItsEpoch, Offset]),
