@@ -41,9 +41,10 @@ class LoaderCache:
     def refresh(self, dataset: object) -> str | None:
         """Return what has changed. This is for the training process, before anything is loaded."""
         watch = self.watch
-        change = None if watch is None else watch.change() or watch.change_in_data()
-        if watch is not None and watch.dataset is not dataset:
-            change = "dataset"
+        change = None
+        if watch is not None:
+            is_same = watch.dataset is dataset
+            change = (watch.change() or watch.change_in_data()) if is_same else "dataset"
         if watch is None or change:
             self.version, self.watch = self.version + 1, None
             (watch := DatasetWatch(dataset)).change_in_data()

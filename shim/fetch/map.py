@@ -150,9 +150,11 @@ class MapFetcher(Fetcher):
         ]
         before, samples = generators.marks(every), read(indices)
         has_drawn = before != generators.marks(every)
-        follows_epoch = any(True for _ in epochs.dataset_targets(config.dataset))
-        makes_generators = introspection.names_any(config.dataset, _MAKE_GENERATORS)
-        self.diagnostics["can_cache"] = not (has_drawn or follows_epoch or makes_generators)
+        self.diagnostics["can_cache"] = not (
+            has_drawn
+            or list(epochs.dataset_targets(config.dataset))
+            or introspection.names_any(config.dataset, _MAKE_GENERATORS)
+        )
         if may_race and has_drawn and config.batched:
             self.warn(
                 f"With threads={config.threads}, samples draw from one generator in whatever order "

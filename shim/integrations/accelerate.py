@@ -14,7 +14,7 @@ from shim.loader.adapter import FrameworkAdapter
 from shim.loader.runtime import Runtime
 from shim.patches import accelerate, hf_datasets, torch_data
 from shim.reporting.report import LoaderReport
-from shim.sampling import samplers, sharding, traits
+from shim.sampling import generators, samplers, sharding, traits
 from shim.sampling.sharding import Shard
 from shim.sampling.traits import ShardTail, Traits
 from shim.scopes import on_construct
@@ -82,8 +82,7 @@ class AccelerateAdapter(FrameworkAdapter):
             return None
         if generator is self._get("base_dataloader").generator and not accelerate.is_on_xla():
             return None  # On XLA it sets both.
-        # It leaves no other mark on its own than a seed of 63 random bits.
-        return generator if generator.initial_seed() >> 47 else None
+        return generator if generators.has_a_drawn_seed(generator) else None
 
     def on_state_loaded(self, state_dict: Callable[[], dict[str, Any]]) -> None:
         accelerate.set_state(self._prepared(), state_dict())

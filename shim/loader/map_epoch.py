@@ -132,9 +132,8 @@ class MapEpoch(Epoch):
         if self._draw_base_seed() and spec.num_workers:
             tasks = order.run("start", begin)
         elif start.has_begun and not (seed or spec.num_workers) and self._shares_its_generator():
-            torch_data.draw_base_seed(
-                self.loader.generator
-            )  # Or the next epoch's order would differ.
+            # Or the next epoch's order would differ.
+            torch_data.draw_base_seed(self.loader.generator)
         if (tail := traits_of(spec.sampler).shard_tail(spec.sampler)) is not None:
             tasks = _with_shard_tail(tasks, tail, spec, recorder)
         is_masked = spec.last_batch is LastBatch.PAD and spec.own_shard is None
@@ -195,9 +194,11 @@ def _cache_version(
 
 def _are_alike(config: WorkerConfig) -> bool:
     """Whether all workers are known to make the same batch of a seeded task."""
+    if not _only_seeds(config.init_fn):
+        return False
     roots = config.fetch.dataset, config.fetch.collate_fn
     seeded, every = (generators.reachable(roots, "", in_code=flag) for flag in (False, True))
-    return _only_seeds(config.init_fn) and len(seeded) == len(every)
+    return len(seeded) == len(every)
 
 
 def _only_seeds(init_fn: object) -> bool:

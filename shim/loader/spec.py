@@ -176,8 +176,7 @@ def _made_for(loader: DataLoader[Any], sampler: object) -> torch.Generator | Non
     generator = getattr(innermost, "generator", None)
     if not traits_of(innermost).starts_at_once or generator in (None, loader.generator):
         return None
-    # It leaves no other mark than a seed of 63 random bits.
-    return generator if generator and generator.initial_seed() >> 47 else None
+    return generator if generator and generators.has_a_drawn_seed(generator) else None
 
 
 def _is_one_replica(sampler: Iterable[Any], options: Options, process: Shard) -> bool:

@@ -43,6 +43,11 @@ def is_on_cpu(generator: object) -> bool:
     return str(getattr(generator, "device", "cpu")) == "cpu"
 
 
+def has_a_drawn_seed(generator: torch.Generator) -> bool:
+    """A library that makes a generator leaves no other mark on it than a seed of 63 random bits."""
+    return generator.initial_seed() >> 47 > 0
+
+
 def reseed(generator: Any, seed: int) -> None:
     """Seed `generator` in place, so that every reference to it follows."""
     if isinstance(generator, torch.Generator):

@@ -1,6 +1,5 @@
 """The option `cache` on the image path: each file's pixels, up to its first random step."""
 
-import functools
 import itertools
 import os
 import pickle
@@ -12,6 +11,7 @@ from PIL import Image
 
 from shim.fastpaths.images import sources
 from shim.fastpaths.images.draws import Draws
+from shim.fastpaths.images.runs import apply_each
 from shim.fastpaths.images.sources import Declined, Source
 from shim.fastpaths.images.steps import Kind, Step, drawn_by
 from shim.fastpaths.images.views import View
@@ -84,9 +84,7 @@ class CachedPictures:
         return Source(Image.Image, height, width, min(depth, 3), info, lambda _: pixels, original)
 
     def _real(self, value: Any) -> Any:
-        return functools.reduce(
-            lambda image, step: step.real(image), self.steps, sources.real(value)
-        )
+        return apply_each([step.real for step in self.steps], sources.real(value))
 
 
 def _is_fixed(step: Step) -> bool:

@@ -62,7 +62,7 @@ class Run:
         self._generators = [generators.GLOBALS[name] for name in drawn_by(steps)]
 
     def real(self, value: Any) -> Any:
-        return _apply([step.real for step in self._steps], sources.real(value))
+        return apply_each([step.real for step in self._steps], sources.real(value))
 
     def __call__(self, value: Any) -> Any:
         source = sources.source_of(value)
@@ -77,7 +77,7 @@ class Run:
                 return self._pending(view).tensor()
             if view is start:  # The real steps hand on the very object that they got.
                 raise Declined
-            return _apply(self._conversions, view.image())
+            return apply_each(self._conversions, view.image())
         except Declined:
             for put_back in undo:
                 put_back()
@@ -122,21 +122,21 @@ class Run:
 
     def _make_table(self, kind: type, channels: int, fill: Fill | None) -> Table | None:
         ramp = np.arange(FILL, dtype=np.uint8).reshape(_RAMP_SIDE, -1, 1).repeat(channels, 2)
-        result = _apply(self._conversions, _as_kind(ramp, kind))
+        result = apply_each(self._conversions, _as_kind(ramp, kind))
         shape = channels, _RAMP_SIDE, _RAMP_SIDE
         if not torchvision.is_image_tensor(result) or result.shape != shape or result.requires_grad:
             return None
         colour, after = fill or Fill((0,) * channels, 0)
         filled = _as_kind(np.full_like(ramp, colour), kind)
         if after:
-            filled = _apply(self._conversions[:after], filled).fill_(colour[0])
-        filled = _apply(self._conversions[after:], filled)
+            filled = apply_each(self._conversions[:after], filled).fill_(colour[0])
+        filled = apply_each(self._conversions[after:], filled)
         values = torch.cat([result.flatten(1), filled[:, 0, :1]], 1).contiguous()
         is_plain = type(result) is torch.Tensor and result.stride() == (FILL, _RAMP_SIDE, 1)
         return Table(values.view(_AS_INTS[values.itemsize]).numpy(), values.dtype, is_plain)
 
 
-def _apply(transforms: Sequence[Any], value: Any) -> Any:
+def apply_each(transforms: Sequence[Any], value: Any) -> Any:
     return functools.reduce(lambda value, transform: transform(value), transforms, value)
 
 
