@@ -1,14 +1,17 @@
-"""A Hugging Face dataset: its numbers, and lists of numbers, straight from Arrow's memory."""
+"""A Hugging Face dataset: its numbers, lists of numbers and text, straight from Arrow's memory."""
 
+import functools
 import importlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from shim.fastpaths.base import (
     Context,
     Example,
+    Form,
     Indices,
     Kernel,
     Records,
@@ -40,15 +43,70 @@ def arrow(dataset: Any, context: Context) -> Kernel:
         mapping_batches, mapping_starts = hf_datasets.record_batches(mapping)
         row_numbers = _Column(mapping_batches, mapping.column_names[0], False)
 
-    def run(indices: Indices, allocate: Allocate) -> dict[str, Any]:
+    def places(indices: Indices) -> tuple[Indices, Indices]:
         if mapping is not None:
             indices = row_numbers.read(*locate(indices, mapping_starts)).astype(np.int64)
-        owners, rows = locate(indices, starts)
+        return locate(indices, starts)
+
+    def run(indices: Indices, allocate: Allocate) -> dict[str, Any]:
+        owners, rows = places(indices)
         return {column.name: column.read(owners, rows) for column in columns}
 
-    return Kernel(
-        run, Records(contents, repr((form["type"], [dataset.features[n] for n in names])))
-    )
+    records = Records(contents, repr((form["type"], [dataset.features[n] for n in names])))
+    if context.form is not Form.SAMPLES:
+        return Kernel(run, records)
+    context.signature.append(records)
+    keys = _keys_of_a_sample(dataset, contents)
+    numeric = {column.name: column for column in columns}
+    in_order = [numeric[key] if key in numeric else _Text(batches, key) for key in keys]
+    convert = _as_tensors if form["type"] == "torch" else _as_python
+
+    def samples(indices: Indices, allocate: Allocate) -> list[dict[str, Any]]:
+        owners, rows = places(indices)
+        values = [convert(column.read(owners, rows)) for column in in_order]
+        return [dict(zip(keys, row, strict=True)) for row in zip(*values, strict=True)]
+
+    return Kernel(samples, Form.SAMPLES)
+
+
+def _keys_of_a_sample(dataset: Any, contents: dict[str, str]) -> list[str]:
+    form = dataset.format
+    is_mixed = form["output_all_columns"] and form["columns"] != dataset.column_names
+    if form["type"] == "numpy" or is_mixed or not contents:
+        raise Unsupported("the dataset has its own format")
+    for name, content in contents.items():
+        # Formatted as tensors, a null makes NaN of what it is among.
+        if content == "other" or (form["type"] and dataset.data.column(name).null_count):
+            raise Unsupported(f"the column {name!r} holds more than numbers or text")
+    return [name for name in dataset.column_names if name in contents]
+
+
+def _as_python(rows: Any) -> Any:
+    if type(rows) is tuple:
+        return rows
+    return [row.tolist() for row in rows] if type(rows) is list else rows.tolist()
+
+
+def _as_tensors(rows: Any) -> Any:
+    if type(rows) is tuple:
+        if any(text.endswith("\0") for text in rows):  # The formatter's NumPy strings drop it.
+            raise Unsupported("a text ends in a NUL")
+        return rows
+    dtype = {"b": torch.bool, "f": torch.float32}.get(rows[0].dtype.kind, torch.int64)
+    if type(rows) is not list:
+        return torch.unbind_copy(torch.tensor(rows, dtype=dtype))
+    if not all(map(len, rows)):  # Its strides would depend on the other rows.
+        raise Unsupported("a row is empty")
+    return [torch.tensor(row, dtype=dtype) for row in rows]
+
+
+class _Text:
+    def __init__(self, batches: list[Any], name: str) -> None:
+        self._chunk = functools.cache(lambda number: batches[number].column(name))
+
+    def read(self, owners: Indices, rows: Indices) -> tuple[str | None, ...]:
+        pairs = zip(map(self._chunk, owners.tolist()), rows.tolist(), strict=True)
+        return tuple([chunk[row].as_py() for chunk, row in pairs])
 
 
 class _Column(dict[int, Any]):

@@ -5,6 +5,7 @@ that does that object's work for a whole batch, bit for bit, or else raises `Uns
 """
 
 import dataclasses
+import enum
 import functools
 import itertools
 import operator
@@ -40,11 +41,20 @@ class Unsupported(Exception):
     subject: object = None  # Set if all that is wrong is that no rule knows this object.
 
 
+class Form(enum.Enum):
+    """What a dataset's kernel is asked to give."""
+
+    COLUMNS = enum.auto()  # What torch's default collation makes of the samples.
+    RECORDS = enum.auto()  # For a collator that has a rule.
+    SAMPLES = enum.auto()  # A list of the very samples, for a collate_fn that runs as written.
+
+
 class Kernel(NamedTuple):
     """It may raise for a batch, which then takes the general path."""
 
     run: Callable[[Indices, Allocate], Any]
-    schema: Any  # `Records`, or else a `Column` or a list or dict of them, laid out as the result.
+    # `Records`, `Form.SAMPLES`, or a `Column` or a list or dict of them, laid out as the result.
+    schema: Any
 
 
 class Column(NamedTuple):
@@ -102,7 +112,7 @@ class Context:
     """What a rule may ask of the compiler."""
 
     batch_size: int
-    wants_records: bool  # The collator is not torch's, so it takes `Records`.
+    form: Form
     index_type: IndexType  # Of the indices that the dataset which is being compiled gets.
     # Makes a batch with the user's own code, and leaves the generators as they were.
     reference: Callable[[Indices], Any]
@@ -110,7 +120,10 @@ class Context:
     collate: Callable[[list[Any]], Any]
     phase: Any
     storage: Storage
-    name: str = COLUMNAR  # For the report.
+    # For the report: the path's name, the user's code that it calls, and what else slows it.
+    name: str = COLUMNAR
+    as_written: list[str] = dataclasses.field(default_factory=list)
+    remarks: list[str] = dataclasses.field(default_factory=list)
     uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
     draws_from: set[str] | None = None  # The global generators, if it is known to use no others.
     reads_images: bool = False
@@ -136,6 +149,12 @@ class Context:
     measures: tuple[list[Callable[[], object]], list[object]] = dataclasses.field(
         default_factory=lambda: ([], [])
     )
+
+    @property
+    def description(self) -> str:
+        names = ", ".join(dict.fromkeys(self.as_written))
+        remarks = [f"as written: {names}"] * bool(names) + self.remarks
+        return f"{self.name} ({'; '.join(remarks)})" if remarks else self.name
 
     def compile(self, stage: str, obj: object, *rows: Kernel) -> Kernel:
         matching = [each for each in RULES if each.stage == stage and each.matches(obj)]
@@ -193,8 +212,16 @@ class Context:
         self.guard(vars(dataset))
 
 
+class NoGain(Unsupported):
+    """Making these samples one by one is all that the dataset does."""
+
+
+def name_of(obj: object) -> str:
+    return str(getattr(obj, "__name__", type(obj).__name__))
+
+
 def unknown(stage: str, obj: object) -> Unsupported:
-    error = Unsupported(f"{stage} is {getattr(obj, '__name__', type(obj).__name__)}")
+    error = Unsupported(f"{stage} is {name_of(obj)}")
     if stage == "dataset":
         error = Unsupported(f"{type(obj).__name__} has its own __getitem__")
     error.subject = obj

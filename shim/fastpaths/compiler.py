@@ -14,13 +14,16 @@ from torch.utils.data import default_collate
 from shim import interrupts
 from shim.fastpaths.base import (
     Context,
+    Form,
     IndexType,
     Indices,
+    NoGain,
     Storage,
     Unsupported,
     as_index,
     as_indices,
     index_type_of,
+    name_of,
 )
 from shim.memory.allocate import Allocate
 from shim.memory.serialization import dumps
@@ -56,6 +59,7 @@ class FastPath:
         self._checked, self._may_repeat, self._storage = checked, may_repeat, storage
         self.reason, self.signature, self.is_off, self._fallbacks = "", "", False, 0
         self.context: Context | None = None
+        self.gives_samples = False  # `batch` returns a list, which is still to be collated.
         self._generators: dict[str, Any] = dict(generators.GLOBALS)
         self._has_generators = False  # Those of the user's objects are among them.
 
@@ -63,30 +67,44 @@ class FastPath:
         self, indices: object, collate: Callable[[Any], Any] = default_collate, phase: Any = None
     ) -> Context | None:
         """This waits for the first batch, whose `indices` show their type. It draws nothing."""
-        try:
-            if not torch.empty(0).is_cpu:
-                raise Unsupported("torch's default device is not the CPU")
-            kind, is_default = index_type_of(indices), self._collate_fn is default_collate
-            reference = functools.partial(_reference, self._dataset, self._collate_fn, kind)
-            context = Context(
-                self._size,
-                not is_default,
-                kind,
-                functools.partial(_undrawn, reference, self._generators),
-                collate,
-                [0] if phase is None else phase,
-                self._storage,
-            )
-            context.require_rule("collate_fn", self._collate_fn)
+        form = Form.COLUMNS if self._collate_fn is default_collate else Form.RECORDS
+        errors: list[str] = []
+        is_collators = False  # If so, the dataset may have a reason of its own.
+        for each in (form, Form.SAMPLES):
+            try:
+                return self._compile(each, indices, collate, [0] if phase is None else phase)
+            except Exception as error:
+                interrupts.pass_on()
+                is_news = not errors or (is_collators and not isinstance(error, NoGain))
+                is_collators = getattr(error, "subject", None) is self._collate_fn
+                errors += [_reason(error)] * is_news
+        self.reason, self.is_off = ", and ".join(errors), True
+        return None
+
+    def _compile(
+        self, form: Form, indices: object, collate: Callable[[Any], Any], phase: Any
+    ) -> Context:
+        if not torch.empty(0).is_cpu:
+            raise Unsupported("torch's default device is not the CPU")
+        kind, collate_fn = index_type_of(indices), self._collate_fn
+        reference = functools.partial(
+            _reference, self._dataset, list if form is Form.SAMPLES else collate_fn, kind
+        )
+        undrawn = functools.partial(_undrawn, reference, self._generators)
+        context = Context(self._size, form, kind, undrawn, collate, phase, self._storage)
+        if form is Form.SAMPLES:
+            kernel = rows = context.compile("dataset", self._dataset)
+            if rows.schema is not form:
+                raise NoGain
+            context.as_written.append(name_of(collate_fn))
+        else:
+            context.require_rule("collate_fn", collate_fn)
             rows = context.compile("dataset", self._dataset)
-            self._run = context.compile("collate_fn", self._collate_fn, rows).run
-        except Exception as error:
-            interrupts.pass_on()
-            self.reason, self.is_off = _reason(error), True
-            return None
+            kernel = context.compile("collate_fn", collate_fn, rows)
         targets = [rule.targets for rule in context.rules]
         self.signature = repr((targets, rows.schema, kind, context.signature))
-        self.context, self._reference = context, reference
+        self.context, self._run, self._reference = context, kernel.run, reference
+        self.gives_samples = form is Form.SAMPLES
         if not context.uses_rng and threading.active_count() > 1:
             self._generators.clear()  # Another thread's draws are not to be compared, or undone.
         return context

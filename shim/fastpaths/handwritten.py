@@ -17,8 +17,10 @@ from shim.fastpaths.base import (
     Column,
     Context,
     Example,
+    Form,
     Indices,
     Kernel,
+    NoGain,
     Records,
     Unsupported,
     dataset_rule,
@@ -37,13 +39,15 @@ from shim.fastpaths.tracing.rows import (
     for_each_index,
     rows_from,
 )
+from shim.fastpaths.tracing.samples import samples_kernel
 from shim.fastpaths.tracing.trace import (
     INDICES,
+    STRICT,
     Refusal,
-    Step,
     Trace,
     constant,
     example_of,
+    run_steps,
     unwrap,
     wrap,
 )
@@ -52,8 +56,6 @@ from shim.memory.serialization import is_packed
 
 # Steps work on so many bytes of rows at a time, which then stay in the CPU's cache.
 _CHUNK_BYTES = 256 << 10
-# The user's own code is left to warn of these, or to raise.
-_STRICT: dict[str, Any] = {"divide": "raise", "over": "raise", "invalid": "raise"}
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 Fill = Callable[[list[Any], Any], object]  # From the steps' results, into its part of the batch.
 
@@ -75,10 +77,11 @@ def traced(dataset: object, context: Context) -> Kernel:
             sample = trace.known(dataset)[wrap(index)]
             if trace.refusal is not None:
                 raise trace.refusal
-            kernel = _records(trace, sample) if context.wants_records else _columns(trace, sample)
+            make = {Form.COLUMNS: _columns, Form.RECORDS: _records, Form.SAMPLES: samples_kernel}
+            kernel = make[context.form](trace, sample)
     except Exception as error:
         interrupts.pass_on()
-        if type(error) is Unsupported:
+        if type(error) in (Unsupported, NoGain):
             raise
         raise Unsupported(_reason(cls, trace.refusal or error)) from None
     finally:
@@ -103,15 +106,6 @@ def _reason(cls: type, error: Exception) -> str:
     return (
         f"{cls.__name__} has its own __getitem__, which {doing} at {os.path.basename(file)}:{line}"
     )
-
-
-def _run(steps: list[tuple[Step, tuple[int, ...]]], indices: Indices) -> list[Any]:
-    values: list[Any] = [indices]
-    for step, slots in steps:
-        values.append(
-            step(values[slots[0]]) if len(slots) == 1 else step(*map(values.__getitem__, slots))
-        )
-    return values
 
 
 def _children(sample: Any) -> Any:
@@ -176,7 +170,7 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
     kinds, fills = [kind for kind, _ in columns], [fill for _, fill in columns]
     is_flat = layout == list(range(len(columns)))
 
-    @np.errstate(**_STRICT)
+    @np.errstate(**STRICT)
     def read(indices: Indices, allocate: Allocate) -> tuple[list[Any], list[Any]]:
         count = len(indices)
         outs: list[Any] = [
@@ -184,7 +178,7 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
             for kind in kinds
         ]
         for start in range(0, count, chunk):
-            values = _run(steps, indices[start : start + chunk])
+            values = run_steps(steps, indices[start : start + chunk])
             for out, fill in zip(outs, fills, strict=True):
                 fill(
                     values,
@@ -246,9 +240,9 @@ def _records(trace: Trace, sample: Any) -> Kernel:
             slots[name] = trace.add(_split, rows.values(), rows.lengths)
     steps = trace.steps
 
-    @np.errstate(**_STRICT)
+    @np.errstate(**STRICT)
     def run(indices: Indices, allocate: Allocate) -> dict[str, Any]:
-        values = _run(steps, indices)
+        values = run_steps(steps, indices)
         return {name: values[slot] for name, slot in slots.items()}
 
     return Kernel(run, Records(contents, repr(kinds)))

@@ -11,8 +11,10 @@ from shim.fastpaths.base import (
     Column,
     Context,
     Example,
+    Form,
     Indices,
     Kernel,
+    NoGain,
     Records,
     Unsupported,
     as_indices,
@@ -27,6 +29,8 @@ _ROWS_FOR_A_PART = 8
 
 
 def _part(dataset: object, context: Context) -> Kernel:
+    if context.form is Form.SAMPLES:
+        raise NoGain
     kernel = context.compile("dataset", dataset)
     if isinstance(kernel.schema, Records) or context.reads_images:
         raise Unsupported(f"{type(dataset).__name__} is one of several datasets side by side")
@@ -91,6 +95,8 @@ def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
         places = {number: np.flatnonzero(owners == number) for number in numbers}
         pieces = [parts[number].run(local[place], no_memory) for number, place in places.items()]
         order = np.concatenate([*places.values()]).argsort()
+        if parts[0].schema is Form.SAMPLES:
+            return _joined(pieces, order)
         if isinstance(parts[0].schema, Records):
             return {name: _joined([piece[name] for piece in pieces], order) for name in pieces[0]}
         return _merged(parts[0].schema, pieces, order, allocate)

@@ -87,6 +87,7 @@ class MapFetcher(Fetcher):
             collate = functools.partial(MapFetcher._collated, weakref.proxy(self))
             if not path.compile(task.indices, collate, self._phase):
                 self._fallback_reason, path = path.reason, None
+        path = None if path and path.gives_samples else path
         uses_rng = path and path.context and path.context.uses_rng
         if path and not uses_rng and (result := self._fast(path, task)):
             return result  # A seed costs more than many a fast batch.
@@ -98,28 +99,33 @@ class MapFetcher(Fetcher):
         return self._seeded(("batch", task.position), functools.partial(general, task))
 
     def _fast(self, path: FastPath, task: BatchTask) -> FetchResult | None:
+        if (batch := self._try_path(path, task.indices)) is None:
+            return None
+        rows, key = len(task.indices) - task.padded, self._config.mask_key
+        if key is not None:
+            batch = with_mask(batch, key, mask_for(rows, task.padded, None, None))
+        return FetchResult(ResultKind.BATCH, batch, rows, task.padded)
+
+    def _try_path(self, path: FastPath, indices: Any) -> Any:
         context, allocate = path.context, self._stacker.allocate
         assert context is not None
         if context.has_effects and self._is_as_in_a_worker:
-            batch = _as_in_a_worker(lambda rows: path.batch(rows, allocate), task.indices)
+            batch = _as_in_a_worker(lambda rows: path.batch(rows, allocate), indices)
         else:
-            batch = path.batch(task.indices, allocate)
+            batch = path.batch(indices, allocate)
         self._fallback_reason = path.reason
         if batch is None:
             return None
         if self._reported_reason != "" == path.reason:
             self.diagnostics["checked_path"] = path.signature
-            self.diagnostics["path_draws"] = context.uses_rng
-            self.diagnostics["path_name"] = context.name
+            self.diagnostics["path_draws"] = context.uses_rng or path.gives_samples
+            self.diagnostics["path_name"] = context.description
             self.diagnostics["can_cache"] = applies = context.reads_files
             self.diagnostics["can_use_threads"] = False  # It reads ahead by itself.
             self._report_options(applies, applies, "the fast path opens no files")
         if context.threads is not None and self._config.threads == 1:
             self.note("threads", "files are slow to read, so each batch's are read at once")
-        rows, key = len(task.indices) - task.padded, self._config.mask_key
-        if key is not None:
-            batch = with_mask(batch, key, mask_for(rows, task.padded, None, None))
-        return FetchResult(ResultKind.BATCH, batch, rows, task.padded)
+        return batch
 
     def _report_options(self, can_cache: bool, can_use_threads: bool, why_not: str) -> None:
         if self._config.cache is not None and not can_cache:
@@ -166,6 +172,10 @@ class MapFetcher(Fetcher):
 
     def _general(self, task: BatchTask) -> FetchResult:
         rows = len(task.indices) - task.padded if self._config.batched else 1
+        path = self._path
+        is_fast = path and path.gives_samples and not path.is_off
+        if path and is_fast and (samples := self._try_path(path, task.indices)) is not None:
+            return self._collate(samples, rows, task.padded)
         read = self._read = self._read or self._choose_reader()
         self._batches += 1
         if self._batches == self._looks_at:

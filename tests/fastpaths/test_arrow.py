@@ -152,20 +152,29 @@ class Reversed(datasets.Dataset):
         (plain().with_format("torch", dtype=torch.half), None, "its own format"),
         (plain(y=[None] * 6), COLLATORS[1], "not numeric"),
         (plain(y=[1, 2, 3, 4, None, None]), COLLATORS[1], "nulls"),
-        (plain(text=list("abcdef")), None, "'text' is not numeric"),
         (plain(x=[[[1]]] * 6), None, "not numeric"),
         (plain(x=[[1, 2]] * 4 + [[], []]), COLLATORS[1], "empty"),
         (plain(label=[1] * 6, labels=[2] * 6), COLLATORS[1], "several columns"),
-        (plain(), list, "collate_fn is list"),
-        (plain(), transformers.DefaultDataCollator("np"), "collate_fn is DefaultDataCollator"),
         (Reversed(pa.table({"x": range(6)})), None, "Reversed has its own"),
-        (ragged(6), transformers.DataCollatorWithPadding(tokenizer(Padder)), "collate_fn is"),
     ],
 )
 def test_what_could_change_the_result_takes_the_general_path(dataset, collate_fn, why):
     path = same_as_torch(dataset, 2, collate_fn=collate_fn)
     assert "general (" in path
     assert why in path
+
+
+@pytest.mark.parametrize(
+    ("dataset", "collate_fn"),
+    [
+        (plain(text=list("abcdef")), None),
+        (plain(), list),
+        (plain(), transformers.DefaultDataCollator("np")),
+        (ragged(6), transformers.DataCollatorWithPadding(tokenizer(Padder))),
+    ],
+)
+def test_a_collator_that_could_give_another_result_runs_as_written(dataset, collate_fn):
+    assert "columnar (as written: " in same_as_torch(dataset, 2, collate_fn=collate_fn)
 
 
 @pytest.mark.parametrize("last", [[1], [1, None]])

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from shim.fastpaths.base import Context, Unsupported
+from shim.fastpaths.base import Context, Form, Unsupported
 from shim.fastpaths.images import kernels, sources
 from shim.fastpaths.images.cached import CachedPictures
 from shim.fastpaths.images.files import Files
@@ -30,13 +30,16 @@ Open = Callable[[Any, bool], Any]
 class Pipeline:
     """A batch's rows are a list of paths, or else an array and the indices that it takes there.
 
-    With `takes_arrays`, those are the images' very pixels.
+    With `takes_arrays`, those are the images' very pixels. The result is the images stacked, or
+    a list of them if the context asks for samples.
     """
 
     def __init__(
         self, open_image: Open, takes_arrays: bool, steps: Sequence[Step], context: Context
     ) -> None:
-        self._open, self._context, self._stages = open_image, context, in_runs(steps)
+        self._open, self._context = open_image, context
+        self._gives_samples = context.form is Form.SAMPLES
+        self._stages = in_runs(steps, self._gives_samples)
         self.as_written = [stage for stage in self._stages if isinstance(stage, Step)]
         self._starts_with_run = bool(steps) and isinstance(self._stages[0], Run)
         self._whole = self._stages[0] if takes_arrays and len(self._stages) == 1 else None
@@ -52,27 +55,19 @@ class Pipeline:
         context.signature.append(
             [s.description if s not in self.as_written else s.name for s in steps]
         )
-        context.name = f"images{self._remarks()}"
+        context.name = "images"
+        context.as_written += [step.name for step in self.as_written]
+        context.remarks += _remarks()
         self._cached: CachedPictures | None = None
         if isinstance(open_image, Files) and (cache := context.storage.cache) is not None:
             self._cached = CachedPictures(cache, open_image, open_image.mode, steps)
-            self._after_cache = in_runs(steps[len(self._cached.steps) :])
+            self._after_cache = in_runs(steps[len(self._cached.steps) :], self._gives_samples)
             context.claim = self._cached.claim
-
-    def _remarks(self) -> str:
-        remarks = []
-        if names := list(dict.fromkeys(step.name for step in self.as_written)):
-            remarks.append(f"as written: {', '.join(names)}")
-        if not kernels.IS_BUILT:
-            remarks.append("the C kernels were not built, so resizing and normalizing are slower")
-        elif kernels.pass_order() is None:
-            remarks.append(
-                "this release of Pillow resizes in an unknown way, so it does that itself"
-            )
-        return f" ({'; '.join(remarks)})" if remarks else ""
 
     def __call__(self, rows: Any, allocate: Allocate) -> Any:
         if isinstance(self._whole, Run) and (batch := self._whole.batch(*rows)):
+            if self._gives_samples:
+                return self._whole.samples(batch, len(rows[1]))
             batch.write(whole := empty(batch.table.dtype, (len(rows[1]), *batch.shape), allocate))
             return whole
         rows = rows if type(rows) is list else rows[0][rows[1]]
@@ -92,6 +87,8 @@ class Pipeline:
         others: dict[int, Any] = {}
         phase = self._context.phase
         values: Iterable[Any] = (self._sample(row) for phase[0], row in enumerate(rows))
+        if self._gives_samples:
+            return list(values)
         if self._cached and not self.as_written and all(map(self._cached.has, rows)):
             values = list(values)  # Each write empties the CPU's caches. These hold no pixels.
         for place, value in enumerate(values):
@@ -133,6 +130,14 @@ class Pipeline:
         if states != _states() or not _is_same(ours, theirs):
             self._context.has_differed = True
         return theirs
+
+
+def _remarks() -> list[str]:
+    if not kernels.IS_BUILT:
+        return ["the C kernels were not built, so resizing and normalizing are slower"]
+    if kernels.pass_order() is None:
+        return ["this release of Pillow resizes in an unknown way, so it does that itself"]
+    return []
 
 
 _DRAWN = {name: generators.GLOBALS[name] for name in ("random", "torch")}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -49,7 +49,8 @@ class Pending(NamedTuple):
 class Run:
     """The last one of a pipeline gives a `Pending`, since only its values matter.
 
-    Any other gives the next step just what it would have got. It has no crop after a conversion.
+    Any other gives the next step, or a collate_fn, just what it would have got. It has no crop
+    after a conversion.
     """
 
     def __init__(self, steps: Sequence[Step], is_last: bool) -> None:
@@ -58,6 +59,7 @@ class Run:
         self._draws = Draws()
         self._tables: dict[object, Table | None] = {}
         self._words: dict[tuple[int, ...], int | None] = {}
+        self._patterns: dict[tuple[int, ...], torch.Tensor] = {}
         self._has_resize = any(step.kind is Kind.RESIZE for step in steps)
         self._generators = [generators.GLOBALS[name] for name in drawn_by(steps)]
 
@@ -98,6 +100,20 @@ class Run:
             return None
         draws = BulkDraws(len(indices), words) if words else self._draws
         return self._pending(self._view(start, draws))
+
+    def samples(self, batch: Pending, count: int) -> list[torch.Tensor]:
+        """Each in memory of its own, with the type and strides that the real steps give it."""
+        channels, height, width = batch.shape
+        if batch.shape not in self._patterns:
+            blank = Image.new("L" if channels == 1 else "RGB", (width, height))
+            self._patterns[batch.shape] = apply_each(self._conversions, blank)
+        kind, strides = type(pattern := self._patterns[batch.shape]), pattern.stride()
+        batch.write(whole := torch.empty((count, *batch.shape), dtype=batch.table.dtype))
+        if strides == whole.stride()[1:]:
+            rows = list(cast(Any, torch).unbind_copy(whole))  # Its stub returns None.
+        else:
+            rows = [row.new_empty_strided(batch.shape, strides).copy_(row) for row in whole]
+        return rows if kind is torch.Tensor else [row.as_subclass(kind) for row in rows]
 
     def _view(self, view: View, draws: Draws) -> View:
         for step in self._steps:
@@ -146,19 +162,19 @@ def _as_kind(pixels: Array, kind: Any) -> Any:
     return torch.from_numpy(pixels.transpose(2, 0, 1).copy()).as_subclass(kind)
 
 
-def in_runs(steps: Sequence[Step]) -> list[Run | Step]:
-    """The steps that are left over run as written."""
+def in_runs(steps: Sequence[Step], is_handed_on: bool) -> list[Run | Step]:
+    """The steps that are left over run as written. A result that `is_handed_on` can be seen."""
     first = next((i for i, step in enumerate(steps) if step.kind is Kind.VALUES), len(steps))
     as_written = {i for i, step in enumerate(steps) if step.kind is Kind.UNKNOWN}
     as_written |= {i for i in range(first, len(steps)) if steps[i].kind is Kind.RESIZE}
     # A crop of a tensor is a view, whose strides a later step could see.
-    last = max(as_written, default=0)
+    last = len(steps) if is_handed_on else max(as_written, default=0)
     as_written |= {i for i in range(first, last) if steps[i].kind is Kind.PLACES}
     stages: list[Run | Step] = []
     start = 0
     for stop in [*sorted(as_written), len(steps)]:
         if start < stop:
-            stages.append(Run(steps[start:stop], is_last=stop == len(steps)))
+            stages.append(Run(steps[start:stop], is_last=stop == len(steps) and not is_handed_on))
         stages += steps[stop : stop + 1]
         start = stop + 1
     return stages

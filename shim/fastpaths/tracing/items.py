@@ -69,6 +69,7 @@ def symbol_for_items(trace: Trace, example: Any, slot: int) -> Symbol:
     dtype, shape = dtype_of(example), shape_of(example)
     if kind not in (torch.Tensor, np.ndarray, np.memmap):
         return Rows(trace, example, trace.add(functools.partial(np.array, dtype=dtype), slot))
+    trace.read[id(example)] = example
     # Strides decide what a view raises, and the layout of a stack.
     strides = operator.attrgetter("strides") if kind is not torch.Tensor else kind.stride
     for getter in (operator.attrgetter("dtype"), strides):

@@ -22,12 +22,14 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from shim.fastpaths.base import Context, Unsupported
+from shim.fastpaths.base import Context, Indices, Unsupported
 
 Step = Callable[..., Any]
 INDICES = 0  # The slot of the batch's indices. Each step adds one for its result.
 # Code that does more than this has a loop, which is as slow in steps as it was.
 _MAX_STEPS, _MAX_OPERATIONS = 500, 10_000
+# For `np.errstate` around the steps. The user's own code is left to warn of these, or to raise.
+STRICT: dict[str, Any] = {"divide": "raise", "over": "raise", "invalid": "raise"}
 _ATOMS = (
     *(type(None), type(...), bool, int, float, str, bytes, range),
     *(torch.dtype, torch.device, torch.Size),
@@ -84,6 +86,16 @@ class Trace:
         except Exception as error:
             self.refusal = self.refusal or error
             raise
+
+
+def run_steps(steps: list[tuple[Step, tuple[int, ...]]], indices: Indices) -> list[Any]:
+    """The value in each slot."""
+    values: list[Any] = [indices]
+    for step, slots in steps:
+        values.append(
+            step(values[slots[0]]) if len(slots) == 1 else step(*map(values.__getitem__, slots))
+        )
+    return values
 
 
 def is_atom(value: object) -> bool:

@@ -1,7 +1,5 @@
 import pytest
 
-from shim.fastpaths import compiler
-
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
@@ -20,18 +18,3 @@ def each_build(request, monkeypatch):
     monkeypatch.setattr(kernels, "USE_AVX2", request.param == "avx2")
     monkeypatch.setattr(kernels, "IS_BUILT", request.param != "no compiler")
     return request.param
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """The first-batch check would hide a wrong path, by turning it off."""
-    start = compiler.FastPath.__init__
-
-    class Everything(set):
-        def __contains__(self, signature):
-            return True
-
-    def without_a_check(self, dataset, collate_fn, size, checked, *more):
-        start(self, dataset, collate_fn, size, Everything(), *more)
-
-    monkeypatch.setattr(compiler.FastPath, "__init__", without_a_check)

@@ -36,13 +36,13 @@ def stored(cls, data, transform, **attributes):
     return dataset
 
 
-def _exactly(value):
+def exactly(value):
     if isinstance(value, torch.Tensor):
         bits = value.contiguous().flatten().view(torch.uint8).numpy().tobytes()
         return type(value), value.dtype, value.shape, value.stride(), hash(bits)
     if isinstance(value, dict):
-        return {key: _exactly(part) for key, part in value.items()}
-    return type(value)(map(_exactly, value)) if isinstance(value, list | tuple) else value
+        return {key: exactly(part) for key, part in value.items()}
+    return type(value)(map(exactly, value)) if isinstance(value, list | tuple) else value
 
 
 def outcome(loader, epochs=2):
@@ -55,7 +55,7 @@ def outcome(loader, epochs=2):
             batches = iter(loader)
             for _ in range(len(loader)):
                 try:
-                    results.append(_exactly(next(batches)))
+                    results.append(exactly(next(batches)))
                 except Exception as error:
                     results.append((type(error), "" if loader.num_workers else str(error)))
             assert next(batches, None) is None

@@ -9,7 +9,7 @@ import pytest
 import timm.data
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, default_collate
 from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -69,6 +69,22 @@ TORCHVISION = {
 def test_torchvisions_datasets_take_the_path_also_in_a_subset(name, folder):
     assert FAST in compare(dataset := TORCHVISION[name](folder))
     assert FAST in compare(Subset(dataset, [5, 0, 3, 3, 7]), num_workers=1)
+
+
+@pytest.mark.parametrize("name", TORCHVISION)
+def test_a_collate_fn_that_mixes_images_runs_as_written(name, folder):
+    def mix(samples):
+        return v2.MixUp(num_classes=20)(*default_collate(samples))
+
+    assert ", images (as written: mix)" in compare(TORCHVISION[name](folder), collate_fn=mix)
+
+
+def test_a_collate_fn_may_be_given_pillow_images(folder):
+    def as_text(samples):
+        return [(repr(type(x)), x.mode, x.size, x.info, x.tobytes(), y) for x, y in samples]
+
+    dataset = datasets.ImageFolder(folder, v1.RandomResizedCrop(9))
+    assert ", images" in compare(dataset, collate_fn=as_text)
 
 
 class Photos:

@@ -11,7 +11,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from tests.fastpaths.images.support import compare, noise, outcome, picture, stored
+from tests.fastpaths.images.support import compare, exactly, noise, outcome, picture, stored
 from tests.support import make
 
 pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor")
@@ -41,6 +41,13 @@ def inspect(value):
         seen = value.dtype, value.shape, value.stride()[1:]
     random.seed(repr((type(value), seen, random.random())))
     return value
+
+
+def one_by_one(samples):
+    """A collate_fn that can tell each sample's type, strides and memory."""
+    images = [each["image"] if type(each) is dict else each[0] for each in samples]
+    assert len({image.untyped_storage().data_ptr() for image in images}) == len(images)
+    return repr(exactly(samples)), [image.storage_offset() for image in images]
 
 
 def pipeline(rng, channels):
@@ -156,7 +163,8 @@ def test_any_pipeline_gives_torchs_batches_errors_and_draws(files, each_build, u
         rng = random.Random(f"{each_build} {number}")
         dataset, workers = dataset_for(rng, files), rng.choice([0] * 15 + [1, 2])
         print(number, dataset.transform)
-        paths.append(compare(dataset, 3, num_workers=workers))
+        collate_fn = rng.choice([None, None, one_by_one])
+        paths.append(compare(dataset, 3, num_workers=workers, collate_fn=collate_fn))
     assert sum(", images" in path for path in paths) > EXAMPLES / 2
 
 
