@@ -4,6 +4,7 @@ For a long run, set EXAMPLES=20000, and pass `--timeout 0 --hypothesis-show-stat
 """
 
 import os
+import textwrap
 
 import numpy as np
 import pytest
@@ -273,12 +274,15 @@ WRAPPERS = [
     wrapper=st.sampled_from(WRAPPERS),
     size=st.sampled_from([1, 2, 3, 5]),
     shuffle=st.booleans(),
+    handler=st.sampled_from([None, None, "return 0", "LOG.append(i); raise"]),
 )
 def test_any_body_gives_torchs_batches_errors_draws_and_effects(
-    first, second, statement, returned, wrapper, size, shuffle
+    first, second, statement, returned, wrapper, size, shuffle, handler
 ):
     (x, a), (y, b) = first, second or (list, "i")
     body, logs = f"a = {a}\nb = {b}\n{statement}\nreturn {returned.format('a', 'b')}", []
+    if handler:
+        body = f"try:\n{textwrap.indent(body, '  ')}\nexcept Exception:\n  {handler}"
 
     def build():
         fixed = {"by": 7, "order": np.arange(ROWS)[::-1], "column": np.array([1.5], "f4")}

@@ -111,7 +111,7 @@ REFUSED = {
     "np.exp(self.a[i])": "calls ",
     "self.df[::-1].iloc[i]": "has an unusual index",
     "f'{i}'": "makes text of",
-    "try: print(end='')\nexcept BaseException: pass": "has a try statement",
+    "try: pass\nfinally: print(end='')": "calls print",
 }
 
 
@@ -128,6 +128,56 @@ def test_other_code_takes_the_general_path_with_its_line_named_and_no_extra_effe
     assert f" at body.py:{2 + len(line.splitlines())})" in path
     ours, theirs = ((d.calls, d.module["LOG"], d.module["SCALE"], d.a.tolist()) for d in built)
     assert ours == theirs
+
+
+@pytest.mark.parametrize(
+    "risky",
+    [
+        "print(end='')",
+        "x = self.x[0] if i else x",
+        "x = self.x[bytes(i)[0:0].count(0)]",
+        "[].pop()",
+        "[1, 2][i]",
+    ],
+)
+@pytest.mark.parametrize("handler", ["x = self.x[0]", "continue"])
+def test_a_handler_never_sees_an_error_of_the_tracing(risky, handler):
+    body = f"""
+    x = self.x[i]
+    for attempt in range(10**9 if {risky.startswith("print")} else 3):
+        try:
+            {risky}
+            break
+        except BaseException:
+            {handler}
+    return x
+    """
+    assert "general (" in path_if_same(lambda: dataset_of(body, **attributes()), 5, True)
+
+
+@pytest.mark.parametrize(
+    "risky", ["x = self.x[i + 1]", "x = x * self.numbers[self.names[i]]", "12 // (i - 9)"]
+)
+def test_a_handler_runs_for_just_the_rows_that_raise(risky):
+    def build():
+        body = f"""
+        x = self.x[i]
+        try:
+            {risky}
+        except (LookupError, ZeroDivisionError):
+            LOG.append(i)
+            return self[0]
+        return x
+        """
+        built.append(dataset_of(body, **attributes()))
+        del built[-1].numbers["row 7"]
+        return built[-1]
+
+    built = []
+    path_if_same(build, 4)
+    assert built[0].module["LOG"] == built[1].module["LOG"] != []
+    next(iter(loader := make(build(), 4)))
+    assert ", columnar" in loader.stats.path
 
 
 class Base(data.Dataset):

@@ -4,6 +4,7 @@ Note [Steps that run as written]
 A step that is not known may count its calls or keep a state. So it is called once for each sample,
 in order, as under torch. Such a batch cannot be made twice to be compared. Each run of known steps
 is compared with the real ones instead, and an error is raised as it is, with no second attempt.
+The exception is a dataset that might catch the error, whose steps are all known to keep no state.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -35,9 +36,14 @@ class Pipeline:
     """
 
     def __init__(
-        self, open_image: Open, takes_arrays: bool, steps: Sequence[Step], context: Context
+        self,
+        open_image: Open,
+        takes_arrays: bool,
+        steps: Sequence[Step],
+        context: Context,
+        may_repeat: bool,
     ) -> None:
-        self._open, self._context = open_image, context
+        self._open, self._context, self._may_repeat = open_image, context, may_repeat
         self._gives_samples = context.form is Form.SAMPLES
         self._stages = in_runs(steps, self._gives_samples)
         self.as_written = [stage for stage in self._stages if isinstance(stage, Step)]
@@ -116,7 +122,7 @@ class Pipeline:
             if isinstance(stage, Run):
                 value = self._compared(stage, value) if context.is_checking else stage(value)
                 continue
-            context.is_committed = True
+            context.is_committed = not self._may_repeat
             if (
                 value := stage.real(sources.real(value))
             ) is None:  # The trace took it for an image.

@@ -36,10 +36,7 @@ def _objection(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] 
     for before, now in itertools.pairwise(dis.get_instructions(code)):
         name, doing = now.argval, _REFUSED.get(now.opname)
         line = (now.positions and now.positions.lineno) or line
-        # A handler could take an error of a stand-in's for a real one, or retry a refusal for ever.
-        if before.opname == "PUSH_EXC_INFO" and now.opname != "WITH_EXCEPT_START":
-            doing = "has a try statement"
-        elif now.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer:
+        if now.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer:
             doing = "writes to an enclosing variable"
         elif now.opname == "IS_OP" and (now.is_jump_target or not _loads_none(before)):
             doing = "compares with `is`, other than to None"
@@ -49,6 +46,25 @@ def _objection(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] 
             return doing, line
     inner = (_objection(each, outer) for each in code.co_consts if isinstance(each, types.CodeType))
     return next(filter(None, list(inner)), None)
+
+
+@functools.lru_cache(256)
+def _without_handlers(code: types.CodeType) -> tuple[types.CodeType, bool]:
+    """Code in which any exception ends the trace, and whether it had a try statement.
+
+    A handler could take an error of a stand-in's for a real one, or retry a refusal for ever. The
+    real ones still run for a batch that raises, since that takes the general path.
+    """
+    names = (each.opname for each in dis.get_instructions(code))
+    has_try = any(
+        a == "PUSH_EXC_INFO" and b != "WITH_EXCEPT_START" for a, b in itertools.pairwise(names)
+    )
+    constants = list(code.co_consts)
+    for place, each in enumerate(constants):
+        if isinstance(each, types.CodeType):
+            constants[place], inner_has_try = _without_handlers(each)
+            has_try |= inner_has_try
+    return code.replace(co_consts=tuple(constants), co_exceptiontable=b""), has_try
 
 
 def _loads_none(instruction: dis.Instruction) -> bool:
@@ -83,8 +99,10 @@ def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwa
     closure = [
         trace.watched(functools.partial(getattr, cell, "cell_contents")) for cell in cells.values()
     ]
+    plain, has_try = _without_handlers(code)
+    trace.has_handlers |= has_try
     twin = types.FunctionType(
-        code,
+        plain,
         TracedGlobals(trace, function.__globals__),
         argdefs=tuple(map(trace.known, function.__defaults__ or ())),
         closure=tuple(map(types.CellType, closure)),

@@ -15,7 +15,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from shim.fastpaths.images import kernels, runs
-from tests.fastpaths.images.support import compare, noise, outcome, stored
+from tests.fastpaths.images.support import compare, noise, outcome, stored, write_folder
 from tests.support import make, run_script
 
 FAST = ", images -> "
@@ -204,6 +204,36 @@ def test_timms_pipelines_take_the_path(arguments, path, folder):
     assert path in compare(
         datasets.ImageFolder(folder, timm.data.create_transform(24, **arguments))
     )
+
+
+@pytest.mark.parametrize("use_prefetcher", [False, True])
+@pytest.mark.parametrize("damage", [None, 0, 700])
+def test_timms_own_dataset_takes_the_path_and_still_passes_over_a_bad_file(
+    use_prefetcher, damage, tmp_path, caplog
+):
+    bad = write_folder(tmp_path) / "class0/2.jpg"
+    bad.write_bytes(bad.read_bytes()[:damage])
+    transform = timm.data.create_transform(
+        24, is_training=True, auto_augment="rand-m9", use_prefetcher=use_prefetcher
+    )
+    dataset = timm.data.ImageDataset(str(tmp_path), transform=transform)
+    collate_fn = timm.data.loader.fast_collate if use_prefetcher else None
+    path = compare(dataset, 3, False, collate_fn=collate_fn)
+    assert ", images (as written: RandAugment" in path
+    assert caplog.text.count("Skipped sample") == (0 if damage is None else 4)
+
+
+def or_the_next(self, i):
+    try:
+        return self.transform(Image.open(self.paths[i]).convert("RGB"))
+    except KeyError:
+        return self[(i + 1) % len(self)]
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, v1.Lambda, lambda x: v2.RandomApply([x], 1)])
+def test_a_step_with_a_state_is_not_called_again_for_a_handler(wrap, folder):
+    path = compare(lambda: Photos(folder, or_the_next, training(wrap(Counting(fails_at=3)))))
+    assert "has a try statement, and gives an image to" in path
 
 
 def test_the_steps_after_a_resize_of_a_tensor_stay_fast(folder, monkeypatch):
