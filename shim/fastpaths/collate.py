@@ -6,6 +6,7 @@ releases of both. So they are not worked out here. The first few rows go through
 and collator once, and that result is the pattern for all batches.
 """
 
+import functools
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
@@ -101,11 +102,7 @@ class Padding:
         self.width = width + -width % (1 if multiple is None else multiple)
         if longest > self.width or not min(self.lengths):
             raise Unsupported("a row is empty, or longer than the width that it is padded to")
-        # Each row of the mask is a window over a run of True and then of False.
-        steps = np.arange(2 * self.width) < self.width
-        windows = np.ndarray((self.width + 1, self.width), np.bool_, steps, 0, (1, 1))
-        counts = np.array(self.lengths)
-        self._is_real = ~windows[counts] if is_left else windows[self.width - counts]
+        self._is_left = is_left
 
     def pad(
         self, rows: Sequence[Any], filler: int, dtype: torch.dtype, allocate: Allocate
@@ -117,15 +114,26 @@ class Padding:
             or type(filler) is not int
         ):
             raise Unsupported("a column does not hold an int for each token")
-        out = empty(dtype, self._is_real.shape, allocate)
-        (values := out.numpy()).fill(filler)
-        values[self._is_real] = np.concatenate(rows, dtype=values.dtype)
+        stored = rows[0].dtype
+        if not (_holds(stored, filler) and rows[0].flags.c_contiguous):
+            rows, stored = [row.astype(np.int64) for row in rows], np.dtype(np.int64)
+        # Joining bytes is the quickest way to copy many short runs.
+        filling, width = np.full(self.width, filler, stored).data, self.width
+        pieces: list[Any] = [None] * (2 * len(rows))
+        pieces[self._is_left :: 2] = rows
+        pieces[not self._is_left :: 2] = [filling[: width - length] for length in self.lengths]
+        out = empty(dtype, (len(rows), width), allocate)
+        np.copyto(out.numpy(), np.frombuffer(b"".join(pieces), stored).reshape(out.shape))
         return out
 
     def mask(self, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
-        out = empty(dtype, self._is_real.shape, allocate)
-        out.numpy()[...] = self._is_real
-        return out
+        ones = np.ones(self.width, np.int8)
+        return self.pad([ones[:length] for length in self.lengths], 0, dtype, allocate)
+
+
+@functools.lru_cache(64)
+def _holds(dtype: np.dtype[Any], number: int) -> bool:
+    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
 
 
 def examples() -> Iterator[Example]:

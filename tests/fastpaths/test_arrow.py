@@ -230,3 +230,14 @@ def test_the_trainers_loader_is_columnar_and_trains_to_the_same_weights(tmp_path
     ours, stock = train(shim.adopt), train(lambda trainer: trainer)
     assert "inline, columnar" in ours.shim.report()
     assert_same(ours.model.state_dict(), stock.model.state_dict())
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint32"])
+def test_a_filler_need_not_fit_the_stored_dtype(dtype, side):
+    rows = pa.array([[1] * length for length in range(1, 7)], pa.list_(pa.type_for_alias(dtype)))
+    collator = transformers.DataCollatorForTokenClassification(
+        tokenizer(padding_side=side), label_pad_token_id=-200
+    )
+    dataset = in_chunks({"input_ids": rows, "labels": rows}, 4)
+    assert ", columnar ->" in same_as_torch(dataset, 3, True, collate_fn=collator)
