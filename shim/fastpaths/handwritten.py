@@ -171,23 +171,23 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
     is_flat = layout == list(range(len(columns)))
 
     @np.errstate(**STRICT)
-    def read(indices: Indices, allocate: Allocate) -> tuple[list[Any], list[Any]]:
+    def read(indices: Indices, outs: list[Any]) -> list[Any]:
+        values = run_steps(steps, indices)
+        for fill, out in zip(fills, outs, strict=True):
+            fill(values, out)
+        return values
+
+    def run(indices: Indices, allocate: Allocate) -> Any:
         count = len(indices)
         outs: list[Any] = [
             empty(kind.dtype, (count, *kind.shape), allocate) if type(kind) is Column else []
             for kind in kinds
         ]
-        for start in range(0, count, chunk):
-            values = run_steps(steps, indices[start : start + chunk])
-            for out, fill in zip(outs, fills, strict=True):
-                fill(
-                    values,
-                    out if count <= chunk or type(out) is list else out[start : start + chunk],
-                )
-        return outs, values
-
-    def run(indices: Indices, allocate: Allocate) -> Any:
-        outs, values = read(indices, allocate)
+        if count <= chunk:
+            values = read(indices, outs)
+        else:
+            for part in (slice(start, start + chunk) for start in range(0, count, chunk)):
+                read(indices[part], [out if type(out) is list else out[part] for out in outs])
         for place, slot, pipeline in images:  # Last, as it may call steps that must run only once.
             outs[place] = pipeline(values[slot], allocate)
         if tuple in kinds:

@@ -55,7 +55,9 @@ class Gather(Rows):
             self.trace.row_bytes = max(
                 self.trace.row_bytes, self.dtype.itemsize * math.prod(self.shape)
             )
-            self._gathered.append(self.trace.add(_reader(self.view), *self.indices))
+            is_by_row = len(self.indices) == 1 and isinstance(self.view, np.ndarray)
+            read = (_row_reader if is_by_row else _reader)(self.view)
+            self._gathered.append(self.trace.add(read, *self.indices))
         return self._gathered[0]
 
     def batch(self, any_dtype: bool = False) -> int:
@@ -121,6 +123,16 @@ def _windows(view: Any, axis: int, length: int) -> Any:
     if isinstance(view, torch.Tensor):
         return view.unfold(axis, length, 1)
     return np.lib.stride_tricks.sliding_window_view(view, length, axis)
+
+
+def _row_reader(view: Array) -> Step:
+    """Both special forms copy each row at one go, which takes up to half as long as indexing."""
+    if view.flags.c_contiguous and view.flags.aligned:
+        return lambda rows: view.take(rows, 0, mode="clip")
+    if view.ndim != 2 or view.strides[1] != view.itemsize or not view.size:
+        return view.__getitem__
+    whole_rows = view.view((np.void, view[0].nbytes))[:, 0]
+    return lambda rows: whole_rows[rows].view(view.dtype).reshape(len(rows), -1)
 
 
 def _reader(view: Any) -> Step:
