@@ -70,7 +70,9 @@ def test_numeric_columns_give_torchs_batches(kinds, rows, chunk, views, collate_
     dataset = in_chunks({name: column(rng, rows, *kind) for name, kind in kinds.items()}, chunk)
     for view in views:
         dataset = view(dataset)
-    assert "columnar" in same_as_torch(dataset, 6, True, collate_fn=collate_fn, num_workers=workers)
+    assert "columnar ->" in same_as_torch(
+        dataset, 6, True, collate_fn=collate_fn, num_workers=workers
+    )
 
 
 def tokenizer(cls=None, **settings):
@@ -110,7 +112,9 @@ def test_ragged_tokens_are_padded_as_the_collator_does(
     collator = transformers.DataCollatorWithPadding(
         tokenizer(padding_side=side), pad_to_multiple_of=multiple, **padding
     )
-    assert "columnar" in same_as_torch(dataset, 6, True, collate_fn=collator, num_workers=workers)
+    assert "columnar ->" in same_as_torch(
+        dataset, 6, True, collate_fn=collator, num_workers=workers
+    )
 
 
 def plain(**columns):
@@ -121,7 +125,7 @@ def test_text_that_the_collator_leaves_out_class_labels_subsets_and_files_are_fi
     dataset = plain(text=["a", None] * 3, label=list("abcabc")).class_encode_column("label")
     dataset.save_to_disk(tmp_path, num_shards=2)
     dataset = Subset(datasets.load_from_disk(tmp_path), [5, 0, 1, 4, 3])
-    assert "columnar" in same_as_torch(dataset, 2, collate_fn=transformers.default_data_collator)
+    assert "columnar ->" in same_as_torch(dataset, 2, collate_fn=transformers.default_data_collator)
 
 
 @pytest.mark.parametrize("collate_fn", COLLATORS[:2])
@@ -131,7 +135,7 @@ def test_odd_floats_keep_their_bits(collate_fn, form):
     dataset = plain(x=[[each, 1.0] for each in odd], y=odd).with_format(form)
     loaders = [new(dataset, 2, collate_fn=collate_fn) for new in (make, DataLoader)]
     assert repr(list(loaders[0])) == repr(list(loaders[1]))
-    assert "columnar" in loaders[0].stats.path
+    assert "columnar ->" in loaders[0].stats.path
 
 
 class Padder(transformers.PreTrainedTokenizerFast):
@@ -228,7 +232,7 @@ def test_the_trainers_loader_is_columnar_and_trains_to_the_same_weights(tmp_path
         return trainer
 
     ours, stock = train(shim.adopt), train(lambda trainer: trainer)
-    assert "inline, columnar" in ours.shim.report()
+    assert "inline, columnar ->" in ours.shim.report()
     assert_same(ours.model.state_dict(), stock.model.state_dict())
 
 

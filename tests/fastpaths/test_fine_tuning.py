@@ -84,7 +84,7 @@ def test_each_collator_has_a_fast_path_over_each_kind_of_dataset(name, form):
     columns = {"input_ids": lists_of(lengths), "attention_mask": [[1] * n for n in lengths]}
     columns |= {"labels": lists_of(lengths, 5)} if name in NEEDS_LABELS else {}
     path = path_if_same(lambda: (FORMS[form](columns), COLLATORS[name](small_tokenizer())), 4, True)
-    assert ", columnar" in path
+    assert ", columnar ->" in path
 
 
 @settings(max_examples=250)
@@ -132,7 +132,7 @@ def test_masks_are_drawn_as_torch_does_and_as_the_seed_says(name, workers):
     def build():
         return arrow({"input_ids": lists_of(range(1, 25))}), COLLATORS[name](small_tokenizer())
 
-    assert ", columnar" in path_if_same(build, 4, True, num_workers=workers)
+    assert ", columnar ->" in path_if_same(build, 4, True, num_workers=workers)
     runs = []
     for is_fast in (True, False):
         dataset, collator = build()
@@ -167,7 +167,7 @@ def test_with_real_tokenizers(model, name):
         columns["labels"] = lists_of(map(len, columns["input_ids"]), 9)
     for form in ("arrow", "tensors"):
         built = FORMS[form](columns), COLLATORS[name](tokenizer, pad_to_multiple_of=8)
-        assert ", columnar" in path_if_same(lambda built=built: built, 3, True)
+        assert ", columnar ->" in path_if_same(lambda built=built: built, 3, True)
 
 
 def test_the_trainer_takes_the_fast_path_through_its_wrapper_and_learns_the_same(tmp_path):
@@ -186,7 +186,7 @@ def test_the_trainer_takes_the_fast_path_through_its_wrapper_and_learns_the_same
         adopt(trainer).train()
         weights.append([each.tolist() for each in trainer.model.parameters()])
     assert weights[0] == weights[1]
-    assert ", columnar" in trainer.shim.report()
+    assert ", columnar ->" in trainer.shim.report()
 
 
 @pytest.mark.parametrize(

@@ -292,5 +292,5 @@ def test_any_body_gives_torchs_batches_errors_draws_and_effects(
         return wrapper(dataset)
 
     note(f"{body}\nx = {x()!r}\ny = {y()!r}")
-    event("fast" if ", columnar" in path_if_same(build, size, shuffle) else "general")
+    event("fast" if ", columnar ->" in path_if_same(build, size, shuffle) else "general")
     assert repr(logs[0]) == repr(logs[1])

@@ -90,7 +90,7 @@ TRACED = [
 
 @pytest.mark.parametrize("body", TRACED)
 def test_it_takes_the_fast_path(body):
-    assert ", columnar" in path_if_same(lambda: dataset_of(body, **attributes()), 5, True)
+    assert ", columnar ->" in path_if_same(lambda: dataset_of(body, **attributes()), 5, True)
 
 
 REFUSED = {
@@ -177,7 +177,7 @@ def test_a_handler_runs_for_just_the_rows_that_raise(risky):
     path_if_same(build, 4)
     assert built[0].module["LOG"] == built[1].module["LOG"] != []
     next(iter(loader := make(build(), 4)))
-    assert ", columnar" in loader.stats.path
+    assert ", columnar ->" in loader.stats.path
 
 
 class Base(data.Dataset):
@@ -209,7 +209,7 @@ class Derived(Base):
 @pytest.mark.parametrize("method", START_METHODS)
 def test_helpers_properties_and_super_are_followed_in_workers_too(method):
     path = path_if_same(Derived, 5, True, num_workers=2, multiprocessing_context=method)
-    assert "2 workers, columnar" in path
+    assert "2 workers, columnar ->" in path
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor, lambda x: np.array(x, "i4")])
@@ -220,7 +220,7 @@ def test_inside_torchs_wrappers_the_dataset_gets_the_type_of_index_that_it_would
         )
         return data.StackDataset(data.ConcatDataset([part, part]), data.Subset(Derived(), range(6)))
 
-    assert ", columnar" in path_if_same(build, 4, True)
+    assert ", columnar ->" in path_if_same(build, 4, True)
     sampler = data.SubsetRandomSampler(kind([7, 1, 4]))
     path_if_same(lambda: dataset_of("return i, i / 2"), 2, sampler=sampler)
 
@@ -278,13 +278,13 @@ def test_a_memmap_is_read_in_windows_and_never_copied(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
         tracemalloc.stop()
-    assert ", columnar" in loader.stats.path
+    assert ", columnar ->" in loader.stats.path
 
 
 def test_large_rows_are_worked_on_in_parts():
     rows = torch.rand(12, 40_000)
     path = path_if_same(lambda: dataset_of("return self.x[i] * 2, self.x[i], 'a'", x=rows), 7, True)
-    assert ", columnar" in path
+    assert ", columnar ->" in path
 
 
 def test_a_traced_dataset_is_freed_without_the_garbage_collector():
@@ -305,7 +305,7 @@ def test_an_entry_in_torchs_collate_table_matters_only_for_its_own_type(monkeypa
         pass
 
     monkeypatch.setitem(default_collate_fn_map, Meta, lambda batch, collate_fn_map: None)
-    assert ", columnar" in path_if_same(Derived, 4)
+    assert ", columnar ->" in path_if_same(Derived, 4)
     monkeypatch.setitem(default_collate_fn_map, int, lambda batch, collate_fn_map: np.array(batch))
     assert flat(make(dataset_of("return i"), 4)) == list(range(12))
     assert "general" in path_if_same(lambda: dataset_of("return i"), 4)

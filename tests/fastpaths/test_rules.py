@@ -29,7 +29,7 @@ def test_the_examples_of_each_file_use_all_its_rules_and_give_torchs_batches(fil
         arguments = {"collate_fn": collate_fn, "num_workers": workers}
         loader = make(dataset, 4, True, **arguments)
         assert_same(run(loader), run(DataLoader(dataset, 4, True, **arguments)))
-        assert ", columnar" in loader.stats.path
+        assert ", columnar ->" in loader.stats.path
         used.update(compiler.FastPath(dataset, loader.collate_fn, 4, set()).compile([0]).rules)
     assert {rule for rule in base.RULES if rule.compile.__module__ == file.__name__} <= used
 
@@ -75,7 +75,7 @@ def kernel(monkeypatch):
 def test_a_rule_that_draws_gives_torchs_draws_and_is_checked_once(kernel):
     loader = make(Jittered(), 4, True)
     assert_same(run(loader), run(DataLoader(Jittered(), 4, True)))
-    assert (loader.dataset.loads, ", columnar" in loader.stats.path) == (4, True)
+    assert (loader.dataset.loads, ", columnar ->" in loader.stats.path) == (4, True)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -86,7 +86,7 @@ def test_with_a_seed_the_option_changes_the_path_and_no_batch(kernel, workers):
         for each in (True, False)
     )
     assert_same(run(fast), run(general))
-    assert ", columnar" in fast.stats.path
+    assert ", columnar ->" in fast.stats.path
     assert "general (fast_paths=False)" in general.stats.path
 
 
@@ -116,7 +116,7 @@ def test_one_odd_batch_falls_back_with_its_draws_undone_and_the_path_stays_on(ke
     kernel["jitter"] = picky
     loader = make(Jittered(), 4)
     assert_same(run(loader), run(DataLoader(Jittered(), 4)))
-    assert (loader.dataset.loads, ", columnar" in loader.stats.path) == (4 + 2 * 4, True)
+    assert (loader.dataset.loads, ", columnar ->" in loader.stats.path) == (4 + 2 * 4, True)
 
 
 def test_decisions_are_logged(caplog):

@@ -84,7 +84,7 @@ TREES = st.recursive(
 @given(TREES, st.integers(1, 20), st.integers(1, 8), st.booleans(), st.sampled_from([0, 0, 0, 2]))
 def test_any_tree_of_columns_gives_torchs_batches(build, rows, size, shuffle, workers):
     dataset, arguments = build(rows, np.random.default_rng(0)), {"num_workers": workers}
-    assert "columnar" in same_as_torch(dataset, size, shuffle, **arguments)
+    assert "columnar ->" in same_as_torch(dataset, size, shuffle, **arguments)
     arguments["collate_fn"] = lambda samples: data.default_collate(samples)
     assert "general" in same_as_torch(dataset, size, shuffle, epochs=1, **arguments)
 
@@ -104,7 +104,7 @@ def test_a_read_only_memory_map_is_gathered(tmp_path):
     np.save(tmp_path / "rows.npy", np.arange(20).reshape(10, 2))
     loader = make(np.load(tmp_path / "rows.npy", mmap_mode="r"), 10)
     assert_same(list(loader), [torch.arange(20).view(10, 2)])
-    assert "columnar" in loader.stats.path
+    assert "columnar ->" in loader.stats.path
 
 
 class Squared(TensorDataset):
@@ -122,7 +122,7 @@ class Named(TensorDataset):
 
 
 def test_a_subclass_that_overrides_nothing_is_gathered():
-    assert "columnar" in same_as_torch(Named(*table().tensors), 4)
+    assert "columnar ->" in same_as_torch(Named(*table().tensors), 4)
 
 
 @pytest.mark.parametrize(
@@ -166,7 +166,7 @@ def negate_in_worker(worker):
 def test_a_worker_gathers_from_the_dataset_as_worker_init_fn_has_left_it():
     arguments = {"num_workers": 1, "persistent_workers": True}
     path = same_as_torch(table(), 4, worker_init_fn=negate_in_worker, **arguments)
-    assert "columnar" in path
+    assert "columnar ->" in path
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_a_seed_and_padding_give_the_same_batches_on_either_path():
     gathered = make(table(), 4, True, options=options)
     general = make(Subset(list(table()), range(10)), 4, True, options=options)
     assert_same(list(gathered), list(general))
-    assert ["columnar" in each.stats.path for each in (gathered, general)] == [True, False]
+    assert ["columnar ->" in each.stats.path for each in (gathered, general)] == [True, False]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

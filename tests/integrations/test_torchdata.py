@@ -245,7 +245,7 @@ def test_a_subclass_keeps_its_overrides_and_a_seed_decides_the_order():
     second.load_state_dict(first.state_dict())
     assert_same(list(second), list(batches))
     assert_same(list(second), list(first))
-    assert "columnar" in second.stats.path
+    assert "columnar ->" in second.stats.path
     assert isinstance(type(first)(range(4)), Extended)
 
 
