@@ -1,6 +1,7 @@
 """`python -m benchmarks [workload ...]`"""
 
 import argparse
+import dataclasses
 import functools
 import gc
 import json
@@ -31,6 +32,9 @@ WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
     "tabular": lambda tiny, device: workloads.tabular(tiny),
     "arrow": lambda tiny, device: workloads.arrow(tiny),
     "arrow-ragged": lambda tiny, device: workloads.arrow_ragged(tiny),
+    "arrow-own": lambda tiny, device: dataclasses.replace(
+        workloads.arrow_ragged(tiny), collate_fn=workloads.pad_records
+    ),
     "jpeg": lambda tiny, device: Workload(workloads.Jpegs(tiny), 2 if tiny else 64, is_random=True),
     "jpeg-device": workloads.jpeg_device,
     "resnet18": workloads.resnet18,

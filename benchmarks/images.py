@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, default_collate
 
 from benchmarks.workloads import Workload
 
 NAMES = (
     *("cifar", "cifar-v2", "cifar-seeded", "mnist", "folder", "folder-eval", "photos"),
-    *("folder-cached", "folder-eval-cached"),
+    *("cifar-mixup", "timm", "folder-cached", "folder-eval-cached"),
 )
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _SIZES = ((500, 375), (500, 375), (500, 333), (375, 500), (333, 500), (500, 500), (640, 480))
@@ -86,7 +86,8 @@ def build(name: str, tiny: bool, device: torch.device, repeats: int = _REPEATS) 
         recipe = t.Compose([t.RandomCrop(32, 4), t.RandomHorizontalFlip(), *last])
         cifar = _stored(datasets.CIFAR10, planes.transpose(0, 2, 3, 1), labels.tolist(), recipe)
         options = {"seed": 0} if name == "cifar-seeded" else {}
-        return Workload(cifar, 128, is_random=True, options=options)
+        mixes = functools.partial(_mixed, v2.MixUp(num_classes=10)) if "mixup" in name else None
+        return Workload(cifar, 128, mixes, is_random=True, options=options)
     is_eval = name.startswith("folder-eval")
     training = [t.RandomResizedCrop(224), t.RandomHorizontalFlip()]
     recipe = t.Compose([*([t.Resize(256), t.CenterCrop(224)] if is_eval else training), *last])
@@ -94,6 +95,8 @@ def build(name: str, tiny: bool, device: torch.device, repeats: int = _REPEATS) 
     folder = datasets.ImageFolder(root, recipe)
     files = list(folder.samples)
     folder.samples *= 1 if tiny or len(files) > 10_000 else min(repeats, 100_000 // len(files))
+    if name == "timm":
+        return _timm(root, folder.samples, 2 if tiny else 32)
     dataset = Photos(folder.samples, recipe) if name == "photos" else folder
     if name.endswith("-cached"):
         # Rows repeat the files, so this many are all but sure to have had each one.
@@ -102,6 +105,20 @@ def build(name: str, tiny: bool, device: torch.device, repeats: int = _REPEATS) 
         return Workload(dataset, size, is_random=not is_eval, options=options, warm_up_rows=warm_up)
     dali = functools.partial(_dali, files, is_eval)
     return Workload(dataset, 2 if tiny else 32, is_random=not is_eval, dali=dali)
+
+
+def _mixed(mix: Any, samples: list[Any]) -> Any:
+    return mix(*default_collate(samples))
+
+
+def _timm(root: str, samples: list[tuple[str, int]], size: int) -> Workload:
+    """The parts that timm's `create_loader` puts together for training."""
+    from timm import data
+
+    transform = data.create_transform(224, is_training=True, use_prefetcher=True)
+    dataset = data.ImageDataset(root, transform=transform)
+    dataset.reader.samples = samples
+    return Workload(dataset, size, data.loader.fast_collate, is_random=True)
 
 
 def _dali(files: list[tuple[str, int]], is_eval: bool, size: int, threads: int) -> Iterator[Any]:

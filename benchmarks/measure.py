@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import itertools
+import random
 import time
 from collections.abc import Callable, Generator
 from multiprocessing.shared_memory import SharedMemory
@@ -48,6 +49,7 @@ def check(contender: Contender, workload: Workload, device: torch.device) -> Non
 
     def first_batches(who: Contender) -> list[torch.Tensor]:
         torch.manual_seed(0)
+        random.seed(0)  # timm draws from it.
         with contextlib.closing(_forever(who, workload, device, is_ours)) as batches:
             return [part for batch in itertools.islice(batches, 3) for part in batch]
 

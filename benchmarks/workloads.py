@@ -176,6 +176,14 @@ def arrow(tiny: bool, scale: int = 1, in_trainer: bool = False) -> Workload:
     )
 
 
+def pad_records(samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    padded = {
+        key: pad_sequence([torch.as_tensor(each[key]) for each in samples], batch_first=True)
+        for key in ("input_ids", "attention_mask")
+    }
+    return padded | {"labels": torch.tensor([int(each["label"]) for each in samples])}
+
+
 def arrow_ragged(tiny: bool) -> Workload:
     import tokenizers
     import transformers
