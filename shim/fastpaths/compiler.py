@@ -48,15 +48,11 @@ class FastPath:
         collate_fn: Callable[[Any], Any],
         size: int,
         checked: set[str],
-        may_repeat: bool = False,
         storage: Storage = Storage(),  # noqa: B008
     ) -> None:
-        """`checked` has the signatures of the paths that have passed their first-batch check.
-
-        With `may_repeat`, the samples of a batch that raises are loaded again anyway.
-        """
+        """`checked` has the signatures of the paths that have passed their first-batch check."""
         self._dataset, self._collate_fn, self._size = dataset, collate_fn, size
-        self._checked, self._may_repeat, self._storage = checked, may_repeat, storage
+        self._checked, self._storage = checked, storage
         self.reason, self.signature, self.is_off, self._fallbacks = "", "", False, 0
         self.context: Context | None = None
         self.gives_samples = False  # `batch` returns a list, which is still to be collated.
@@ -129,7 +125,7 @@ class FastPath:
             else:
                 batch = (self._run if is_checked else self._check)(rows, allocate)
         except BaseException as error:
-            if context.is_committed and not (self._may_repeat or isinstance(error, Unsupported)):
+            if context.is_committed and not isinstance(error, Unsupported):
                 raise
             for put_back in undo:
                 put_back()

@@ -55,8 +55,5 @@ class FetchConfig:
     def fast_path(self) -> FastPath | None:
         if self.fallback_reason is not None:
             return None
-        skips = self.max_skipped is not None
         storage = Storage(self.cache.memory if self.cache else None, self.threads)
-        return FastPath(
-            self.dataset, self.collate_fn, self.batch_size, self.checked_paths, skips, storage
-        )
+        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.checked_paths, storage)

@@ -91,12 +91,15 @@ class MapFetcher(Fetcher):
         uses_rng = path and path.context and path.context.uses_rng
         if path and not uses_rng and (result := self._fast(path, task)):
             return result  # A seed costs more than many a fast batch.
-        general = self._general if self._config.max_skipped is None else self._skipping
+        make = self._general
         if path and uses_rng:
-            return self._seeded(
-                ("batch", task.position), lambda: self._fast(path, task) or general(task)
-            )
-        return self._seeded(("batch", task.position), functools.partial(general, task))
+            make = functools.partial(self._fast_or_general, path)
+        if self._config.max_skipped is not None:
+            make = functools.partial(self._skipping, make)
+        return self._seeded(("batch", task.position), functools.partial(make, task))
+
+    def _fast_or_general(self, path: FastPath, task: BatchTask) -> FetchResult:
+        return (None if path.is_off else self._fast(path, task)) or self._general(task)
 
     def _fast(self, path: FastPath, task: BatchTask) -> FetchResult | None:
         if (batch := self._try_path(path, task.indices)) is None:
@@ -186,7 +189,7 @@ class MapFetcher(Fetcher):
             self.diagnostics["slow_samples"], self._samples.slow = self._samples.slow, []
         return self._collate(samples, rows, task.padded)
 
-    def _skipping(self, task: BatchTask) -> FetchResult:
+    def _skipping(self, make: Callable[[BatchTask], FetchResult], task: BatchTask) -> FetchResult:
         """Load the batch as usual. Only if that fails, find out which samples are to blame."""
         batched = self._config.batched
         size = len(task.indices) if batched else 1
@@ -196,7 +199,7 @@ class MapFetcher(Fetcher):
         retried = False
         while attempt is not None:
             try:
-                result = self._general(attempt)
+                result = make(attempt)
                 break
             except Exception:
                 interrupts.pass_on()

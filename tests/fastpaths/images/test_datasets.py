@@ -267,6 +267,18 @@ def test_an_unknown_step_is_called_once_for_each_sample_even_if_it_raises(fails_
     assert "images (as written: Counting)" in path
 
 
+@pytest.mark.parametrize("collate_fn", [None, list])
+def test_skipping_calls_an_unknown_step_as_often_as_on_the_general_path(collate_fn, tmp_path):
+    (write_folder(tmp_path, 12) / "class0/6.jpg").write_bytes(b"")
+
+    def run(is_fast):
+        dataset = datasets.ImageFolder(tmp_path, training(step := Counting()))
+        options = {"seed": 0, "on_error": "skip", "fast_paths": is_fast}
+        return outcome(make(dataset, 3, collate_fn=collate_fn, options=options)), step.calls
+
+    assert run(True) == run(False)
+
+
 def test_an_error_in_an_unknown_step_names_its_sample(folder):
     with pytest.raises(KeyError) as caught:
         list(make(datasets.ImageFolder(folder, training(Counting(7))), 4))
