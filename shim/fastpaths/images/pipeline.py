@@ -4,7 +4,8 @@ Note [Steps that run as written]
 A step that is not known may count its calls or keep a state. So it is called once for each sample,
 in order, as under torch. Such a batch cannot be made twice to be compared. Each run of known steps
 is compared with the real ones instead, and an error is raised as it is, with no second attempt.
-The exception is a dataset that might catch the error, whose steps are all known to keep no state.
+A dataset that might catch that error, or test the result for None, must get a second attempt. So
+it takes this path only if its steps are all known to keep no state.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -123,9 +124,8 @@ class Pipeline:
                 value = self._compared(stage, value) if context.is_checking else stage(value)
                 continue
             context.is_committed = not self._may_repeat
-            if (
-                value := stage.real(sources.real(value))
-            ) is None:  # The trace took it for an image.
+            value = stage.real(sources.real(value))
+            if value is None and self._may_repeat:  # The trace took it for an image.
                 raise Unsupported(f"{stage.name} has returned None")
         return sources.real(value)
 

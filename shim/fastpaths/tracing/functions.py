@@ -49,22 +49,31 @@ def _objection(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] 
 
 
 @functools.lru_cache(256)
-def _without_handlers(code: types.CodeType) -> tuple[types.CodeType, bool]:
-    """Code in which any exception ends the trace, and whether it had a try statement.
+def _without_handlers(code: types.CodeType) -> types.CodeType:
+    """Code in which any exception ends the trace.
 
     A handler could take an error of a stand-in's for a real one, or retry a refusal for ever. The
     real ones still run for a batch that raises, since that takes the general path.
     """
-    names = (each.opname for each in dis.get_instructions(code))
-    has_try = any(
-        a == "PUSH_EXC_INFO" and b != "WITH_EXCEPT_START" for a, b in itertools.pairwise(names)
-    )
-    constants = list(code.co_consts)
-    for place, each in enumerate(constants):
-        if isinstance(each, types.CodeType):
-            constants[place], inner_has_try = _without_handlers(each)
-            has_try |= inner_has_try
-    return code.replace(co_consts=tuple(constants), co_exceptiontable=b""), has_try
+    constants = (_without_handlers(x) if type(x) is types.CodeType else x for x in code.co_consts)
+    return code.replace(co_consts=tuple(constants), co_exceptiontable=b"")
+
+
+@functools.lru_cache(256)
+def _unseen_branch(code: types.CodeType) -> str | None:
+    """How the code might react to what a transform does, with no stand-in being asked."""
+    steps = [
+        each for each in dis.get_instructions(code) if not _loads_none(each) or each.is_jump_target
+    ]
+    for before, now in itertools.pairwise(steps):
+        if before.opname == "PUSH_EXC_INFO" and now.opname != "WITH_EXCEPT_START":
+            return "has a try statement"
+        # Traced code cannot put an image into an attribute or a global.
+        is_setting = before.opname in ("LOAD_ATTR", "LOAD_GLOBAL") and not now.is_jump_target
+        if (now.opname == "IS_OP" or now.opname.endswith("_NONE")) and not is_setting:
+            return "tests a value for None"
+    inner = (_unseen_branch(x) for x in code.co_consts if type(x) is types.CodeType)
+    return next(filter(None, inner), None)
 
 
 def _loads_none(instruction: dis.Instruction) -> bool:
@@ -99,10 +108,9 @@ def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwa
     closure = [
         trace.watched(functools.partial(getattr, cell, "cell_contents")) for cell in cells.values()
     ]
-    plain, has_try = _without_handlers(code)
-    trace.has_handlers |= has_try
+    trace.unseen_branch = trace.unseen_branch or _unseen_branch(code)
     twin = types.FunctionType(
-        plain,
+        _without_handlers(code),
         TracedGlobals(trace, function.__globals__),
         argdefs=tuple(map(trace.known, function.__defaults__ or ())),
         closure=tuple(map(types.CellType, closure)),

@@ -21,9 +21,6 @@ from shim.introspection import find_reachable
 from shim.memory.allocate import Allocate
 from shim.patches import originals, torchvision
 
-# These transforms change nothing but the global generators, so a sample can be made again.
-_STATELESS = ("torchvision.transforms.", "timm.data.")
-
 
 class Chain:
     """Where a sample's image comes from, and what is done to it."""
@@ -51,22 +48,16 @@ class Chain:
 
         context, takes_arrays = self.trace.context, from_array is not None and mode is None
         open_image = of_array if from_array else files.Files(is_opened, mode, context)
-        may_repeat = self.trace.has_handlers
-        made = pipeline.Pipeline(open_image, takes_arrays, self.steps, context, may_repeat)
+        branch = self.trace.unseen_branch
+        made = pipeline.Pipeline(open_image, takes_arrays, self.steps, context, bool(branch))
         read = self.trace.read
         for step in made.as_written:
             # Rows are read for the whole batch first, so they would miss what it changes.
             if any(find_reachable(lambda node: id(node) in read, step.real, "", in_code=True)):
                 raise Refusal(f"gives an image to {step.name}, and that can change what it reads")
-            if may_repeat and any(find_reachable(_may_keep_state, step.real, "")):
-                raise Refusal(f"has a try statement, and gives an image to {step.name}")
+            if branch and not torchvision.is_stateless(step.real):
+                raise Refusal(f"{branch}, and gives an image to {step.name}")
         return made
-
-
-def _may_keep_state(node: object) -> bool:
-    owner = node if isinstance(node, type | types.FunctionType) else type(node)
-    is_called = callable(node) and not isinstance(node, type)
-    return is_called and not owner.__module__.startswith(_STATELESS)
 
 
 class Picture(Symbol):

@@ -1,5 +1,6 @@
 """Which datasets and transforms take the image path, and what makes them leave it."""
 
+import functools
 import os
 import pathlib
 
@@ -230,10 +231,27 @@ def or_the_next(self, i):
         return self[(i + 1) % len(self)]
 
 
-@pytest.mark.parametrize("wrap", [lambda step: step, v1.Lambda, lambda x: v2.RandomApply([x], 1)])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda step: step,
+        v1.Lambda,
+        lambda step: v2.RandomApply([step], 1),
+        lambda step: functools.wraps(v1.functional.rotate)(lambda image: step(image)),
+        lambda step: type("Step", (), {"__new__": lambda cls, image: step(image)}),
+    ],
+)
 def test_a_step_with_a_state_is_not_called_again_for_a_handler(wrap, folder):
     path = compare(lambda: Photos(folder, or_the_next, training(wrap(Counting(fails_at=3)))))
     assert "has a try statement, and gives an image to" in path
+
+
+@pytest.mark.parametrize("t", [v1, v2])
+def test_the_libraries_own_steps_may_run_under_a_try(t, folder):
+    steps = [t.RandomRotation(5), t.RandAugment(), t.AutoAugment(), t.TrivialAugmentWide()]
+    steps += [t.RandomApply([t.RandomAffine(5), t.GaussianBlur(3)]), t.RandomPerspective()]
+    steps += timm.data.create_transform(16, is_training=True, auto_augment="3a").transforms[:3]
+    assert ", images (as written: " in compare(Photos(folder, or_the_next, training(*steps)))
 
 
 def test_the_steps_after_a_resize_of_a_tensor_stay_fast(folder, monkeypatch):
@@ -295,6 +313,32 @@ def test_what_an_unknown_step_changes_is_seen(folder):
         return dataset
 
     assert "can change what it reads" in compare(build)
+
+
+class OnlyNew:
+    def __init__(self):
+        self.seen = set()
+
+    def __call__(self, image):
+        key = image.getpixel((0, 0))[0] // 8
+        is_new = key not in self.seen
+        self.seen.add(key)
+        return v1.PILToTensor()(image) if is_new else None
+
+
+def or_minus_one(self, i):
+    image = self.transform(Image.open(self.paths[i]))
+    return -1 if image is None else image
+
+
+@pytest.mark.parametrize("collate_fn", [None, list])
+def test_a_step_that_gives_none_is_not_called_again(collate_fn, folder):
+    def steps():
+        return v1.Compose([v1.Resize((4, 4)), OnlyNew()])
+
+    path = functools.partial(compare, collate_fn=collate_fn)
+    assert "general" not in path(lambda: datasets.ImageFolder(folder, steps()))
+    assert "images" not in path(lambda: Photos(folder, or_minus_one, steps()))
 
 
 def test_a_step_may_give_several_images_or_none(folder):
