@@ -27,6 +27,7 @@ from shim.sampling.seeds import EpochSeed
 from shim.stats import FULL
 
 T = TypeVar("T")
+_NOT_FOR_FALLBACKS = "batches that leave the fast path are not cached, unless fast_paths=False"
 _MAKE_GENERATORS = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator"}
 
 
@@ -142,8 +143,10 @@ class MapFetcher(Fetcher):
         why = "__getitems__ loads a batch in one call" if config.batched else "batch_size is None"
         self._report_options(True, can, why)
         read = samples.read
-        # A batch that falls back must not take the cache from its fast path.
-        if config.cache and version is not None and not (self._path and self._path.context):
+        if config.cache and self._path and self._path.context:
+            # They would take the cache from the fast path.
+            self.note("cache", _NOT_FOR_FALLBACKS)
+        elif config.cache and version is not None:
             self._cached = CachedReader(samples, config.cache, version, self._worker is None)
             read = self._cached.read
         return functools.partial(_as_in_a_worker, read) if self._is_as_in_a_worker else read

@@ -84,6 +84,25 @@ def test_a_frames_rows_are_those_of_the_dataset(returned):
     assert FAST in path_if_same(lambda: (dataset_of(body, **attributes()), seen), 5, True)
 
 
+@pytest.mark.parametrize(
+    "returned",
+    ["torch.tensor(self.ids[i]).float()", "np.array(self.boxes[i])", "self.masks[i].clone()"],
+)
+def test_rows_of_lists_may_differ_in_size(returned):
+    ids = [[1] * (row % 3) for row in range(12)]
+    more = {"ids": ids, "boxes": [[[0.5, 1]] * len(row) for row in ids]}
+    more["masks"] = [torch.ones(len(row), 2).T for row in ids]
+    dataset = dataset_of(f"return self.df.a[i], {returned}", **attributes(), **more)
+    assert FAST in path_if_same(lambda: (dataset, seen), 5, True)
+
+
+def test_a_missing_number_is_the_very_object_of_the_list():
+    scores = [0.5] * 6 + [np.nan, float("nan")] * 3
+    dataset = dataset_of("return self.df.a[i], self.scores[i]", scores=scores, **attributes())
+    path = path_if_same(lambda: (dataset, lambda rows: [y is np.nan for _, y in rows]), 4)
+    assert ", columnar" in path
+
+
 def edits_in_place(samples):
     for first, _ in samples:
         if isinstance(first, list):
@@ -103,7 +122,9 @@ def edits_in_place(samples):
         ("(x := [i]), x", False),
         ("self.x[i], i", False),
         ("self.x[i].view(-1).float(), i", False),
-        ("self.pairs[i][0], i", False),
+        ("self.pairs[i][0], i", True),
+        ("(x := torch.tensor(self.records[i]['ids'])), x.long()", True),
+        ("self.pairs[i][0].view(-1), i", False),
         ("self.a[i], i", False),
         ("torch.from_numpy(self.a[i]), i", False),
         ("self.mean, i", False),

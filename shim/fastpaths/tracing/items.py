@@ -15,7 +15,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from shim.fastpaths.base import Unsupported
+from shim.fastpaths.base import Form, Unsupported
 from shim.fastpaths.tracing.gathers import window_length
 from shim.fastpaths.tracing.rows import Array, Rows, dtype_of, shape_of
 from shim.fastpaths.tracing.trace import (
@@ -68,8 +68,11 @@ def symbol_for_items(trace: Trace, example: Any, slot: int) -> Symbol:
         return Items(trace, example, slot)
     dtype, shape = dtype_of(example), shape_of(example)
     if kind not in (torch.Tensor, np.ndarray, np.memmap):
-        return Rows(trace, example, trace.add(functools.partial(np.array, dtype=dtype), slot))
-    trace.read[id(example)] = example
+        numbers = Rows(trace, example, trace.add(functools.partial(np.array, dtype=dtype), slot))
+        numbers.objects = Objects(trace, example, slot)
+        return numbers
+    if trace.context.form is Form.SAMPLES:
+        return Objects(trace, example, slot)
     # Strides decide what a view raises, and the layout of a stack.
     strides = operator.attrgetter("strides") if kind is not torch.Tensor else kind.stride
     for getter in (operator.attrgetter("dtype"), strides):
@@ -123,12 +126,25 @@ def _lengths(rows: list[Any]) -> list[int]:
     return list(map(len, rows))
 
 
-class Items(Symbol):
-    """Lists, tuples, dicts, strings or paths."""
+class Objects(Symbol):
+    """Each row's own object, of any size. It is converted row by row, by the real operation."""
 
     def __init__(self, trace: Trace, example: Any, slot: int) -> None:
         super().__init__(trace, example)
         self.slot = slot
+
+    def converted(self, convert: Callable[[Any], Any]) -> Symbol:
+        slot = self.trace.add(lambda rows: list(map(convert, rows)), self.slot)
+        return Objects(self.trace, convert(self.example), slot)
+
+    def attribute(self, name: str) -> Any:
+        if name not in ("float", "long", "int", "clone") or type(self.example) is not torch.Tensor:
+            self.refuse(f"uses .{name} of")
+        return Method(self.trace, lambda: self.converted(operator.methodcaller(name)))
+
+
+class Items(Objects):
+    """Lists, tuples, dicts, strings or paths."""
 
     def _require(self, getter: Callable[[Any], object]) -> Any:
         expected = getter(self.example)
@@ -166,7 +182,9 @@ class Items(Symbol):
     def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
         return joined(self, operation, operands)
 
-    def converted(self, convert: Callable[[Any], Any]) -> Rows:
+    def converted(self, convert: Callable[[Any], Any]) -> Symbol:
+        if self.trace.context.form is Form.SAMPLES:
+            return super().converted(convert)
         example = convert(self.example)
         rows = self.as_numbers()
         if shape_of(example) != rows.shape or rows.dtype.kind == "f" != dtype_of(example).kind:

@@ -110,6 +110,7 @@ class Rows(Symbol):
     """
 
     bound: float = math.inf  # For an int: no row's is further from 0.
+    objects: Symbol | None = None  # The items of a list that these numbers were read from.
 
     def __init__(
         self,

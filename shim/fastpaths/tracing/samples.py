@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from shim.fastpaths.base import Form, Indices, Kernel, NoGain
-from shim.fastpaths.tracing.items import Items
+from shim.fastpaths.tracing.items import Objects
 from shim.fastpaths.tracing.pictures import Picture, require_returned
 from shim.fastpaths.tracing.rows import Array, Rows, for_each_index
 from shim.fastpaths.tracing.trace import (
@@ -62,8 +62,10 @@ class _Layout:
             pipeline, slot = chain.pipeline(), chain.slot
             self.images = lambda values: pipeline(values[slot], no_memory)
             return lambda values, images: images
-        if isinstance(symbol, Rows | Items):
-            slot = symbol.slot if isinstance(symbol, Items) else self._numbers(symbol)
+        if isinstance(symbol, Rows) and symbol.objects and symbol.objects.example is symbol.example:
+            symbol = symbol.objects  # Code may ask whether a number `is np.nan`.
+        if isinstance(symbol, Rows | Objects):
+            slot = symbol.slot if isinstance(symbol, Objects) else self._numbers(symbol)
             return lambda values, images: values[slot]
         if isinstance(symbol, Symbol):
             symbol.refuse("gives a collate_fn")
