@@ -36,6 +36,7 @@ RULE_FILES = [
 ]
 # After so many batches in a row have fallen back, the rest of the epoch is not tried.
 _MAX_FALLBACKS = 8
+_NUMBERS = {bool, int, float}  # A list of these is compared at one go.
 _DIFFERS = "the first batch differs from what the dataset and collate_fn give"
 
 
@@ -191,6 +192,6 @@ def _is_identical(ours: Any, theirs: Any) -> bool:
         return False
     if isinstance(ours, Mapping):
         return _is_identical(list(ours.items()), list(theirs.items()))
-    if isinstance(ours, list | tuple):
+    if isinstance(ours, list | tuple) and not _NUMBERS.issuperset(map(type, ours)):
         return len(ours) == len(theirs) and all(map(_is_identical, ours, theirs))
     return dumps(ours) == dumps(theirs)  # This has a tensor's dtype, strides and bits.
