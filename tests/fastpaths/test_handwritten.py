@@ -93,6 +93,23 @@ def test_it_takes_the_fast_path(body):
     assert ", columnar ->" in path_if_same(lambda: dataset_of(body, **attributes()), 5, True)
 
 
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [
+        "torch.tensor(self.df.iloc[i].values)",
+        "self.df.iloc[i, 1:].values.astype('f4'), self.df.iloc[i, 0]",
+        "self.df.iloc[i][self.names].values, int(self.df.iloc[i][3])",
+        "torch.tensor(self.df.iloc[i : i + 2].to_numpy()) / 255",
+    ],
+)
+def test_a_wide_frame_takes_the_fast_path(read, is_mixed):
+    frame = pd.DataFrame(np.random.default_rng(0).random((13, 200), "f4") * 99)
+    frame = frame.astype({3: "i2", 50: "f8", 51: "u1"} if is_mixed else {})
+    dataset = dataset_of(f"return {read}", df=frame, names=list(range(150, 0, -2)))
+    assert ", columnar ->" in path_if_same(lambda: dataset, 5, True)
+
+
 REFUSED = {
     "self.calls += 1": "changes a value of type Mine",
     "LOG.append(i)": "uses .append of a value of type list",

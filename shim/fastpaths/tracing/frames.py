@@ -5,9 +5,10 @@ Those columns are then read afresh from the frame's own arrays.
 """
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from shim.fastpaths.tracing.trace import INDICES, Method, Refusal, Symbol, Trace
 from shim.patches import pandas
 
 _BY_LABEL, _BY_POSITION = ("loc", "at"), ("iloc", "iat")
+_WIDE = 64  # From so many columns on, pandas takes rows faster than a loop over them does.
 _TEXT = ("str", "string")
 
 
@@ -33,6 +35,7 @@ class Table(Symbol):
     @classmethod
     def of(cls, trace: Trace, source: Any) -> "Table":
         trace.context.watch(lambda: source.index)
+        trace.context.watch(functools.partial(pandas.dtypes, source), by_value=True)
         if source.ndim == 1:
             return cls(trace, source, lambda table: table, None)
         columns = trace.context.watch(lambda: source.columns)
@@ -133,11 +136,8 @@ class Table(Symbol):
     def _selection(self, slot: int, example: Any, names: Any) -> Symbol:
         source = self.source
         if isinstance(self.names, list):  # A row's dtype depends on every column's.
-            get = functools.partial(pandas.column, source)
-            places = list(map(source.columns.get_loc, self.names))
-            dtypes = self.trace.context.watch(
-                lambda: [get(place).dtype for place in places], by_value=True
-            )
+            every = pandas.dtypes(source)
+            dtypes = {every[place] for place in _places(source, self.names)}
             # With a categorical or nullable one, it also depends on whether a value is missing.
             is_plain = all(isinstance(each, np.dtype) or each.name in _TEXT for each in dtypes)
             if np.ndim(example) and not is_plain:
@@ -152,6 +152,11 @@ class _Accessor(Symbol):
 
     def item(self, key: Any) -> Symbol:
         return self._get(key)
+
+
+def _places(frame: Any, names: list[Any]) -> list[int]:
+    known = dict(zip(frame.columns.tolist(), itertools.count()))
+    return [known[name] for name in names]
 
 
 def _labels(key: Any) -> Any:
@@ -176,9 +181,7 @@ def _selected(
         later = () if dtype is None or dtype in casts[-1:] else (dtype,)
         return _Selection(trace, example, source, slot, names, (*casts, *later))
     many = isinstance(names, list)
-    places = (
-        [0] if source.ndim == 1 else list(map(source.columns.get_loc, names if many else [names]))
-    )
+    places = [0] if source.ndim == 1 else _places(source, names if many else [names])
     if type(example) is str and not many and all(x == np.object_ or x.name in _TEXT for x in casts):
 
         def cells(rows: Array, indices: Array) -> list[Any]:
@@ -186,13 +189,16 @@ def _selected(
             return [column[row] for row in np.broadcast_to(rows, indices.shape).tolist()]
 
         return symbol_for_items(trace, example, trace.add(cells, slot, INDICES))
-    own = [dtype_of(pandas.column(source, place)) for place in places]
-    trace.context.watch(
-        lambda: [pandas.column(source, place).dtype for place in places], by_value=True
-    )
-    first = np.result_type(*own)
+    every = pandas.dtypes(source)
+    one_of_each = {every[place]: place for place in places}.values()
+    own = [dtype_of(pandas.column(source, place)) for place in one_of_each]
+    first, is_whole = np.result_type(*own), places == list(range(len(every)))
 
     def read(rows: Array) -> Array:
+        if len(places) > _WIDE:
+            taken = source.take(rows.ravel())
+            taken = taken if is_whole else taken.take(places, axis=1)
+            return cast(Array, taken.to_numpy(first, copy=True).reshape(*rows.shape, -1))
         out = np.empty((len(places), *rows.shape), first)
         for part, place in zip(out, places, strict=True):
             part[...] = pandas.column(source, place)[rows]
