@@ -30,6 +30,8 @@ class FitLoopInfo(NamedTuple):
     epoch: int
     # How many batches it has in hand: it reads one ahead from a loader that has no length.
     read_ahead: Callable[[], int]
+    # It is in mid-epoch, and starts a loader again that is shorter than the others.
+    is_cycling: bool
 
 
 class Caller(NamedTuple):
@@ -41,7 +43,7 @@ class Caller(NamedTuple):
 
 def caller() -> Caller | None:
     for package in filter(sys.modules.__contains__, _PACKAGES):
-        fetcher = None
+        fetcher, is_cycling = None, False
         for frame in call_stack.calls_to(
             ("__iter__", "__next__", "setup_data", "reset", "run"), package
         ):
@@ -49,12 +51,15 @@ def caller() -> Caller | None:
             if type(owner).__name__ == "_FabricDataLoader":
                 return Caller(_plain(owner._device or torch.device("cpu")))
             if hasattr(owner, "fetched"):
+                is_cycling = (
+                    is_cycling if fetcher is not None else frame.f_code.co_name == "__next__"
+                )
                 fetcher = owner
             elif fetcher is not None and hasattr(owner, "trainer"):
                 versions.require(package, (2, 2), 3)
                 trainer, loop = owner.trainer, owner.trainer.fit_loop
                 fit_loop = FitLoopInfo(
-                    trainer, loop.epoch_progress.current.processed, _read_ahead(fetcher)
+                    trainer, loop.epoch_progress.current.processed, _read_ahead(fetcher), is_cycling
                 )
                 is_training = loop._data_fetcher is fetcher
                 return Caller(
@@ -82,6 +87,34 @@ class _Hidden(list[Any]):
 
 def _hidden_states(loaders: list[Any]) -> _Hidden:
     return _Hidden(loader.state_dict() for loader in loaders)
+
+
+def place_of(trainer: Any, loader: object) -> int | None:
+    """Among the training loaders."""
+    loaders = trainer.fit_loop._combined_loader.flattened
+    return next((place for place, each in enumerate(loaders) if each is loader), None)
+
+
+def has_ended_epoch(trainer: Any) -> bool:
+    """Whether the checkpoint that is being resumed had all the batches of its epoch."""
+    loop = trainer.fit_loop
+    return bool(not loop.restarting or loop.epoch_loop.batch_progress.is_last_batch)
+
+
+def batches_had(trainer: Any) -> int:
+    """In this epoch."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def cycles(trainer: Any) -> bool:
+    """Whether a shorter loader is started again within an epoch."""
+    combined = trainer.fit_loop._combined_loader
+    return combined._mode == "max_size_cycle" and len(combined.flattened) > 1
+
+
+def leaves_exhausted_loaders(trainer: Any) -> bool:
+    """Whether this epoch has begun, and goes on without the loaders that have no more batches."""
+    return batches_had(trainer) > 0 and trainer.fit_loop._combined_loader._mode == "max_size"
 
 
 def take_saved_state(trainer: Any, loader: object, is_only_ours: Callable[[Any], bool]) -> Any:

@@ -1,6 +1,5 @@
 """Lightning's Trainer and Fabric: their device, epoch, reading ahead and checkpoints."""
 
-import contextlib
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -12,8 +11,9 @@ from shim.backends import current
 from shim.engines.streams.inline import Snapshots
 from shim.errors import StateError
 from shim.loader import adapter
-from shim.loader.adapter import FrameworkAdapter
+from shim.loader.adapter import FrameworkAdapter, Start
 from shim.loader.dataloader import DeviceDataLoader, runtime_of
+from shim.loader.spec import length_of
 from shim.loader.tracker import PositionTracker
 from shim.patches import lightning
 from shim.sampling import traits
@@ -42,26 +42,66 @@ class FitLoopAdapter(LightningAdapter):
         super().__init__(device)
         self._trainer, self._epoch = weakref.ref(loop.trainer), loop.epoch
         self._batch: int = loop.trainer.fit_loop.total_batch_idx
-        self._read_ahead = loop.read_ahead
+        self._read_ahead, self._is_cycling = loop.read_ahead, loop.is_cycling
 
     def read_ahead(self) -> int:
         return self._read_ahead()
 
-    def before_epoch(self, loader: DataLoader[Any], tracker: PositionTracker) -> None:
+    def before_epoch(self, loader: DataLoader[Any], tracker: PositionTracker) -> Start:
         trainer: Any = self._trainer()
+        if self._is_cycling:
+            if (saved := tracker.loaded) and lightning.batches_had(trainer):
+                # Lightning has just given the sampler its own epoch, in place of this pass's.
+                tracker.resume_epoch(saved, runtime_of(loader).spec(loader))
+            return Start.NOW
         current.offer_to(trainer)
         state = lightning.take_saved_state(trainer, loader, _has_only_our_state)
-        if state and trainer.fit_loop.restarting:
-            runtime_of(loader).load_state_dict(loader, state)
-        elif state and state["stream"]:  # Its epoch is over, but the next pass may go on from it.
-            with contextlib.suppress(StateError):  # A new epoch may have another loader.
-                runtime_of(loader).load_state_dict(loader, state)
+        start = _resume(trainer, loader, state) if state else None
         # Lightning makes iterators that it does not train on, of this loader or of one it replaces.
         starts, batch = _starts.setdefault(trainer, {}), self._batch
-        key = runtime_of(loader).site, tracker.counter.substream
+        key = (
+            runtime_of(loader).site,
+            tracker.counter.substream,
+            lightning.place_of(trainer, loader),
+        )
         last_batch, last_epoch = starts.get(key, (None, None))
-        tracker.catch_up(self._epoch, last_epoch if last_batch == batch else None)
+        if start is None:
+            tracker.catch_up(self._epoch, last_epoch if last_batch == batch else None)
         starts[key] = batch, tracker.counter.upcoming
+        return start or Start.NOW
+
+
+def _resume(trainer: Any, loader: DataLoader[Any], state: dict[str, Any]) -> Start | None:
+    """Load the state. Return None if the trainer's epoch may still overrule it.
+
+    A loader's passes are not the trainer's epochs. A limit or a shorter loader cuts one short, and
+    the shortest of several loaders makes many in an epoch, or sits out the rest of it.
+    """
+    runtime, is_over = runtime_of(loader), lightning.has_ended_epoch(trainer)
+    if trainer.fit_loop.restarting:
+        runtime.load_state_dict(loader, state)
+    elif runtime.options.seed is None and not state["stream"]:
+        return None  # The next epoch is as it would be without us.
+    else:
+        try:
+            runtime.load_state_dict(loader, state)
+        except StateError:
+            return None  # A new epoch may have another loader.
+    saved = runtime.tracker.loaded
+    assert saved is not None
+    is_read = saved.batches == length_of(loader)
+    if is_over and is_read and not state["is_stream"]:
+        runtime.tracker.trust_loaded_order()
+        return Start.NOW  # With nothing left, the sampler runs to its end and the next pass begins.
+    if is_over:
+        runtime.tracker.leave_loaded_pass()
+        return Start.WHEN_READ  # By then, Lightning has given the sampler its epoch.
+    if lightning.leaves_exhausted_loaders(trainer) and (is_read or not saved.has_begun):
+        runtime.tracker.leave_loaded_pass()
+        return Start.NEVER
+    # In any run, the very first pass starts before Lightning sets the sampler's epoch.
+    is_first = not trainer.current_epoch and lightning.batches_had(trainer) == saved.batches
+    return Start.WHEN_READ if lightning.cycles(trainer) and not is_first else None
 
 
 def _has_only_our_state(loader: object) -> bool:

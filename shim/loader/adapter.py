@@ -1,5 +1,6 @@
 """All that the core knows of frameworks. integrations/ has the implementations."""
 
+import enum
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,14 @@ if TYPE_CHECKING:
 DETECTORS: "list[Callable[[], FrameworkAdapter | None]]" = []
 # Packages whose `worker_init_fn` does nothing but seed.
 SEEDING_PACKAGES: set[str] = set()
+
+
+class Start(enum.Enum):
+    """When an iterator that a framework asks for begins its epoch."""
+
+    NOW = enum.auto()
+    WHEN_READ = enum.auto()
+    NEVER = enum.auto()  # It is empty.
 
 
 class FrameworkAdapter:
@@ -51,8 +60,9 @@ class FrameworkAdapter:
         """How many batches it has in hand, which its loop has not had yet."""
         return 0
 
-    def before_epoch(self, loader: DataLoader[Any], tracker: "PositionTracker") -> None:
+    def before_epoch(self, loader: DataLoader[Any], tracker: "PositionTracker") -> Start:
         """It may load a state now, or move the epoch on."""
+        return Start.NOW
 
     def on_state_loaded(self, state_dict: Callable[[], dict[str, Any]]) -> None:
         """The loader's state has changed, though no batch was read."""

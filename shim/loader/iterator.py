@@ -220,12 +220,14 @@ class RollingIterator(LoaderIterator):
     """The rest of a resumed epoch, or the next epoch if nothing of it turns out to be left."""
 
     def __init__(
-        self, rest: BatchIterator, progress: Progress, next_epoch: Callable[[], Iterator[Any]]
+        self,
+        rest: Iterator[Any],
+        length: Callable[[], int],
+        next_epoch: Callable[[], Iterator[Any]] | None,
+        progress: Progress | None = None,
     ) -> None:
-        self._progress = progress
-        self._current: Iterator[Any] = rest
-        self._next_epoch: Callable[[], Iterator[Any]] | None = next_epoch
-        self._length = rest.__len__
+        self._current, self._length = rest, length
+        self._next_epoch, self._progress = next_epoch, progress
 
     def __len__(self) -> int:
         return self._length()
@@ -235,7 +237,7 @@ class RollingIterator(LoaderIterator):
         try:
             return self._current.__next__()
         except StopIteration:
-            if self._next_epoch is None or self._progress.steps_given:
+            if self._next_epoch is None or (self._progress and self._progress.steps_given):
                 raise
         self._current, self._next_epoch = self._next_epoch(), None
         return self._current.__next__()

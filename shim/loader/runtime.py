@@ -16,7 +16,7 @@ from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
 from shim.fetch.cached import LoaderCache
 from shim.loader import checkpoint
-from shim.loader.adapter import DETECTORS, NO_FRAMEWORK
+from shim.loader.adapter import DETECTORS, NO_FRAMEWORK, Start
 from shim.loader.iterator import BatchIterator, RollingIterator
 from shim.loader.map_epoch import MapEpoch
 from shim.loader.resources import Resources
@@ -139,7 +139,12 @@ class Runtime:
         for detect in DETECTORS if spec.adapter is NO_FRAMEWORK else ():
             spec = dataclasses.replace(spec, adapter=detect() or spec.adapter)
         self._compare_with_other_ranks(spec)
-        spec.adapter.before_epoch(loader, tracker)
+        next_epoch = functools.partial(self.iterate, loader)
+        if (when := spec.adapter.before_epoch(loader, tracker)) is not Start.NOW:
+            length = functools.partial(spec.length, tracker.passes.is_sharded)
+            return RollingIterator(
+                iter(()), length, next_epoch if when is Start.WHEN_READ else None
+            )
         resources = self._resources_for(loader, spec.adapter.device())
         start, choice = tracker.begin(spec)
         recorder = self._recorder(loader, spec, start)
@@ -152,7 +157,7 @@ class Runtime:
         self._iterators.add(iterator)
         tracker.follow(progress)
         if start.is_mid_epoch and rolls_over and not choice.is_callers:
-            return RollingIterator(iterator, progress, functools.partial(self.iterate, loader))
+            return RollingIterator(iterator, iterator.__len__, next_epoch, progress)
         return iterator
 
     def _compare_with_other_ranks(self, spec: LoaderSpec) -> None:

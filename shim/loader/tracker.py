@@ -85,6 +85,16 @@ class PositionTracker:
         own = last.start.epoch if last and not last.was_read else self.counter.upcoming
         self.counter.upcoming = max(own if unused is None else unused, epoch)
 
+    def leave_loaded_pass(self) -> None:
+        """Go on as after a `break` at the place that was loaded."""
+        if (loaded := self.loaded) is not None:
+            self.counter.count(loaded.next_epoch or loaded.epoch + loaded.has_begun)
+            self.loaded = None if loaded.has_begun else loaded
+
+    def trust_loaded_order(self) -> None:
+        """For a pass with nothing left, whose sampler may be at the next epoch when it is read."""
+        self.loaded = self.loaded and dataclasses.replace(self.loaded, last_indices=None)
+
     def begin(self, spec: LoaderSpec) -> tuple[Position, EpochChoice]:
         """Return where a new loop starts. Until `follow`, its epoch stays the next one."""
         targets, pending, seeded = (
@@ -238,20 +248,22 @@ class PositionTracker:
         return dataclasses.replace(start, base_seed=base_seed, stream=stream, own=own)
 
     def load_state_dict(self, state: object, spec: LoaderSpec) -> None:
-        position, targets = (
-            resume.fitted(checkpoint.decode(state, spec.identity), spec),
-            spec.targets(),
-        )
+        position = resume.fitted(checkpoint.decode(state, spec.identity), spec)
         self.has_loaded_sampler = own_state.load_samplers(position.own, spec)
         self._load_own(position, spec)
         self.passes.load(position, spec)
         self.foreign = None
         self.counter.set_substream(position.substream)
-        has_own = spec.options.seed is None and len(position.target_epochs) == len(targets)
-        self.counter.resume(position.epoch, targets, position.target_epochs if has_own else None)
+        self.resume_epoch(position, spec)
         if not position.is_mid_epoch and not spec.is_stream:
             generators.restore(spec.sampler_generators(), position.draws.get("before", {}))
         self.loaded, self._starting, self.latest, self._identity = position, None, None, None
+
+    def resume_epoch(self, position: Position, spec: LoaderSpec) -> None:
+        """Put the samplers and the dataset back at its epoch."""
+        targets = spec.targets()
+        has_own = spec.options.seed is None and len(position.target_epochs) == len(targets)
+        self.counter.resume(position.epoch, targets, position.target_epochs if has_own else None)
 
     def _load_own(self, position: Position, spec: LoaderSpec) -> None:
         own_state.load_dataset(position.own, spec)

@@ -26,7 +26,9 @@ def module_for(build, **fields):
 
         def training_step(self, batch, index):
             self.seen.append(
-                [part.tolist() for part in batch] if type(batch) is list else batch.tolist()
+                [None if part is None else part.tolist() for part in batch]
+                if type(batch) is list
+                else batch.tolist()
             )
             return self.weight.sum()
 
@@ -229,3 +231,53 @@ def test_an_iterator_that_lightning_does_not_train_on_uses_up_no_epoch(tmp_path,
         )
         trainer.fit(module, ckpt_path=tmp_path / f"step={step}.ckpt")
         assert module.seen == whole.seen[step:], step
+
+
+def combined(mode, *loaders):
+    return lambda: L.utilities.CombinedLoader([build() for build in loaders], mode)
+
+
+def rows(count):
+    return lambda: DataLoader(Noisy(count), 2, True)
+
+
+def sharded(count):
+    """Lightning gives this sampler the trainer's epoch."""
+    return lambda: DataLoader(Noisy(count), 2, sampler=data.DistributedSampler(range(count), 1, 0))
+
+
+UNEVEN = {
+    "sharded": (sharded(6), 1.0),
+    "limit": (rows(8), 3),
+    "limit, sharded": (sharded(8), 3),
+    "limit, a stream": (LOADERS["stream"], 3),
+    "limit, a stream with a state": (lambda: DataLoader(Sized(), 2), 3),
+    "min_size": (combined("min_size", rows(10), rows(6)), 1.0),
+    "max_size": (combined("max_size", rows(8), rows(4)), 1.0),
+    "max_size_cycle": (combined("max_size_cycle", rows(10), rows(4)), 1.0),
+    "max_size_cycle, sharded": (combined("max_size_cycle", sharded(10), sharded(4)), 1.0),
+}
+
+
+@pytest.mark.filterwarnings("error:The sampler has not repeated")
+@pytest.mark.parametrize(
+    ("name", "every", "reloads"),
+    [*itertools.product(UNEVEN, [1, None], [0]), ("limit", 1, 1), ("max_size", 1, 1)],
+)
+def test_a_resume_follows_passes_that_are_not_the_trainers_epochs(tmp_path, name, every, reloads):
+    build, limit = UNEVEN[name]
+
+    def fit(path=None, **arguments):
+        arguments |= {"limit_train_batches": limit, "reload_dataloaders_every_n_epochs": reloads}
+        module = module_for(build, seed=0)
+        trainer = trainer_for(tmp_path, max_epochs=3, limit_val_batches=0, **arguments)
+        trainer.fit(module, ckpt_path=path)
+        return module.seen
+
+    saving = L.callbacks.ModelCheckpoint(
+        tmp_path, "{step}", every_n_train_steps=every, save_top_k=-1
+    )
+    whole = fit(callbacks=[saving])
+    per_epoch = len(whole) // 3
+    for step in range(every or per_epoch, 2 * per_epoch + 1, every or per_epoch):
+        assert fit(tmp_path / f"step={step}.ckpt") == whole[step:], step
