@@ -57,6 +57,10 @@ class Saved(NamedTuple):
     sampler: dict[str, Any]
     readers: list[Reader]
 
+    @property
+    def has_dataset_state(self) -> bool:
+        return any(each.dataset is not None or each.iterator is not None for each in self.readers)
+
 
 def read(state: dict[str, Any]) -> Saved:
     main, readers, since, turn = state, [state], 0, 0

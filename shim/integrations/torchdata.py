@@ -1,14 +1,20 @@
 """torchdata's StatefulDataLoader: which classes it concerns, and resuming from its states."""
 
+import collections
 import dataclasses
+import functools
+import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from shim.errors import StateError
 from shim.fetch import stream_state
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
 from shim.loader import checkpoint
-from shim.loader.dataloader import BASES_RULES
+from shim.loader.dataloader import BASES_RULES, runtime_of
 from shim.loader.spec import LoaderSpec
 from shim.memory.serialization import dumps
 from shim.options import batch_factor
@@ -34,7 +40,39 @@ def checked(state: dict[str, Any], spec: LoaderSpec) -> torchdata.Saved:
     return saved
 
 
-def position(saved: torchdata.Saved, start: Position, spec: LoaderSpec) -> Position:
+def resume(loader: DataLoader[Any], state: dict[str, Any]) -> Iterator[Any]:
+    runtime = runtime_of(loader)
+    spec, tracker = runtime.spec(loader), runtime.tracker
+    saved = checked(state, spec)
+    earlier = _at_snapshot(saved, spec)
+    tracker.foreign = functools.partial(_position, earlier or saved)
+    iterator = runtime.iterate(loader, rolls_over=False)
+    if earlier is None:
+        return iterator
+    collections.deque(itertools.islice(iterator, None if saved.is_finished else saved.since), 0)
+    if not saved.is_finished:
+        return iterator
+    tracker.counter.upcoming -= 1  # That pass was of an epoch before the one that is due.
+    return runtime.iterate(loader)
+
+
+def _at_snapshot(saved: torchdata.Saved, spec: LoaderSpec) -> torchdata.Saved | None:
+    """The state to start from, if the batches since then must be made again to move the dataset.
+
+    Nothing says which workers made them: one may have ended meanwhile.
+    """
+    is_needed = _is_carried(saved, spec) or not saved.is_finished
+    if not (saved.since and saved.has_dataset_state and is_needed):
+        return None
+    return saved._replace(batches=saved.batches - saved.since, since=0, is_finished=False)
+
+
+def _is_carried(saved: torchdata.Saved, spec: LoaderSpec) -> bool:
+    """Whether the next epoch reads the same copies of the dataset."""
+    return spec.keeps_dataset and len(saved.readers) == (spec.num_workers or 1)
+
+
+def _position(saved: torchdata.Saved, start: Position, spec: LoaderSpec) -> Position:
     """A tracker's `foreign`. Their state has no epoch, so it is the one that is due."""
     if spec.is_stream:
         start = dataclasses.replace(start, stream=_stream(saved, spec))
@@ -42,7 +80,8 @@ def position(saved: torchdata.Saved, start: Position, spec: LoaderSpec) -> Posit
         start = dataclasses.replace(start, own=_own(saved, spec))
     if saved.is_finished:
         if not spec.is_stream:  # That leaves the sampler and its generator as the epoch did.
-            iter(torchdata.RestOfEpoch(spec.sampler, None, saved.sampler))
+            rest = iter(torchdata.RestOfEpoch(spec.sampler, None, saved.sampler))
+            collections.deque(rest if saved.workers else (), 0)
         return dataclasses.replace(start, base_seed=saved.base_seed)
     begun = {"draws": {"first": {}}, "base_seed": saved.base_seed or 0, "workers": saved.workers}
     return dataclasses.replace(start, batches=saved.batches, **begun)  # type: ignore[arg-type]
@@ -61,17 +100,9 @@ def _own(saved: torchdata.Saved, spec: LoaderSpec) -> dict[str, Any]:
 
 def _stream(saved: torchdata.Saved, spec: LoaderSpec) -> dict[str, Any] | None:
     readers = saved.readers
-    has_state = any(each.dataset is not None or each.iterator is not None for each in readers)
-    is_carried = spec.keeps_dataset and len(readers) == (spec.num_workers or 1)
-    if not has_state or (saved.is_finished and not is_carried):
+    if not saved.has_dataset_state or (saved.is_finished and not _is_carried(saved, spec)):
         return None
-    taken, turn = [0] * len(readers), saved.turn
     active = [not each.has_ended or saved.is_finished for each in readers]
-    for _ in range(saved.since if any(active) and not saved.is_finished else 0):
-        while not active[turn]:
-            turn = (turn + 1) % len(readers)
-        taken[turn] += 1
-        turn = (turn + 1) % len(readers)
     snapshots = [
         # They take a dataset that is its own iterator for the iterator alone.
         Snapshot(dumps(each.iterator), is_final=True)
@@ -83,8 +114,8 @@ def _stream(saved: torchdata.Saved, spec: LoaderSpec) -> dict[str, Any] | None:
         )
         for each in readers
     ]
-    states = map(ReaderState, taken, [0] * len(readers), active, snapshots)
-    return stream_state.stored(StreamState(tuple(states), 0 if saved.is_finished else turn))
+    states = tuple(ReaderState(0, 0, *each) for each in zip(active, snapshots, strict=True))
+    return stream_state.stored(StreamState(states, 0 if saved.is_finished else saved.turn))
 
 
 def _bases(cls: type) -> tuple[type, ...] | None:

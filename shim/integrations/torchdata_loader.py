@@ -1,6 +1,5 @@
 """The class of a StatefulDataLoader that is taken over. Importing this imports torchdata."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -33,11 +32,11 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
             return early  # type: ignore[return-value]
         runtime.tracker.passes.saves_states = True
         runtime.snapshot_steps = self.snapshot_every_n_steps or 0
-        if (state := self.__dict__.get(_THEIR_STATE)) is not None:
-            saved = states.checked(state, runtime.spec(self))
-            runtime.tracker.foreign = functools.partial(states.position, saved)
-        iterator = runtime.iterate(self, rolls_over=self.__dict__.pop(_ROLLS, False))
-        self.__dict__.pop(_THEIR_STATE, None)
+        rolls_over = self.__dict__.pop(_ROLLS, False)
+        if (state := self.__dict__.get(_THEIR_STATE)) is None:
+            return runtime.iterate(self, rolls_over)
+        iterator = states.resume(self, state)
+        del self.__dict__[_THEIR_STATE]
         return iterator
 
     def state_dict(self) -> dict[str, Any]:

@@ -354,3 +354,47 @@ def test_a_state_that_lacks_the_workers_own_warns():
     with pytest.warns(match="lacks the dataset's own"):
         loader.state_dict()
     del batches
+
+
+class Refilled(Cursor, data.IterableDataset):
+    """Its workers' shards differ in length, and each pass follows on from the last."""
+
+    passes = 0
+
+    def __iter__(self):
+        self.first = 100 * data.get_worker_info().id
+        while self.at < 5 + self.first // 10:
+            self.at += 1
+            yield 1000 * self.passes + self.first + self.at
+        self.at, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"at": self.at, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+JOBS_WITH_STATES = {**JOBS, "uneven shards": lambda: (Refilled(), {})}
+
+
+@pytest.mark.parametrize(
+    ("job", "persistent"),
+    [("distributed", False), ("dataset's state", True), ("uneven shards", True)],
+)
+@pytest.mark.parametrize("every", [4, 20])
+def test_their_state_resumes_between_two_snapshots(job, persistent, every):
+    def new(cls):
+        dataset, arguments = JOBS_WITH_STATES[job]()
+        arguments |= {"persistent_workers": persistent, "snapshot_every_n_steps": every}
+        return cls(dataset, 2, num_workers=2, **arguments)
+
+    writer, first, states = new(Stateful), [], []
+    for batch in writer:
+        first.append(batch.tolist())
+        states.append(through_a_file(writer.state_dict()))
+    ended, second = through_a_file(writer.state_dict()), plain(writer)
+    for steps, state in [*list(enumerate(states, 1))[2::2], (None, ended)]:
+        (loader := new(ours)).load_state_dict(state)
+        assert steps is None or plain(loader) == first[steps:]
+        assert plain(loader) == second
