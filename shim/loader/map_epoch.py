@@ -154,8 +154,12 @@ class MapEpoch(Epoch):
         """Those of an epoch that torchdata began. Its state has the sampler's from mid-epoch."""
         spec, recorder = self.spec, self.recorder
         rest = torchdata.RestOfEpoch(spec.sampler, spec.batch_size, saved)
-        tasks = plan.tasks(rest, spec.batched, spec.options.last_batch, recorder)
         self._draw_base_seed()
+        if "start" not in self.start.draws:  # Theirs draws one, and then puts the saved one back.
+            torch_data.draw_base_seed(self.loader.generator)
+        order = self.order = OrderDraws(spec.sampler_generators(), False, self.start.draws)
+        arguments = rest, spec.batched, spec.options.last_batch, recorder
+        tasks = order.watch(order.run("start", plan.tasks, *arguments))
         tasks = (task._replace(position=task.position + rest.skipped) for task in tasks)
         return plan.resumed(tasks, self.start.batches, frozenset(), None, recorder)
 

@@ -398,3 +398,23 @@ def test_their_state_resumes_between_two_snapshots(job, persistent, every):
         (loader := new(ours)).load_state_dict(state)
         assert steps is None or plain(loader) == first[steps:]
         assert plain(loader) == second
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "sampler", [data.RandomSampler(range(12)), data.WeightedRandomSampler([1] * 12, 12)]
+)
+def test_their_state_resumes_a_sampler_that_draws_from_the_global_generator(sampler, workers):
+    def new(cls, seed):
+        seed_all(seed)
+        return cls(range(12), 2, sampler=sampler, num_workers=workers)
+
+    expected, state = plain(new(Stateful, 0)), {}
+    for cls, seed, steps in (
+        (Stateful, 0, slice(2)),
+        (ours, 0, slice(2, 4)),
+        (ours, 1, slice(4, 6)),
+    ):
+        (loader := new(cls, seed)).load_state_dict(state)
+        assert plain(itertools.islice(iter(loader), 2)) == expected[steps]
+        state = through_a_file(loader.state_dict())
