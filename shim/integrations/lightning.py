@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from shim.backends import current
 from shim.engines.streams.inline import Snapshots
 from shim.errors import StateError
-from shim.loader import adapter
+from shim.loader import adapter, checkpoint
 from shim.loader.adapter import FrameworkAdapter, Start
 from shim.loader.dataloader import DeviceDataLoader, runtime_of
 from shim.loader.spec import length_of
@@ -80,7 +80,7 @@ def _resume(trainer: Any, loader: DataLoader[Any], state: dict[str, Any]) -> Sta
     runtime, is_over = runtime_of(loader), lightning.has_ended_epoch(trainer)
     if trainer.fit_loop.restarting:
         runtime.load_state_dict(loader, state)
-    elif runtime.options.seed is None and not state["stream"]:
+    elif runtime.options.seed is None and not checkpoint.unwrapped(state)["stream"]:
         return None  # The next epoch is as it would be without us.
     else:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 from torchdata.stateful_dataloader import StatefulDataLoader as _Theirs
 
 from shim.integrations import torchdata as states
+from shim.loader import checkpoint
 from shim.loader.dataloader import DeviceDataLoader, runtime_of
 from shim.patches import torchdata
 from shim.pickling import stored_as
@@ -46,7 +47,9 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         # Theirs starts its first epoch now, and the draws that this takes must come now too.
         if runtime.options.seed is None and runtime.tracker.is_unused:
             self.__dict__[_EARLY] = self.__shim_iter__(), runtime.tracker.latest
-        return torchdata.with_their_keys(DeviceDataLoader.state_dict(self))
+        return torchdata.with_their_keys(
+            checkpoint.with_fixed_keys(DeviceDataLoader.state_dict(self))
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if state_dict == {}:

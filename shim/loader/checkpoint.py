@@ -18,6 +18,7 @@ _FIRST_KEYS = (
 _FIELDS = {"told": "target_epochs"}
 _KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "steps", "substream", "next_epoch")}
 _KEYS[3] = (*_KEYS[2], "own")
+_NESTED = ("draws", "stream", "own")  # Which keys these have depends on the position.
 
 
 class Identity(NamedTuple):
@@ -40,6 +41,19 @@ def encode(identity: Identity, position: Position) -> dict[str, Any]:
     return state | {"checksum": _checksum(state)}
 
 
+def with_fixed_keys(state: dict[str, Any]) -> dict[str, Any]:
+    """torch.distributed.checkpoint loads only the nested keys that a new loader's state has too.
+
+    It takes a tuple as one value.
+    """
+    return state | {key: (state[key],) for key in _NESTED}
+
+
+def unwrapped(state: Mapping[str, Any]) -> dict[str, Any]:
+    wrapped = (key for key in _NESTED if isinstance(state.get(key), tuple | list) and state[key])
+    return {**state, **{key: state[key][0] for key in wrapped}}
+
+
 def _checksum(state: Mapping[str, Any]) -> int:
     ours = {name: state[name] for name in ("format", *Identity._fields, *_KEYS[state["format"]])}
     if ours["stream"] is not None:
@@ -54,6 +68,7 @@ def decode(state: object, identity: Identity) -> Position:
     """Check `state` in full, and return the position in it."""
     if not isinstance(state, Mapping):
         raise StateError(f"A loader state is a dict, but this is a {type(state).__name__}.")
+    state = unwrapped(state)
     version = state.get("format")
     if type(version) is not int or version < 1:
         raise StateError(

@@ -1,6 +1,7 @@
 """torchdata's StatefulDataLoader is the oracle, for itself and for its state protocol."""
 
 import itertools
+import json
 import pickle
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils import data
 import shim
 from tests.stored import Counting
 from tests.support import (
+    ROOT,
     Noisy,
     Stream,
     assert_same,
@@ -418,3 +420,22 @@ def test_their_state_resumes_a_sampler_that_draws_from_the_global_generator(samp
         (loader := new(cls, seed)).load_state_dict(state)
         assert plain(itertools.islice(iter(loader), 2)) == expected[steps]
         state = through_a_file(loader.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("job", ["shuffled", "distributed", "dataset's state", "iterator's state"])
+def test_through_a_distributed_checkpoint(tmp_path, job, workers):
+    dcp = pytest.importorskip("torch.distributed.checkpoint")
+    for name, cls in (("ours", ours), ("theirs", Stateful)):
+        batches = iter(first := build(cls, job, workers))
+        next(batches), next(batches)
+        dcp.save({"loader": first}, checkpoint_id=tmp_path / name)
+        dcp.load({"loader": (second := build(cls, job, workers))}, checkpoint_id=tmp_path / name)
+        assert plain(shim.adopt(second)) == plain(batches)
+
+
+def test_a_stored_state_of_ours_opens():
+    state = json.loads((ROOT / "tests/fixtures/stateful-format-3.json").read_text())
+    (loader := build(ours, "distributed", 0)).load_state_dict(state)
+    assert plain(loader) == plain(build(Stateful, "distributed", 0))[2:]
