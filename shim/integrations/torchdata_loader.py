@@ -27,6 +27,11 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         self.__dict__.pop(_EARLY, None)
 
     def __shim_iter__(self) -> Iterator[Any]:
+        iterator = self.__start()
+        vars(iterator)["state_dict"] = self.state_dict
+        return iterator
+
+    def __start(self) -> Iterator[Any]:
         runtime = runtime_of(self)
         early, progress = self.__dict__.pop(_EARLY, None) or (None, None)
         if progress is not None and runtime.tracker.take_up(progress, runtime.spec(self)):
@@ -46,7 +51,7 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         runtime = runtime_of(self)
         # Theirs starts its first epoch now, and the draws that this takes must come now too.
         if runtime.options.seed is None and runtime.tracker.is_unused:
-            self.__dict__[_EARLY] = self.__shim_iter__(), runtime.tracker.latest
+            self.__dict__[_EARLY] = self.__start(), runtime.tracker.latest
         return torchdata.with_their_keys(
             checkpoint.with_fixed_keys(DeviceDataLoader.state_dict(self))
         )

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import multiprocessing
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -439,3 +441,22 @@ def test_a_stored_state_of_ours_opens():
     state = json.loads((ROOT / "tests/fixtures/stateful-format-3.json").read_text())
     (loader := build(ours, "distributed", 0)).load_state_dict(state)
     assert plain(loader) == plain(build(Stateful, "distributed", 0))[2:]
+
+
+def test_its_iterator_has_the_state_too():
+    batches = iter(build(ours, "shuffled", 0))
+    next(batches)
+    (second := build(ours, "shuffled", 0)).load_state_dict(batches.state_dict())
+    assert plain(second) == plain(batches)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_its_workers_end_when_it_is_dropped(persistent):
+    before = set(multiprocessing.active_children())
+    loader = build(ours, "shuffled", 1, persistent_workers=persistent)
+    loader.state_dict()
+    next(iter(loader))
+    dropped = weakref.ref(loader)
+    del loader
+    assert dropped() is None
+    assert set(multiprocessing.active_children()) <= before
