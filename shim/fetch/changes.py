@@ -9,17 +9,22 @@ is compared between epochs.
 
 import array
 import contextlib
+import copy
 import ctypes
 import dataclasses
 import functools
 import itertools
+import multiprocessing.synchronize
 import operator
+import os
 import pathlib
 import pickle
+import threading
 import types
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
+from multiprocessing.managers import BaseProxy
 from typing import Any
 
 import numpy as np
@@ -33,6 +38,7 @@ _VALUES = (str, bytes, int, float, complex, types.NoneType, np.generic, range, p
 _SEQUENCES = (list, tuple, set, frozenset, deque)
 _CTYPES = (ctypes.Array, ctypes.c_int.__mro__[1])
 _BUFFERS = (np.ndarray, torch.Tensor, bytearray, array.array, *_CTYPES)
+_EVENTS = (threading.Event, multiprocessing.synchronize.Event)
 # Their objects change by themselves, and decide no sample.
 _PLUMBING = ("asyncio", "concurrent", "http", "logging", "queue", "socket", "ssl", "threading")
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
@@ -80,6 +86,8 @@ class DatasetWatch:
         self._large: dict[str, object] = {}
         self._nodes: dict[int, object] = {}
         self._visit(self.dataset, "dataset", 0)
+        if introspection.names_any(self.dataset, {"environ", "getenv"}):
+            self._visit(os.environ, "os.environ", 0)
         # That search also looks at the attributes of other libraries' classes.
         found = [*self._generators, *generators.reachable(self.dataset, "", in_code=True).values()]
         self.generators = {str(id(each)): each for each in found if generators.is_on_cpu(each)}
@@ -125,7 +133,9 @@ class DatasetWatch:
             self._generators.append(node)
         elif issubclass(cls, _BUFFERS):
             self._visit_buffer(node, path)
-        elif package == "pandas":
+        elif issubclass(cls, _EVENTS):
+            self._add(path, lambda: [node.is_set()], node)
+        elif package == "pandas" or issubclass(cls, BaseProxy):
             self._large[path] = node
         elif package not in _PLUMBING and not _is_a_trainer(cls):
             if issubclass(cls, (dict, *_SEQUENCES)):
@@ -183,12 +193,21 @@ class DatasetWatch:
                     _Contents(total, self._nodes).dump(chunk)
             elif isinstance(node, _BUFFERS):
                 _Contents(total, {}).dump([node])
+            elif isinstance(node, BaseProxy):
+                _Contents(total, {}).dump([_fetched(node)])
             else:
                 pickle.dump(node, total, pickle.HIGHEST_PROTOCOL)
         except Exception:
             interrupts.pass_on()
             return None
         return total.value
+
+
+def _fetched(proxy: Any) -> object:
+    """What a manager holds for it. Of a long container, which may be gigabytes, only the length."""
+    if isinstance(proxy, Sized) and len(proxy) > introspection.LONG:
+        return len(proxy)
+    return proxy.is_set() if hasattr(type(proxy), "is_set") else copy.deepcopy(proxy)
 
 
 def _children(node: Any) -> Iterable[Any]:

@@ -7,6 +7,7 @@ import pickle
 import random
 import signal
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -299,6 +300,47 @@ def test_without_workers_a_change_shows_in_the_next_batch(edit):
     exec(edit, globals(), {"d": dataset})
     assert flat(batches) == flat(DataLoader(dataset, 2))[2:]
     assert flat(loader) == flat(DataLoader(dataset, 2))
+
+
+class Switched(torch.utils.data.Dataset):
+    def __init__(self, switch, read):
+        self.switch, self.read = switch, read
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + 10 * int(self.read(self.switch))
+
+
+@pytest.fixture(scope="module")
+def manager():
+    with multiprocessing.Manager() as running:
+        yield running
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("new", "read", "edit"),
+    [
+        (lambda m: m.dict(on=0), lambda s: s["on"], lambda s: s.update(on=1)),
+        (lambda m: m.Namespace(on=0), lambda s: s.on, lambda s: setattr(s, "on", 1)),
+        (lambda m: m.Value("i", 0), lambda s: s.value, lambda s: s.set(1)),
+        (lambda m: m.list(range(99)), len, lambda s: s.pop()),
+        (lambda m: (m.Lock(), m.Event()), lambda s: s[1].is_set(), lambda s: s[1].set()),
+        (lambda m: multiprocessing.Event(), lambda s: s.is_set(), lambda s: s.set()),
+        (lambda m: threading.Event(), lambda s: s.is_set(), lambda s: s.set()),
+        (lambda m: None, lambda s: os.getenv("ON"), lambda s: os.environ.update(ON="1")),
+    ],
+)
+@pytest.mark.fork
+def test_a_change_outside_the_dataset_empties_it(manager, monkeypatch, new, read, edit, workers):
+    monkeypatch.setenv("ON", "0")
+    loader = make(dataset := Switched(new(manager), read), 2, num_workers=workers, options=CACHE)
+    before = flat(loader)
+    edit(dataset.switch)
+    assert flat(loader) == flat(loader) == flat(DataLoader(dataset, 2)) != before
+    assert found(loader)["cache_hits"] == 4
 
 
 def test_persistent_workers_keep_their_copy_and_new_ones_do_not_get_its_samples(tmp_path):
