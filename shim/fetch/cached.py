@@ -19,7 +19,15 @@ from shim.sampling import generators
 # epoch, each process does that for one in so many entries, up to a limit.
 _ENTRIES_FOR_A_CHECK, _MOST_CHECKS = 128, 8
 # Code that has one of these names may draw without moving any generator, and gets the most checks.
-_SOURCES_OF_SEEDS = {"seed", "initial_seed", "get_worker_info", "urandom", "getpid", "uuid4"}
+_SOURCES_OF_SEEDS = {
+    "seed",
+    "initial_seed",
+    "spawn",
+    "get_worker_info",
+    "urandom",
+    "getpid",
+    "uuid4",
+}
 _MISSING = object()
 _DIFFERS = "a sample was not the same when it was loaded again"
 

@@ -14,6 +14,10 @@ class _SamplePickler(BatchPickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor) and (obj.requires_grad or not obj.is_cpu):
             raise pickle.PicklingError("a tensor requires grad, or is on a device")
+        if type(obj) is torch.Tensor and vars(obj):
+            raise pickle.PicklingError("a tensor has attributes")
+        if type(obj).__module__.startswith("PIL.") and getattr(obj, "is_animated", False):
+            raise pickle.PicklingError("a picture has several frames")
         if type(obj) is np.ndarray and not obj.flags.c_contiguous:
             # The order of its axes in memory decides that of the batch's.
             flips = tuple(slice(None, None, -1 if stride < 0 else 1) for stride in obj.strides)

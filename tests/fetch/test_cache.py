@@ -166,9 +166,16 @@ def from_the_workers_seed(index):
     return np.random.default_rng([torch.utils.data.get_worker_info().seed, index]).random()
 
 
-@pytest.mark.parametrize("row", [from_a_new_torch_generator, from_the_workers_seed])
-def test_code_that_names_a_seed_is_checked_however_few_its_rows(row):
-    loader = make(Calls(8, row), 4, num_workers=2, options=CACHE)
+def from_a_spawned_generator(index, parent=np.random.SeedSequence(0)):  # noqa: B008
+    return np.random.default_rng(parent.spawn(1)[0]).random()
+
+
+@pytest.mark.parametrize(
+    ("row", "workers"),
+    [(from_a_new_torch_generator, 2), (from_the_workers_seed, 2), (from_a_spawned_generator, 0)],
+)
+def test_code_that_names_a_seed_is_checked_however_few_its_rows(row, workers):
+    loader = make(Calls(8, row), 4, num_workers=workers, options=CACHE)
     first = flat(loader)
     with pytest.warns(match="The cache is off"):
         assert not set(first) & set(flat(loader))
@@ -539,6 +546,24 @@ def test_where_it_cannot_apply_the_report_says_so(dataset, arguments, note):
     loader = make(dataset, 2, options={"cache": True}, **arguments)
     assert_same(epochs(loader), epochs(DataLoader(dataset, 2, **arguments)))
     assert note in loader.report()
+
+
+def test_what_a_copy_would_lose_is_loaded_anew(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    frames = [image.new("L", (2, 2), shade) for shade in (0, 99)]
+    frames[0].save(tmp_path / "two.tiff", save_all=True, append_images=frames[1:])
+
+    def sample(index):
+        (tensor := torch.zeros(1)).source = 2
+        return image.open(tmp_path / "two.tiff") if index else tensor
+
+    def collate(samples):
+        with samples[1] as picture:
+            picture.seek(1)
+            return samples[0].source, picture.getpixel((0, 0))
+
+    loader = make(Calls(2, sample), 2, collate_fn=collate, options=CACHE)
+    assert list(loader) == list(loader) == [(2, 99)]
 
 
 def test_a_pickled_loader_starts_with_an_empty_cache(tmp_path):
