@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import ChainDataset
 
 from shim.introspection import find_reachable
+from shim.patches import call_stack
 
 
 def _is(node: object, module: str, name: str) -> bool:
@@ -29,6 +30,16 @@ def _is_random(stage: Any) -> bool:
 def _is_a_mix(node: object) -> bool:
     is_theirs = _is(node, "mix", "RandomMix") or _is(node, "mix", "RoundRobin")
     return is_theirs or type(node) is ChainDataset
+
+
+def is_shuffled_after(loader: object) -> bool:
+    """Whether a pipeline, such as a WebLoader, is starting it and will shuffle by the clock."""
+    for frame in call_stack.calls_to(("invoke",), "webdataset.pipeline"):
+        first, *later = getattr(call_stack.first_argument(frame), "pipeline", None) or [None]
+        if first is loader:
+            shuffles = [stage for stage in later if _function_of(stage) == "_shuffle"]
+            return any(_is_random(stage) and stage.kw.get("seed") is None for stage in shuffles)
+    return False
 
 
 def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | None]:

@@ -19,6 +19,7 @@ from shim.loader.passes import StreamPasses
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec
 from shim.options import DataLoaderMode
+from shim.patches import webdataset
 from shim.sampling.plan import PROBE, BatchTask
 
 
@@ -28,6 +29,11 @@ class StreamEpoch(Epoch):
         tasks, saved = passes.tasks, self.start.stream if self.start.is_mid_epoch else None
         assert tasks is not None
         self._draw_base_seed()
+        if spec.options.seed is not None and webdataset.is_shuffled_after(self.loader):
+            self.recorder.notify(
+                "The seed does not reach webdataset's shuffle after this loader. Use its "
+                "shuffle(rng=random.Random(seed)). A resume still loses the rows in its buffer."
+            )
         fetch = self._fetch_config(resources, "the dataset is iterable")
         if (steps := self.snapshot_steps) is not None:
             interval = max(steps // (spec.num_workers or 1), 1) if steps else math.inf

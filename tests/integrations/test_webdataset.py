@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, IterableDataset
 
+import shim
 from tests.support import flat, make
 
 wds = pytest.importorskip("webdataset")
@@ -82,6 +83,19 @@ def test_a_shuffle_that_cannot_be_reached_gets_one_warning(shards, name):
     with pytest.warns(match=r"Use its shuffle\(rng=") as caught:
         list(loader), list(loader)
     assert len([each for each in caught if "webdataset" in str(each.message)]) == 1
+
+
+def test_a_shuffle_after_a_webloader_warns_unless_it_has_a_generator(shards, recwarn):
+    def epochs(**arguments):
+        with shim.to_device_dataloader(seed=0):
+            loader = wds.WebLoader(PIPELINES["shuffle"](shards), batch_size=None)
+        loader = loader.shuffle(20, **arguments)
+        return list(loader), list(loader)
+
+    assert epochs(rng=random.Random(0)) == epochs(rng=random.Random(0))
+    assert not [each for each in recwarn if "after this loader" in str(each.message)]
+    epochs()
+    assert len([each for each in recwarn if "after this loader" in str(each.message)]) == 1
 
 
 def test_the_rows_of_a_stream_that_batches_itself_are_counted(shards):
