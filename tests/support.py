@@ -140,8 +140,10 @@ def assert_same(got, expected):
 
 
 def is_running(pid):
+    """A process is a zombie when its main thread ends, but is reaped only after its last."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 
