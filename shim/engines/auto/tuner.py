@@ -14,6 +14,8 @@ _HANDOVER_SECONDS, _START_SECONDS = 1e-4, 0.02
 _START_SECONDS_A_BYTE = 0.1 / (1 << 30)
 # Workers that only just keep up on average make the loop wait for every slow batch.
 _HEADROOM = 1.15
+# A batch can take up to this many times as long in a worker, which shares caches and copies pages.
+_MOST_SLOWDOWN = 3
 # Counts that are this close are equally good, and the smaller one wins.
 _TIE = 1.04
 # Windows double from the first length to the second, so early choices are quick, later ones sure.
@@ -46,6 +48,7 @@ class Tuner:
         self._measured: dict[int, tuple[float, float]] = {}
         # Likewise how far workers fell short of the model, which would go for any number of them.
         self._shortfall = 1.0, 0.0
+        self._inline_work = float("inf")  # For a batch, when there were last no workers.
         self.move_to(self.count)
 
     def move_to(self, count: int) -> None:
@@ -87,10 +90,12 @@ class Tuner:
         if before is not None and not before[0] / 2 < pace < before[0] * 2:
             self._measured.clear()  # The loop or the data has changed.
         self._measured[self.count] = pace, self._now + self._memory
+        if not self.count:
+            self._inline_work = work
 
         def modelled(count: int) -> float:
             if not count:
-                return consumer + work
+                return consumer + min(work, max(self._inline_work, work / _MOST_SLOWDOWN))
             # The loop, the workers or the CPUs that they share may be what sets the pace.
             each = (work + _HANDOVER_SECONDS) / count
             each = max(each, _HEADROOM * min(each, consumer))

@@ -91,6 +91,20 @@ def test_the_tuner_follows_a_loop_that_changes_pace():
     assert simulate(tuner, away=0.1, work=0.02)[1] > 0.9
 
 
+def test_a_slow_first_step_does_not_keep_workers_that_are_slower_than_none(monkeypatch):
+    monkeypatch.setattr(limits, "private_bytes", lambda: 0)
+    tuner, counts = Tuner(0, 0, cpus=2), []
+    tuner.note(0.02, 0.001, 0.001)
+    for _ in range(40):
+        tuner.note(0.001, 0.001, 0.001)
+    for _ in range(60_000):
+        counts.append(tuner.count)
+        waited, work = (0.0013, 0.0018) if tuner.count else (0.001, 0.001)
+        tuner.note(0.0001, waited, work)
+    assert max(counts[:100]) > 0
+    assert counts.count(0) > 0.8 * len(counts)
+
+
 def test_short_epochs_are_not_worth_starting_workers_for():
     tuner = Tuner(2, 0, cpus=8)
     tuner.batches_to_a_start = 5
