@@ -2,9 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 # Users need only torch>=2.4. The pin keeps development on one known build.
-INSTALL = $(BIN)/python -m pip install --quiet --no-compile torch==2.14.1
-# Compiling all that we install takes minutes, so Python compiles what it imports, and must keep it.
-unexport PYTHONDONTWRITEBYTECODE
+INSTALL = $(BIN)/python -m pip install --quiet torch==2.14.1
 VENDOR_TOOLS = numpy threadpoolctl wrapt cloudpickle pytest pytest-timeout hypothesis psutil
 CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
 QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_rules.py \
