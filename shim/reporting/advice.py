@@ -11,6 +11,8 @@ from shim.stats import FULL, OUTLIER_SECONDS, Stats
 _NEGLIGIBLE, _NEGLIGIBLE_SECONDS = 0.05, 0.1
 # Handing a batch over from a worker costs about a tenth of a millisecond, and starting one 20.
 _LIGHT_SECONDS, _WORTH_A_WORKER_SECONDS, _WORTH_A_START_SECONDS = 3e-4, 1e-3, 0.2
+# A hit in the cache costs up to a tenth of a millisecond, and storing a sample three times that.
+_WORTH_CACHING_SECONDS = 3e-4
 _MOST_THREADS = 32
 
 
@@ -83,7 +85,8 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
             yield _to_set(why, "threads", threads)
         elif can_tune:
             yield _to_set("Samples mostly wait, which more workers can hide", "num_workers", "auto")
-    if profile.can_cache and profile.epochs > 1 and profile.load_seconds > work / 2:
+    is_worth_caching = profile.load_seconds > max(work / 2, stats.rows * _WORTH_CACHING_SECONDS)
+    if profile.can_cache and profile.epochs > 1 and is_worth_caching:
         if profile.cache_bytes is None:
             yield _to_set("The same samples are loaded in every epoch", "cache", True)
         elif profile.notes.get("cache") == FULL and profile.can_enlarge_cache:

@@ -105,6 +105,7 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(tmp_path):
         ({"workers": 4, "helper_seconds": 9}, "thread pools compete"),
         ({"workers": 4, "can_cache": True}, "Loading samples costs most, and no option"),
         ({"workers": 4, "epochs": 2}, "no option"),
+        ({"can_cache": True, "epochs": 9, "load_seconds": 0.3}, "no option"),  # As quick as a hit.
         ({"is_auto": True, "collate_seconds": 20}, "Collation costs most, and no option"),
         ({"workers": 4, "collate_seconds": 9, "transfer_seconds": 9}, "No one part"),
         # More workers would not help any of these.
