@@ -60,7 +60,7 @@ _TWO = {"num_workers": 2}
 JOBS = {
     "cheap batches": Job("num_workers", 40_000, int, {"batch_size": 4, **_TWO}),
     "CPUs to spare": Job("num_workers", 3000, _parse, {"batch_size": 16}),
-    "short epochs": Job("persistent_workers", 32, _parse, {"batch_size": 4, **_TWO}, epochs=20),
+    "short epochs": Job("persistent_workers", 8, _parse, {"batch_size": 4, **_TWO}, epochs=20),
     "thread pools": Job("seed", 800, _multiply, {"batch_size": 8, **_TWO}),
     "slow samples": Job("seed", 840, _now_and_then_wait, {"batch_size": 4, "num_workers": 4}),
     "waiting": Job("threads", 160, _wait, {"batch_size": 16}),

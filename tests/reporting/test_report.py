@@ -98,6 +98,7 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(tmp_path):
         ({"loop_seconds": 1000}, "keeps up"),
         ({}, 'CPUs to spare. Set num_workers="auto", or pass --num-workers auto.'),
         ({"workers": 2, "load_seconds": 0.001}, "too cheap to be worth a worker"),
+        ({"workers": 2, "load_seconds": 0.05}, "too cheap to be worth a worker"),
         ({"workers": 2, "epochs": 9, "startup_seconds": 8}, "or pass --persistent-workers."),
         ({"idle_seconds": 9, "can_use_threads": True}, "Set threads=32, or pass --threads 32."),
         ({"idle_seconds": 9, "workers": 4}, "more workers can hide"),
@@ -123,6 +124,12 @@ def test_the_advice_follows_from_the_figures(monkeypatch, changes, expected):
     text, options = advice.for_loader(Stats(100, 3200, wait_seconds=10, profile=profile))
     assert expected in text
     shim.Options(**options)
+
+
+def test_workers_that_save_the_loop_time_are_worth_even_a_cheap_batch():
+    profile = Profile(1, loop_seconds=10, load_seconds=2, workers=64)
+    stats = Stats(10_000, 10_000, wait_seconds=1, profile=profile)
+    assert advice.for_loader(stats).options == {}
 
 
 @pytest.mark.parametrize("workers", [0, 1])
