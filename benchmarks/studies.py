@@ -49,20 +49,23 @@ def memory(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Fig
     """100 epochs of `frames`, in a pool that holds three batches, and of a cached `folder`."""
     frames, epochs = Subset(Frames(tiny), range(256 if tiny else 1024)), 2 if tiny else 100
     folder = Subset(images.build("folder", tiny, device).dataset, range(8 if tiny else 512))
-    figures = {}
+    # A cached page counts only once a worker has read it, so the first epochs are left out.
+    figures, span = {}, 1 if tiny else 10
+    spans = range(span, 2 * span), range(epochs - span, epochs)
     for is_cached, persistent in itertools.product((False, True), (True, False)):
         gc.collect()
-        before, seen, dataset = measure.megabytes(), [], folder if is_cached else frames
+        before, seen, dataset = measure.megabytes(), {}, folder if is_cached else frames
         loader = DataLoader(dataset, 64, True, num_workers=2, persistent_workers=persistent)
         shim.adopt(loader, device=device, seed=0, max_buffer_bytes=128_000_000, cache=is_cached)
         for epoch in range(epochs):
             for number, batch in enumerate(loader):
                 touch(batch)
-                if number == len(loader) // 2 and epoch in (1, epochs - 1):
-                    seen.append(measure.megabytes() - before)
+                if number == len(loader) // 2 and any(epoch in each for each in spans):
+                    seen[epoch] = measure.megabytes() - before
         kind = "cached, " * is_cached + ("persistent" if persistent else "fresh")
-        figures[f"{kind} workers: MB added, epoch 2"] = seen[0]
-        figures[f"{kind} workers: MB added, epoch {epochs}"] = seen[-1]
+        for each in spans:
+            label = f"{kind} workers: MB added, epochs {each.start + 1} to {each.stop}"
+            figures[label] = statistics.median(seen[epoch] for epoch in each)
         del loader, batch
     return figures
 
