@@ -65,8 +65,8 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
     workers, for_a_batch = profile.workers, work / stats.batches
     # A stream's batches depend on its workers, and may even be repeated by them.
     can_tune = not (profile.is_auto or profile.is_stream)
-    is_light = for_a_batch < _WORTH_A_WORKER_SECONDS
-    if workers and can_tune and is_light and stats.wait_seconds > work:
+    is_worth_a_worker = for_a_batch >= _WORTH_A_WORKER_SECONDS
+    if workers and can_tune and not is_worth_a_worker and stats.wait_seconds > work:
         yield _to_set("These batches are too cheap to be worth a worker", "num_workers", "auto")
     # Some of the wait for a first batch is its own work, which no option saves.
     starting = profile.startup_seconds - profile.epochs * for_a_batch
@@ -94,7 +94,7 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
             yield _to_set("The cache is full, and there is memory to spare", "cache", True)
     # Inline, torch's and BLAS's own threads may already be using the other CPUs.
     in_use = max(workers, 1) * (1 + profile.helper_seconds / (work or 1))
-    is_heavy = not (is_light or profile.is_columnar)
+    is_heavy = is_worth_a_worker and not profile.is_columnar
     is_long = work > _WORTH_A_START_SECONDS * max(profile.epochs, 1)
     is_in_workers = profile.transfer_seconds < work / 2
     if can_tune and is_heavy and is_long and is_in_workers and in_use + 0.5 < limits.cpus():
