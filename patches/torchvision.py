@@ -1,22 +1,14 @@
 """torchvision's transforms and datasets, and timm's transforms. torchvision >= 0.19."""
 
-import enum
-import functools
-import numbers
 import sys
 import types
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.modules import module as modules
 
 FROM_ARRAY = "torchvision.utils._Image_fromarray"
 _LIBRARIES = ("torchvision.", "timm.")
-_SETTINGS = (
-    *(types.NoneType, numbers.Number, str, enum.Enum),
-    *(np.ndarray, torch.Tensor, torch.dtype),
-)
 _MODULE_METHODS = ("__call__", "_call_impl", "_wrapped_call_impl")
 
 
@@ -55,21 +47,6 @@ def is_released(step: Any) -> bool:
             elif callable(value) and not isinstance(value, type):
                 return False
     return not any(name in vars(step) for name in _MODULE_METHODS)
-
-
-def is_stateless(value: Any) -> bool:
-    """Whether a transform is all the libraries' own. Those change only the global generators."""
-    if isinstance(value, _SETTINGS):
-        return True
-    if isinstance(value, list | tuple | set | dict):
-        return all(map(is_stateless, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, functools.partial):
-        return is_stateless((value.func, value.args, value.keywords))
-    if isinstance(value, types.FunctionType):  # `wraps` changes its name and module, but not these.
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        return value.__globals__["__name__"].startswith(_LIBRARIES) and is_stateless(held)
-    is_theirs = type(value).__module__.startswith(_LIBRARIES) and is_released(value)
-    return (is_theirs or type(value) is torch.nn.ModuleList) and is_stateless(vars(value))
 
 
 def fill_of(step: Any) -> Any:

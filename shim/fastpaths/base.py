@@ -130,11 +130,6 @@ class Context:
     reads_files: bool = False  # If so, it follows `storage`.
     claim: Claim | None = None  # Its use of the cache.
     threads: Threads | None = None  # Set once it reads ahead.
-    # For these four, see Note [Steps that run as written].
-    has_effects: bool = False  # The kernel calls code of the user's.
-    is_committed: bool = False  # It has done so for this batch.
-    is_checking: bool = False  # It is to compare its other parts with the real ones,
-    has_differed: bool = False  # and one of them was wrong.
     rules: list[Rule] = dataclasses.field(default_factory=list)
     # What else a rule has compiled. A path is checked again if this differs.
     signature: list[object] = dataclasses.field(default_factory=list)

@@ -117,17 +117,11 @@ class FastPath:
             self._has_generators = True
         may_draw = context.uses_rng or not is_checked
         undo = list(map(generators.snapshot, self._generators.values())) if may_draw else ()
-        context.is_committed = False
         try:
             self._require_unchanged(context)
             rows = as_indices(indices, context.index_type)
-            if context.has_effects:
-                batch = self._run_once(context, rows, allocate)
-            else:
-                batch = (self._run if is_checked else self._check)(rows, allocate)
+            batch = (self._run if is_checked else self._check)(rows, allocate)
         except BaseException as error:
-            if context.is_committed and not isinstance(error, Unsupported):
-                raise
             for put_back in undo:
                 put_back()
             interrupts.pass_on()
@@ -137,24 +131,13 @@ class FastPath:
             self.is_off |= self._fallbacks == _MAX_FALLBACKS
             self._has_generators = False  # The general path may make one.
             return None
-        self.reason, self._fallbacks = _DIFFERS if context.has_differed else "", 0
+        self.reason, self._fallbacks = "", 0
         return batch
 
     def _require_unchanged(self, context: Context) -> None:
         if context.is_stale():
             self.is_off = True
             raise Unsupported("the dataset changed during the epoch")
-
-    def _run_once(self, context: Context, indices: Indices, allocate: Allocate) -> Any:
-        """See Note [Steps that run as written]."""
-        context.is_checking = self.signature not in self._checked
-        batch = self._run(indices, allocate)
-        self._require_unchanged(context)
-        if context.has_differed:
-            self.is_off = True
-        else:
-            self._checked.add(self.signature)
-        return batch
 
     def _check(self, indices: Indices, allocate: Allocate) -> Any:
         """Compare with the user's own code. That guards against releases that we have not seen."""

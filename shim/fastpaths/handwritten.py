@@ -188,7 +188,7 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
         else:
             for part in (slice(start, start + chunk) for start in range(0, count, chunk)):
                 read(indices[part], [out if type(out) is list else out[part] for out in outs])
-        for place, slot, pipeline in images:  # Last, as it may call steps that must run only once.
+        for place, slot, pipeline in images:
             outs[place] = pipeline(values[slot], allocate)
         if tuple in kinds:
             outs = [

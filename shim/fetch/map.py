@@ -113,10 +113,7 @@ class MapFetcher(Fetcher):
     def _try_path(self, path: FastPath, indices: Any) -> Any:
         context, allocate = path.context, self._stacker.allocate
         assert context is not None
-        if context.has_effects and self._is_as_in_a_worker:
-            batch = _as_in_a_worker(lambda rows: path.batch(rows, allocate), indices)
-        else:
-            batch = path.batch(indices, allocate)
+        batch = path.batch(indices, allocate)
         self._fallback_reason = path.reason
         if batch is None:
             return None

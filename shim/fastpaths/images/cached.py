@@ -81,7 +81,7 @@ class CachedPictures:
             image.info = info
             return image
 
-        return Source(Image.Image, height, width, min(depth, 3), info, lambda _: pixels, original)
+        return Source(height, width, min(depth, 3), info, lambda _: pixels, original)
 
     def _real(self, value: Any) -> Any:
         return apply_each([step.real for step in self.steps], sources.real(value))

@@ -1,6 +1,7 @@
 """Known steps that follow each other, done in one pass over the pixels."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 
 from shim import interrupts
+from shim.fastpaths.base import Unsupported
 from shim.fastpaths.images import sources
 from shim.fastpaths.images.draws import BulkDraws, CountedDraws, Draws
 from shim.fastpaths.images.kernels import FILL, Array
@@ -47,14 +49,15 @@ class Pending(NamedTuple):
 
 
 class Run:
-    """The last one of a pipeline gives a `Pending`, since only its values matter.
+    """If the result `is_stacked`, only its values matter, and it comes as a `Pending`.
 
-    Any other gives the next step, or a collate_fn, just what it would have got. It has no crop
-    after a conversion.
+    Otherwise a collate_fn gets it, and it is just what the real steps would have given.
     """
 
-    def __init__(self, steps: Sequence[Step], is_last: bool) -> None:
-        self._steps, self._is_last = steps, is_last
+    def __init__(self, steps: Sequence[Step], is_stacked: bool) -> None:
+        _require_one_pass(steps, is_stacked)
+        self._steps = steps
+        self._is_stacked = is_stacked
         self._conversions = [step.real for step in steps if step.kind is Kind.VALUES]
         self._draws = Draws()
         self._tables: dict[object, Table | None] = {}
@@ -68,12 +71,12 @@ class Run:
 
     def __call__(self, value: Any) -> Any:
         source = sources.source_of(value)
-        if source is None or not (self._is_last or source.kind is Image.Image):
+        if source is None:
             return self.real(value)
         undo = list(map(generators.snapshot, self._generators))
         try:
             view = self._view(start := View.of(source), self._draws)
-            if self._is_last:
+            if self._is_stacked:
                 return self._pending(view)
             if self._conversions and (table := self._table(view)) and table.is_plain:
                 return self._pending(view).tensor()
@@ -127,7 +130,7 @@ class Run:
         return Pending(view, table)
 
     def _table(self, view: View) -> Table | None:
-        key = view.source.kind, view.source.channels, view.fill
+        key = view.source.channels, view.fill
         if key not in self._tables:
             try:
                 self._tables[key] = self._make_table(*key)
@@ -136,14 +139,14 @@ class Run:
                 self._tables[key] = None
         return self._tables[key]
 
-    def _make_table(self, kind: type, channels: int, fill: Fill | None) -> Table | None:
+    def _make_table(self, channels: int, fill: Fill | None) -> Table | None:
         ramp = np.arange(FILL, dtype=np.uint8).reshape(_RAMP_SIDE, -1, 1).repeat(channels, 2)
-        result = apply_each(self._conversions, _as_kind(ramp, kind))
+        result = apply_each(self._conversions, Image.fromarray(ramp.squeeze()))
         shape = channels, _RAMP_SIDE, _RAMP_SIDE
         if not torchvision.is_image_tensor(result) or result.shape != shape or result.requires_grad:
             return None
         colour, after = fill or Fill((0,) * channels, 0)
-        filled = _as_kind(np.full_like(ramp, colour), kind)
+        filled = Image.fromarray(np.full_like(ramp, colour).squeeze())
         if after:
             filled = apply_each(self._conversions[:after], filled).fill_(colour[0])
         filled = apply_each(self._conversions[after:], filled)
@@ -156,25 +159,11 @@ def apply_each(transforms: Sequence[Any], value: Any) -> Any:
     return functools.reduce(lambda value, transform: transform(value), transforms, value)
 
 
-def _as_kind(pixels: Array, kind: Any) -> Any:
-    if kind is Image.Image:
-        return Image.fromarray(pixels.squeeze())
-    return torch.from_numpy(pixels.transpose(2, 0, 1).copy()).as_subclass(kind)
-
-
-def in_runs(steps: Sequence[Step], is_handed_on: bool) -> list[Run | Step]:
-    """The steps that are left over run as written. A result that `is_handed_on` can be seen."""
-    first = next((i for i, step in enumerate(steps) if step.kind is Kind.VALUES), len(steps))
-    as_written = {i for i, step in enumerate(steps) if step.kind is Kind.UNKNOWN}
-    as_written |= {i for i in range(first, len(steps)) if steps[i].kind is Kind.RESIZE}
-    # A crop of a tensor is a view, whose strides a later step could see.
-    last = len(steps) if is_handed_on else max(as_written, default=0)
-    as_written |= {i for i in range(first, last) if steps[i].kind is Kind.PLACES}
-    stages: list[Run | Step] = []
-    start = 0
-    for stop in [*sorted(as_written), len(steps)]:
-        if start < stop:
-            stages.append(Run(steps[start:stop], is_last=stop == len(steps) and not is_handed_on))
-        stages += steps[stop : stop + 1]
-        start = stop + 1
-    return stages
+def _require_one_pass(steps: Sequence[Step], is_stacked: bool) -> None:
+    """Raise if a step works on a tensor in a way that our single pass cannot repeat."""
+    for step in itertools.dropwhile(lambda step: step.kind is not Kind.VALUES, steps):
+        if step.kind is Kind.RESIZE:
+            raise Unsupported(f"{step.name} is given a tensor, and not a Pillow image")
+        # A crop of a tensor is a view, whose strides the collate_fn could see.
+        if step.kind is Kind.PLACES and not is_stacked:
+            raise Unsupported(f"{step.name} is given a tensor, and a collate_fn gets the result")

@@ -1,4 +1,4 @@
-"""Where a view's pixels come from: a JPEG yet to be decoded, an image, a tensor or arrays."""
+"""Where a view's pixels come from: a JPEG yet to be decoded, an image or arrays."""
 
 import contextlib
 import io
@@ -7,13 +7,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from shim import interrupts
 from shim.fastpaths.images import jpeg
 from shim.fastpaths.images.kernels import Array
-from shim.patches import torch_data, torchvision
 
 CHANNELS = {"L": 1, "RGB": 3}  # The modes whose steps are known.
 
@@ -23,7 +21,6 @@ class Declined(Exception):
 
 
 class Source(NamedTuple):
-    kind: type  # What the user's code would hold: `Image.Image`, or a type of tensor.
     height: int
     width: int
     channels: int
@@ -35,19 +32,12 @@ class Source(NamedTuple):
 
 
 def source_of(value: Any) -> Source | None:
-    """None for a value that only the real steps can take."""
+    """None for an image that only the real steps can take."""
     if type(value) is Source:
         return value
-    if isinstance(value, Image.Image):
-        is_known = value.mode in CHANNELS and type(value).__module__.startswith("PIL.")
-        is_loaded = not getattr(value, "tile", None)
-        return of_image(value) if is_known and is_loaded and all(value.size) else None
-    if torchvision.is_image_tensor(value) and value.dtype is torch.uint8 and value.ndim == 3:
-        plain, (channels, height, width) = value.as_subclass(torch.Tensor), value.shape
-        if channels in CHANNELS.values() and height * width and torch_data.is_plain(plain):
-            pixels = plain.numpy().transpose(1, 2, 0)[None]
-            return Source(type(value), height, width, channels, {}, lambda _: pixels, lambda: value)
-    return None
+    is_known = value.mode in CHANNELS and type(value).__module__.startswith("PIL.")
+    is_loaded = not getattr(value, "tile", None)
+    return of_image(value) if is_known and is_loaded and all(value.size) else None
 
 
 def real(value: Any) -> Any:
@@ -62,7 +52,7 @@ def of_image(image: Image.Image) -> Source:
         return np.frombuffer(data, np.uint8).reshape(1, image.height, image.width, -1)
 
     channels = CHANNELS[mode]
-    return Source(Image.Image, *size[::-1], channels, image.info, pixels, lambda: image)
+    return Source(*size[::-1], channels, image.info, pixels, lambda: image)
 
 
 def _loads_plainly(image: Image.Image) -> bool:
@@ -82,7 +72,7 @@ def of_arrays(arrays: Array, indices: Array) -> Source:
     pixels = arrays if arrays.ndim == 4 else arrays[..., None]
     _, height, width, channels = pixels.shape
     which = indices.astype(np.int32)[None]
-    return Source(Image.Image, height, width, channels, {}, lambda _: pixels, lambda: None, which)
+    return Source(height, width, channels, {}, lambda _: pixels, lambda: None, which)
 
 
 def open_file(
@@ -122,4 +112,4 @@ def _opened(file: Any, path: Any, is_opened: bool, mode: str | None, may_wait: b
         except ValueError:
             raise Declined from None
 
-    return Source(Image.Image, found.height, found.width, 3, image.info, pixels, original)
+    return Source(found.height, found.width, 3, image.info, pixels, original)

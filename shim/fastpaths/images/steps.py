@@ -1,9 +1,10 @@
 """The transforms that are known, v1's, v2's and timm's, as operations on a view.
 
 Each function here takes the user's transform, and returns what it does to a view. It raises
-`Declined` for arguments that it does not know, and the transform then runs as written.
+`Declined` for arguments that it does not know, and the dataset then takes the general path.
 """
 
+import contextlib
 import enum
 import math
 import numbers
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shim.fastpaths.base import Context
+from shim.fastpaths.base import Context, name_of
 from shim.fastpaths.images.draws import Draws
 from shim.fastpaths.images.sources import Declined
 from shim.fastpaths.images.views import COLUMNS, ROWS, Padding, View
@@ -33,21 +34,20 @@ class Kind(enum.Enum):
     PLACES = enum.auto()  # It moves pixels about: a crop, a flip or padding.
     RESIZE = enum.auto()  # On a tensor this is torch's interpolation, which is another function.
     VALUES = enum.auto()  # It does one thing to every value of a channel.
-    UNKNOWN = enum.auto()
 
 
 class Step(NamedTuple):
     real: Callable[[Any], Any]
-    kind: Kind = Kind.UNKNOWN
-    apply: Apply = lambda view, draws: view
+    kind: Kind
+    apply: Apply
 
     @property
     def name(self) -> str:
-        return getattr(self.real, "__name__", type(self.real).__name__)
+        return name_of(self.real)
 
     @property
     def description(self) -> str:
-        """For a known step: the same in every process, unless it does something else."""
+        """It is the same in every process, unless the step does something else."""
         return f"{type(self.real).__module__}.{self.name}{vars(self.real)}"
 
 
@@ -72,8 +72,12 @@ def _is_v2(transform: object) -> bool:
     return type(transform).__module__.startswith(_V2)
 
 
+class UnknownStep(Exception):
+    """Its message is the name of a transform that only its own code can apply."""
+
+
 def steps_of(transform: Any, context: Context) -> Iterator[Step]:
-    """Its steps, through any `Compose`. What is known of them is watched."""
+    """Yield its steps, through any `Compose`, and watch their settings."""
     if _is_a(transform, _V1, "Compose") or _is_a(transform, _V2, "Compose"):
         parts = transform.transforms
         if type(parts) in (list, tuple) and parts and torchvision.is_released(transform):
@@ -81,15 +85,17 @@ def steps_of(transform: Any, context: Context) -> Iterator[Step]:
             for part in parts:
                 yield from steps_of(part, context)
             return
-    step = Step(transform)
-    for module, name, kind, function in _KNOWN:
-        if _is_a(transform, module, name) and torchvision.is_released(transform):
-            try:
-                step = Step(transform, kind, function(transform))
-            except Declined:
-                break
-            _watch(transform, context)
+    step = _step_for(transform)
+    _watch(transform, context)
     yield step
+
+
+def _step_for(transform: Any) -> Step:
+    for module, name, kind, describe in _KNOWN:
+        if _is_a(transform, module, name) and torchvision.is_released(transform):
+            with contextlib.suppress(Declined):
+                return Step(transform, kind, describe(transform))
+    raise UnknownStep(name_of(transform))
 
 
 def drawn_by(steps: Sequence[Step]) -> set[str]:
@@ -289,6 +295,6 @@ def resize_method(size: Any, filter: Any = None) -> Step:
         width, height = _ints(size, 2)
         known = Image.Resampling(Image.Resampling.BICUBIC if filter is None else filter)
     except (Declined, ValueError):
-        return Step(resize)
+        raise UnknownStep("resize") from None
     # It makes a copy even of an image that has this size.
     return Step(resize, Kind.RESIZE, lambda view, _: view.resized(height, width, known)._replace())

@@ -42,7 +42,7 @@ class View(NamedTuple):
 
     @property
     def is_tensor(self) -> bool:
-        return self.conversions > 0 or self.source.kind is not Image.Image
+        return self.conversions > 0
 
     def cropped(self, top: Any, left: Any, height: int, width: int) -> "View":
         """`top` and `left` are ints, or arrays with one for each image."""

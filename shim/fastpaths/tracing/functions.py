@@ -59,23 +59,6 @@ def _without_handlers(code: types.CodeType) -> types.CodeType:
     return code.replace(co_consts=tuple(constants), co_exceptiontable=b"")
 
 
-@functools.lru_cache(256)
-def _unseen_branch(code: types.CodeType) -> str | None:
-    """How the code might react to what a transform does, with no stand-in being asked."""
-    steps = [
-        each for each in dis.get_instructions(code) if not _loads_none(each) or each.is_jump_target
-    ]
-    for before, now in itertools.pairwise(steps):
-        if before.opname == "PUSH_EXC_INFO" and now.opname != "WITH_EXCEPT_START":
-            return "has a try statement"
-        # Traced code cannot put an image into an attribute or a global.
-        is_setting = before.opname in ("LOAD_ATTR", "LOAD_GLOBAL") and not now.is_jump_target
-        if (now.opname == "IS_OP" or now.opname.endswith("_NONE")) and not is_setting:
-            return "tests a value for None"
-    inner = (_unseen_branch(x) for x in code.co_consts if type(x) is types.CodeType)
-    return next(filter(None, inner), None)
-
-
 def _loads_none(instruction: dis.Instruction) -> bool:
     return instruction.opname == "LOAD_CONST" and instruction.argval is None
 
@@ -108,7 +91,6 @@ def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwa
     closure = [
         trace.watched(functools.partial(getattr, cell, "cell_contents")) for cell in cells.values()
     ]
-    trace.unseen_branch = trace.unseen_branch or _unseen_branch(code)
     twin = types.FunctionType(
         _without_handlers(code),
         TracedGlobals(trace, function.__globals__),

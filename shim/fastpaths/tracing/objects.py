@@ -118,8 +118,6 @@ class Object(Symbol):
     def find(self, name: str, after: type | None = None) -> Any:
         obj, trace, watch = self.example, self.trace, self.trace.context.watch
         cls, is_class = type(obj), isinstance(obj, type)
-        if not isinstance(obj, types.ModuleType):
-            trace.read[id(obj)] = obj
         if name.startswith("__") and name not in ("__getitem__", "__len__", "__call__", "__bool__"):
             self.refuse(f"uses .{name} of")
         if not is_class and cls.__getattribute__ not in _GENERIC_LOOKUPS:

@@ -1,14 +1,14 @@
 """An image that the traced code opens, and the transforms that it is given to.
 
-An image is not looked into. It goes through one call after another, and the last result must be
-returned. shim/fastpaths/images makes a batch from that list of calls.
+An image is not looked into. It goes through one known step after another, and the last result must
+be returned. shim/fastpaths/images makes a batch from that list of steps.
 """
 
 import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,7 +17,6 @@ from shim.fastpaths.tracing.gathers import Gather
 from shim.fastpaths.tracing.items import Items, is_path
 from shim.fastpaths.tracing.rows import Array, Rows, for_each_index
 from shim.fastpaths.tracing.trace import INDICES, Method, Refusal, Symbol, Trace, constant, unwrap
-from shim.introspection import find_reachable
 from shim.memory.allocate import Allocate
 from shim.patches import originals, torchvision
 
@@ -48,16 +47,7 @@ class Chain:
 
         context, takes_arrays = self.trace.context, from_array is not None and mode is None
         open_image = of_array if from_array else files.Files(is_opened, mode, context)
-        branch = self.trace.unseen_branch
-        made = pipeline.Pipeline(open_image, takes_arrays, self.steps, context, bool(branch))
-        read = self.trace.read
-        for step in made.as_written:
-            # Rows are read for the whole batch first, so they would miss what it changes.
-            if any(find_reachable(lambda node: id(node) in read, step.real, "", in_code=True)):
-                raise Refusal(f"gives an image to {step.name}, and that can change what it reads")
-            if branch and not torchvision.is_stateless(step.real):
-                raise Refusal(f"{branch}, and gives an image to {step.name}")
-        return made
+        return pipeline.Pipeline(open_image, takes_arrays, self.steps, context)
 
 
 class Picture(Symbol):
@@ -87,7 +77,8 @@ class Picture(Symbol):
     def given_to(self, transform: object) -> "Picture":
         from shim.fastpaths.images.steps import steps_of
 
-        return self._then(*steps_of(transform, self.trace.context))
+        with _refusing_unknown_steps():
+            return self._then(*steps_of(transform, self.trace.context))
 
     def attribute(self, name: str) -> Method:
         if name not in ("convert", "resize"):
@@ -95,13 +86,10 @@ class Picture(Symbol):
         return Method(self.trace, self._convert if name == "convert" else self._resize)
 
     def _convert(self, mode: Any) -> "Picture":
-        def convert(image: Any) -> Any:
-            return image.convert(mode)
-
         if type(mode) is not str:
             raise Refusal("converts an image to something other than a mode")
         if self.chain.steps or self.chain.mode:
-            return self.given_to(convert)
+            raise Refusal("converts an image that it has already changed")
         converted, self.chain.mode = self._then(), mode
         return converted
 
@@ -111,9 +99,9 @@ class Picture(Symbol):
         symbol = unwrap(resample)
         # Pillow's filters are members of an IntEnum.
         is_member = isinstance(symbol, Symbol) and _is_named(type(symbol.example), "Resampling")
-        return self._then(
-            resize_method(constant(size), symbol.example if is_member else constant(resample))
-        )
+        filter = symbol.example if is_member else constant(resample)
+        with _refusing_unknown_steps():
+            return self._then(resize_method(constant(size), filter))
 
     def enter(self) -> "Picture":
         if self.chain.steps or self.chain.mode:
@@ -122,6 +110,17 @@ class Picture(Symbol):
 
     def exit(self) -> None:
         self.chain.is_closed = True
+
+
+@contextlib.contextmanager
+def _refusing_unknown_steps() -> Iterator[None]:
+    """Such a step may keep a state, or change what the dataset reads, so it must run in order."""
+    from shim.fastpaths.images.steps import UnknownStep
+
+    try:
+        yield
+    except UnknownStep as name:
+        raise Refusal(f"gives an image to {name}") from None
 
 
 def _is_named(cls: type, name: str) -> bool:

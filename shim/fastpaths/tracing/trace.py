@@ -47,7 +47,6 @@ class Trace:
         self.context, self._symbol_for = context, symbol_for
         self.steps: list[tuple[Step, tuple[int, ...]]] = []
         self.refusal: Exception | None = None  # The first stays, in case the code swallows it.
-        self.unseen_branch: str | None = None  # It may catch a transform's error, or its None.
         self.row_bytes = 0  # Of the largest value that a step makes.
         self.calls: list[tuple[type | None, object]] = []  # Each one's class and self, for super().
         self.read: dict[int, object] = {}  # The objects whose contents the code may depend on.

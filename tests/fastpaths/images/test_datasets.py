@@ -15,7 +15,7 @@ from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from shim.fastpaths.images import kernels, runs
+from shim.fastpaths.images import kernels
 from tests.fastpaths.images.support import compare, noise, outcome, stored, write_folder
 from tests.support import make, run_script
 
@@ -171,7 +171,7 @@ def test_hand_written_datasets_take_the_path(read, folder):
         (lambda self, i: (open(self.paths[i], "rb"), i)[1], "a file that is not its image"),  # noqa: SIM115
         (lambda self, i: isinstance(Image.open(self.paths[i]), Image.Image), "looks into an image"),
         (lambda self, i: np.array(Image.open(self.paths[0])), "other than a sample's own path"),
-        (lambda self, i: np.array(Image.open(self.paths[i])), "no step of its image transform"),
+        (lambda self, i: np.array(Image.open(self.paths[i])), "gives an image to array"),
     ],
 )
 def test_other_uses_of_an_image_take_the_general_path(read, reason, folder):
@@ -194,14 +194,14 @@ def test_images_among_several_datasets_keep_their_order_of_draws(folder):
         ({}, FAST),
         ({"use_prefetcher": True, "interpolation": "bicubic"}, FAST),
         ({"is_training": True, "color_jitter": None, "interpolation": "random"}, FAST),
-        ({"is_training": True}, "images (as written: ColorJitter)"),
+        ({"is_training": True}, "gives an image to ColorJitter"),
         (
             {"is_training": True, "auto_augment": "rand-m9", "re_prob": 0.5},
-            "RandAugment, RandomErasing)",
+            "gives an image to RandAugment",
         ),
     ],
 )
-def test_timms_pipelines_take_the_path(arguments, path, folder):
+def test_timms_pipelines_take_the_path_if_every_step_is_known(arguments, path, folder):
     assert path in compare(
         datasets.ImageFolder(folder, timm.data.create_transform(24, **arguments))
     )
@@ -215,12 +215,12 @@ def test_timms_own_dataset_takes_the_path_and_still_passes_over_a_bad_file(
     bad = write_folder(tmp_path) / "class0/2.jpg"
     bad.write_bytes(bad.read_bytes()[:damage])
     transform = timm.data.create_transform(
-        24, is_training=True, auto_augment="rand-m9", use_prefetcher=use_prefetcher
+        24, is_training=True, color_jitter=None, use_prefetcher=use_prefetcher
     )
     dataset = timm.data.ImageDataset(str(tmp_path), transform=transform)
     collate_fn = timm.data.loader.fast_collate if use_prefetcher else None
     path = compare(dataset, 3, False, collate_fn=collate_fn)
-    assert ", images (as written: RandAugment" in path
+    assert ", images" in path
     assert caplog.text.count("Skipped sample") == (0 if damage is None else 4)
 
 
@@ -243,29 +243,16 @@ def or_the_next(self, i):
 )
 def test_a_step_with_a_state_is_not_called_again_for_a_handler(wrap, folder):
     path = compare(lambda: Photos(folder, or_the_next, training(wrap(Counting(fails_at=3)))))
-    assert "has a try statement, and gives an image to" in path
+    assert "gives an image to" in path
 
 
-@pytest.mark.parametrize("t", [v1, v2])
-def test_the_libraries_own_steps_may_run_under_a_try(t, folder):
-    steps = [t.RandomRotation(5), t.RandAugment(), t.AutoAugment(), t.TrivialAugmentWide()]
-    steps += [t.RandomApply([t.RandomAffine(5), t.GaussianBlur(3)]), t.RandomPerspective()]
-    steps += timm.data.create_transform(16, is_training=True, auto_augment="3a").transforms[:3]
-    assert ", images (as written: " in compare(Photos(folder, or_the_next, training(*steps)))
+def test_known_steps_may_run_under_a_try(folder):
+    assert FAST in compare(Photos(folder, or_the_next))
 
 
-def test_the_steps_after_a_resize_of_a_tensor_stay_fast(folder, monkeypatch):
-    steps = [
-        v2.ToImage(),
-        v2.RandomResizedCrop(9),
-        v2.RandomHorizontalFlip(),
-        v2.ToDtype(torch.float32, True),
-    ]
-    dataset = datasets.ImageFolder(folder, v2.Compose(steps))
-    assert "images (as written: RandomResizedCrop)" in compare(dataset)
-    list(loader := make(dataset, 4))
-    monkeypatch.setattr(runs.Run, "real", None)
-    assert len(list(loader)) == 2
+def test_a_resize_of_a_tensor_takes_the_general_path(folder):
+    dataset = datasets.ImageFolder(folder, v2.Compose([v2.ToImage(), v2.RandomResizedCrop(9)]))
+    assert "general (RandomResizedCrop is given a tensor" in compare(dataset)
 
 
 class Counting:
@@ -282,7 +269,7 @@ class Counting:
 @pytest.mark.parametrize("fails_at", [None, 2, 7])
 def test_an_unknown_step_is_called_once_for_each_sample_even_if_it_raises(fails_at, folder):
     path = compare(lambda: datasets.ImageFolder(folder, training(Counting(fails_at))))
-    assert "images (as written: Counting)" in path
+    assert "gives an image to Counting" in path
 
 
 @pytest.mark.parametrize("collate_fn", [None, list])
@@ -312,7 +299,20 @@ def test_what_an_unknown_step_changes_is_seen(folder):
         dataset.counting = counting
         return dataset
 
-    assert "can change what it reads" in compare(build)
+    assert "gives an image to Counting" in compare(build)
+
+
+def test_an_unknown_step_may_change_a_known_one(folder):
+    def build():
+        flip = v1.RandomHorizontalFlip(0)
+
+        def ramp(image):
+            flip.p = min(flip.p + 0.1, 1)
+            return image
+
+        return datasets.ImageFolder(folder, training(ramp, flip))
+
+    assert "gives an image to ramp" in compare(build)
 
 
 class OnlyNew:
@@ -337,7 +337,7 @@ def test_a_step_that_gives_none_is_not_called_again(collate_fn, folder):
         return v1.Compose([v1.Resize((4, 4)), OnlyNew()])
 
     path = functools.partial(compare, collate_fn=collate_fn)
-    assert "general" not in path(lambda: datasets.ImageFolder(folder, steps()))
+    assert "images" not in path(lambda: datasets.ImageFolder(folder, steps()))
     assert "images" not in path(lambda: Photos(folder, or_minus_one, steps()))
 
 
@@ -349,7 +349,7 @@ def test_a_step_may_give_several_images_or_none(folder):
     transform = v1.Compose([training(), lambda image: None if image[0, 0, 0] > 0 else image])
     compare(Photos(folder, or_zeros, transform))
     transform = v1.Compose([training(), v1.FiveCrop(4)])
-    assert "as written: FiveCrop" in compare(datasets.ImageFolder(folder, transform))
+    assert "gives an image to FiveCrop" in compare(datasets.ImageFolder(folder, transform))
 
 
 @pytest.mark.parametrize(
@@ -380,7 +380,9 @@ def test_a_transform_that_is_edited_in_mid_epoch_is_followed(edit, folder):
 
 def test_a_patched_transform_runs_as_written(folder, monkeypatch):
     monkeypatch.setattr(v1.RandomHorizontalFlip, "forward", lambda self, image: image.rotate(5))
-    assert "as written: RandomHorizontalFlip" in compare(datasets.ImageFolder(folder, training()))
+    assert "gives an image to RandomHorizontalFlip" in compare(
+        datasets.ImageFolder(folder, training())
+    )
 
 
 def test_batches_may_keep_their_tensor_type(folder):
@@ -389,11 +391,10 @@ def test_batches_may_keep_their_tensor_type(folder):
         assert "TVTensor" in compare(datasets.ImageFolder(folder, transform))
 
 
-@pytest.mark.parametrize("more", [[], [v1.RandomInvert()]], ids=["known", "with an unknown step"])
-def test_a_wrong_kernel_is_caught_at_the_first_batch(more, folder, monkeypatch):
+def test_a_wrong_kernel_is_caught_at_the_first_batch(folder, monkeypatch):
     resized = kernels.resized
     monkeypatch.setattr(kernels, "resized", lambda *arguments: resized(*arguments) ^ 1)
-    assert "the first batch differs" in compare(datasets.ImageFolder(folder, training(*more)))
+    assert "the first batch differs" in compare(datasets.ImageFolder(folder, training()))
 
 
 def test_the_report_says_what_is_slower_without_the_kernels(folder, each_build):
@@ -407,7 +408,7 @@ def test_an_unknown_pillow_does_its_own_resizing(folder, monkeypatch):
 
 
 def test_with_a_seed_any_workers_give_the_same_batches(folder):
-    dataset = datasets.ImageFolder(folder, training(v1.ColorJitter(0.4)))
+    dataset = datasets.ImageFolder(folder, training())
     settings = [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "forkserver"}]
     first, *rest = (
         outcome(make(dataset, 3, True, options={"seed": 0}, **each))[0] for each in settings

@@ -95,7 +95,7 @@ def pipeline(rng, channels):
             v2.RandomRotation(9),
             v1.RandomGrayscale(),
         ]
-        return [choose(options)] * (rng.random() < 0.12)
+        return [choose(options)] * (rng.random() < 0.02)
 
     def some(make_step, most):
         return [step for _ in range(rng.randint(0, most)) for step in (make_step(), *unknown())]
@@ -122,8 +122,8 @@ def pipeline(rng, channels):
     normalize = [choose([v1, v2]).Normalize(mean, std, choose([False, True]))] * choose([0, 1, 1])
     steps = [*unknown(), *some(geometry, 2), geometry(to_one_size=True), *some(geometry, 1)]
     for step in (*to_tensor, *scale, *normalize):
-        steps += [step, *unknown(), *some(geometry, rng.random() < 0.25)]
-    return choose([v1, v2]).Compose([*steps, *[v1.RandomErasing()] * (rng.random() < 0.1)])
+        steps += [step, *unknown(), *some(geometry, rng.random() < 0.15)]
+    return choose([v1, v2]).Compose([*steps, *[v1.RandomErasing()] * (rng.random() < 0.03)])
 
 
 @pytest.fixture(scope="module")

@@ -19,19 +19,11 @@ CACHE = {"cache": True}
 TRAINING = [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), t.ToTensor()]
 
 
-def facts(image):
-    """Shows in its pixels what kind of object it was given."""
-    kind = sum(f"{type(image)}{getattr(image, 'filename', '')}{sorted(image.info)}".encode())
-    image.putpixel((0, 0), kind % 256)
-    return image
-
-
 PIPELINES = {
     "training": TRAINING,
     "evaluation": [t.Resize(20), t.CenterCrop(16), t.ToTensor(), t.Normalize(0.5, 0.5)],
     "fixed, then random": [t.Resize((20, 20)), t.Pad(2), t.RandomCrop(16), t.ToTensor()],
-    "unknown first": [facts, t.Resize((8, 8), t.InterpolationMode.NEAREST), t.Pad(1), t.ToTensor()],
-    "unknown second": [t.Resize((16, 16)), facts, t.ColorJitter(0.5), t.ToTensor()],
+    "nearest": [t.Resize((8, 8), t.InterpolationMode.NEAREST), t.Pad(1), t.ToTensor()],
 }
 
 
