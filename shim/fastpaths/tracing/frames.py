@@ -57,6 +57,9 @@ class Table(Symbol):
             self.refuse("casts all of")
         return self._then(operator.methodcaller("to_numpy", dtype))
 
+    def typed_example(self) -> object:
+        return self.example
+
     def length(self) -> int:
         return len(self.source)
 
@@ -240,6 +243,9 @@ class _Selection(Symbol):
         if hasattr(type(example), name):
             self.refuse(f"uses .{name} of")
         return self.item(name)
+
+    def typed_example(self) -> object:
+        return self.example
 
     def _cast(self, method: str, dtype: Any = None) -> Symbol:
         return self._with(getattr(self.example, method)(constant(dtype)), self._names)

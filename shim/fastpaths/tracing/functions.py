@@ -1,5 +1,6 @@
 """Running the user's Python functions in a trace, and the other functions that they may call."""
 
+import abc
 import builtins
 import dis
 import functools
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shim.batches.walk import leaves
 from shim.fastpaths.tracing.items import texts
 from shim.fastpaths.tracing.rows import require_dtypes, rows_from, stacked
 from shim.fastpaths.tracing.trace import Refusal, StandIn, Trace, constant, describe, unwrap
@@ -79,6 +81,7 @@ class TracedGlobals(dict[str, Any]):
 
 
 _MISSING = object()
+_CHECKS_OF_TYPE = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 
 
 def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,7 +97,7 @@ def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwa
     twin = types.FunctionType(
         _without_handlers(code),
         TracedGlobals(trace, function.__globals__),
-        argdefs=tuple(map(trace.known, function.__defaults__ or ())),
+        argdefs=tuple(map(trace.known, trace.context.watch(lambda: function.__defaults__) or ())),
         closure=tuple(map(types.CellType, closure)),
     )
     twin.__kwdefaults__ = {k: trace.known(v) for k, v in (function.__kwdefaults__ or {}).items()}
@@ -107,10 +110,11 @@ def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwa
 
 
 def _convert(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = constant(args), constant(kwargs)
-    if function in (int, float) and type(value) is not StandIn:
-        return function(constant(value), *args)
     require_dtypes(kwargs.get("device", "cpu"))
+    args = constant(args)
+    kwargs = constant(kwargs)
+    if function in (int, float) and type(value) is not StandIn:
+        return function(constant(value), *args, **kwargs)
     if kwargs.keys() - {"dtype", "copy", "device"} or len(args) > 1:
         raise Refusal(f"passes {describe(function)} more than a dtype")
 
@@ -137,8 +141,13 @@ def _transpose(function: Any, trace: Trace, value: Any, axes: Any = None) -> Any
 
 def _of_examples(function: Any, trace: Trace, value: Any, *classes: Any) -> Any:
     """Every row has the example's type."""
-    real = unwrap(value).example if type(value) is StandIn else value
-    return trace.known(function(real, *constant(classes)))
+    real = unwrap(value).typed_example() if type(value) is StandIn else value
+    classes = constant(classes)
+    for cls in leaves(classes):
+        # Another metaclass may answer from the value, as that of `torch.FloatTensor` does.
+        if type(cls).__instancecheck__ not in _CHECKS_OF_TYPE:
+            raise Refusal(f"asks whether a value is {describe(cls)}")
+    return function(real, *classes)
 
 
 def _sum(function: Any, trace: Trace, values: Any) -> Any:

@@ -42,7 +42,7 @@ def texts(function: Callable[..., Any], trace: Trace, *arguments: Any) -> Any:
     for symbol in map(unwrap, arguments):
         if function is str and isinstance(symbol, Rows) and isinstance(symbol.example, Integral):
             parts.append(Items(trace, symbol.example, trace.add(list, for_each_row(trace, symbol))))
-        elif isinstance(symbol, Symbol) and not is_path(symbol.example):
+        elif isinstance(symbol, Symbol) and not is_path(symbol.typed_example()):
             symbol.refuse("makes text of")
         elif isinstance(symbol, Symbol):
             parts.append(symbol if isinstance(symbol, Items) else symbol.example)
@@ -133,6 +133,12 @@ class Objects(Symbol):
         super().__init__(trace, example)
         self.slot = slot
 
+    def typed_example(self) -> object:
+        return self.example
+
+    def first_row(self) -> Any:
+        return self.example
+
     def converted(self, convert: Callable[[Any], Any]) -> Symbol:
         slot = self.trace.add(lambda rows: list(map(convert, rows)), self.slot)
         return Objects(self.trace, convert(self.example), slot)
@@ -172,7 +178,9 @@ class Items(Objects):
         return iter([key if is_dict else wrap(self.item(key)) for key in self.keys()])
 
     def contains(self, key: Any) -> bool:
-        return constant(key) in self.keys() if type(self.example) is dict else self.truth()
+        if type(self.example) is not dict:
+            self.refuse("searches")
+        return constant(key) in dict.fromkeys(self.keys())
 
     def attribute(self, name: str) -> Any:
         if type(self.example) is not dict:
@@ -233,9 +241,10 @@ def dict_method(symbol: Symbol, name: str) -> Method:
         "keys": lambda: dict.fromkeys(iter(mapping)).keys(),
         "values": lambda: {key: mapping[key] for key in mapping}.values(),
         "items": lambda: {key: mapping[key] for key in mapping}.items(),
-        "copy": lambda: {key: mapping[key] for key in mapping},
-        "get": lambda key, default=None: mapping[key] if key in mapping else default,  # noqa: SIM401
+        "get": lambda key, default=None, /: mapping[key] if key in mapping else default,  # noqa: SIM401
     }
+    if type(symbol.example) is dict:  # Another mapping's copy is of its own class.
+        methods["copy"] = lambda: {key: mapping[key] for key in mapping}
     if name not in methods:
         symbol.refuse(f"uses .{name} of")
     return Method(symbol.trace, methods[name])

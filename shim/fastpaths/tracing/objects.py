@@ -9,7 +9,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from shim.fastpaths.tracing.trace import (
     Symbol,
     Trace,
     constant,
+    is_atom,
     unwrap,
     wrap,
 )
@@ -35,7 +36,7 @@ from shim.patches import hf_collators, pandas
 _MISSING = object()
 _MAX_CONFIGURATION = 256  # A longer list or dict is data, which is only looked into by the index.
 _GENERIC_LOOKUPS: list[object] = [
-    cls.__getattribute__ for cls in (object, types.SimpleNamespace, types.ModuleType, dict)
+    cls.__getattribute__ for cls in (object, type, types.SimpleNamespace, types.ModuleType, dict)
 ]
 
 
@@ -85,9 +86,13 @@ class Container(Symbol):
         return iter([self.trace.known(each) for each in self._contents()])
 
     def contains(self, key: Any) -> bool:
-        if type(key) is StandIn:
-            self.refuse("searches for the index or the data in")
-        return key in list(self.iterate())
+        # Anything but an atom has an `==` or a hash that may run the user's code.
+        if not is_atom(key) or not all(map(is_atom, self._contents())):
+            self.refuse("searches")
+        return key in self._items
+
+    def typed_example(self) -> object:
+        return self.example
 
     def attribute(self, name: str) -> Any:
         if not self._is_dict:
@@ -116,25 +121,26 @@ class Object(Symbol):
         return found
 
     def find(self, name: str, after: type | None = None) -> Any:
-        obj, trace, watch = self.example, self.trace, self.trace.context.watch
-        cls, is_class = type(obj), isinstance(obj, type)
+        obj = self.example
+        trace = self.trace
+        watch = trace.context.watch
+        cls = self._class()
+        is_class = isinstance(obj, type)
         if name.startswith("__") and name not in ("__getitem__", "__len__", "__call__", "__bool__"):
             self.refuse(f"uses .{name} of")
-        if not is_class and cls.__getattribute__ not in _GENERIC_LOOKUPS:
+        if cls.__getattribute__ not in _GENERIC_LOOKUPS:
             self.refuse(f"uses .{name} of")
-        classes = (obj if is_class else watch(functools.partial(type, obj))).__mro__
-        classes = classes[classes.index(after) + 1 :] if after else classes
-        found = _MISSING
-        for each in classes:
-            if each.__flags__ & _IS_MUTABLE:
-                watch(functools.partial(vars(each).get, name))
-            if (found := vars(each).get(name, _MISSING)) is not _MISSING:
-                break
+        found = self._class_attribute(cls, name, after)
+        if is_class:
+            if found is not _MISSING or after:  # The metaclass has a say in the result.
+                self.refuse(f"uses .{name} of")
+            found = self._class_attribute(obj, name)
         if type(found) is property and found.fget is not None and not is_class:
             return trace.known(found.fget)(wrap(self))
         if type(found) is types.MemberDescriptorType and not is_class:
             return trace.watched(functools.partial(found.__get__, obj))
-        if not (is_class or after or hasattr(type(found), "__set__")) and hasattr(obj, "__dict__"):
+        is_data_descriptor = hasattr(type(found), "__set__") or hasattr(type(found), "__delete__")
+        if not (is_class or after or is_data_descriptor) and cls.__dictoffset__ != 0:
             own = watch(lambda: vars(obj).get(name, _MISSING))
             if own is not _MISSING:
                 return trace.known(own)
@@ -152,20 +158,30 @@ class Object(Symbol):
             self.refuse(f"uses .{name} of")
         return trace.known(found)
 
+    def _class(self) -> type:
+        return self.trace.context.watch(functools.partial(type, self.example))
+
+    def _class_attribute(self, cls: type, name: str, after: type | None = None) -> Any:
+        """What `cls` or one of its bases defines under this name. It is not bound."""
+        classes = cls.__mro__
+        if after is not None:
+            classes = classes[classes.index(after) + 1 :]
+        for each in classes:
+            if each.__flags__ & _IS_MUTABLE:
+                self.trace.context.watch(functools.partial(vars(each).get, name))
+            if name in vars(each):
+                return vars(each)[name]
+        return _MISSING
+
     def _bound(self, function: object, first: object) -> Any:
         return wrap(Method(self.trace, functools.partial(self.trace.known(function), first)))
 
     def _special(self, name: str, doing: str) -> Any:
-        """Python looks these up on the class alone."""
-        if (
-            isinstance(self.example, type)
-            or type(getattr(type(self.example), name, None)) is not types.FunctionType
-        ):
+        """Python looks a special method up on the class alone."""
+        method = self._class_attribute(self._class(), name)
+        if isinstance(self.example, type) or type(method) is not types.FunctionType:
             self.refuse(doing)
-        cls = self.trace.context.watch(functools.partial(type, self.example))
-        return self._bound(
-            self.trace.context.watch(functools.partial(getattr, cls, name)), wrap(self)
-        )
+        return self._bound(method, wrap(self))
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         function, trace = self.example, self.trace
@@ -197,27 +213,46 @@ class Object(Symbol):
         return operator.index(self._special("__len__", "takes the length of")())
 
     def truth(self) -> bool:
-        if hasattr(type(self.example), "__bool__"):
-            return bool(self._special("__bool__", "branches on")())
-        return not hasattr(type(self.example), "__len__") or self.length() > 0
+        cls = self._class()
+        if self._class_attribute(cls, "__bool__") is not _MISSING:
+            answer = self._special("__bool__", "branches on")()
+            if type(answer) is not bool:
+                self.refuse("branches on")
+            return answer
+        if self._class_attribute(cls, "__len__") is not _MISSING:
+            return len(wrap(self)) > 0
+        return True
 
     def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
         return joined(self, operation, operands)
 
-    def equals(self, other: Any) -> bool:
-        other = unwrap(other)
-        if isinstance(other, Symbol) and not isinstance(other, Object):
-            self.refuse("compares the index or the data with")
-        pair: tuple[Any, Any] = self.example, other.example if isinstance(other, Object) else other
-        if not all(
-            cast(object, type(each).__eq__) is object.__eq__ or type(each) in (str, type(None))
-            for each in pair
-        ):
+    def compare(self, operation: Callable[[Any, Any], Any], other: Any) -> bool:
+        """This allows only `==` and `!=` that come down to `is`."""
+        if operation not in (operator.eq, operator.ne) or not self._is_equal_only_to_itself():
             self.refuse("compares")
-        return pair[0] is pair[1]
+        if isinstance(other, Object) and other._is_equal_only_to_itself():
+            return bool(operation(self.example, other.example))
+        if other is None or type(other) is str:
+            return operation is operator.ne
+        self.refuse("compares")
+
+    def _is_equal_only_to_itself(self) -> bool:
+        names = ("__eq__", "__ne__")
+        return all(self._class_attribute(self._class(), x) is vars(object)[x] for x in names)
+
+    def typed_example(self) -> object:
+        # `isinstance` reads `__class__`, which a proxy answers with code of its own.
+        cls = self._class()
+        is_in_python = type(cls.__getattribute__) is types.FunctionType
+        if is_in_python or self._class_attribute(cls, "__class__") is not vars(object)["__class__"]:
+            self.refuse("asks for the type of")
+        return self.example
 
     def constant(self) -> Any:
-        if not (isinstance(self.example, type) or pandas.is_index(self.example)):
+        is_immutable = isinstance(self.example, type | torch.device) or pandas.is_index(
+            self.example
+        )
+        if not is_immutable:
             self.refuse("passes on")
         return self.example
 
@@ -244,10 +279,8 @@ def _get_attribute(only_asks: bool, obj: Any, name: str, default: Any = _MISSING
     found = symbol.find(name)
     if only_asks:
         return found is not _MISSING
-    return (
-        symbol.attribute(name)
-        if found is default is _MISSING
-        else default
-        if found is _MISSING
-        else found
-    )
+    if found is not _MISSING:
+        return found
+    if default is _MISSING:
+        symbol.refuse(f"uses a missing .{name} of")
+    return default

@@ -254,6 +254,24 @@ class Rows(Symbol):
             self.refuse("loops over")
         return iter([wrap(self.item(place)) for place in range(len(self.example))])
 
+    def typed_example(self) -> object:
+        return self.example
+
+    def first_row(self) -> Any:
+        return self.example
+
+    def in_place(self, operation: Callable[..., Any], other: Any) -> "Rows":
+        """A number is immutable, so `a += b` is `a = a + b`."""
+        if not isinstance(self.example, int | float | np.generic):
+            self.refuse("changes in place")
+        return self.arithmetic(operation, (self, other))
+
+    def divmod(self, other: Any) -> tuple[Any, Any]:
+        quotient = self.arithmetic(operator.floordiv, (self, unwrap(other)))
+        remainder = self.arithmetic(operator.mod, (self, unwrap(other)))
+        divmod(self.example, example_of(other))  # Tensors have `//` and `%`, but raise here.
+        return wrap(quotient), wrap(remainder)
+
     def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> "Rows":
         """IEEE's basic operations are exact, so it does not matter who does them, or how many."""
         rows = [each for each in operands if isinstance(each, Rows)]

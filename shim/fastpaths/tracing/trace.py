@@ -6,6 +6,9 @@ through globals, closures and builtins. Only immutable values are given to it as
 stand-in passes each operation to its `Symbol`, which allows it or ends the trace, so the code has
 no effect. What it read of the configuration is watched from then on.
 
+`Symbol` itself refuses everything. A subclass allows an operation by overriding the one method
+that is for it, so no operation is ever answered with the help of another's default.
+
 Each symbol has an `example`: the real value for index 0, made by the real operation. So types,
 dtypes, shapes and errors that do not depend on the data are the libraries' own. A symbol that
 depends on the index also adds steps, which make its value for a batch. A step raises if its rows
@@ -30,10 +33,7 @@ INDICES = 0  # The slot of the batch's indices. Each step adds one for its resul
 _MAX_STEPS, _MAX_OPERATIONS = 500, 10_000
 # For `np.errstate` around the steps. The user's own code is left to warn of these, or to raise.
 STRICT: dict[str, Any] = {"divide": "raise", "over": "raise", "invalid": "raise"}
-_ATOMS = (
-    *(type(None), type(...), bool, int, float, str, bytes, range),
-    *(torch.dtype, torch.device, torch.Size),
-)
+_ATOMS = (type(None), type(...), bool, int, float, str, bytes, range, torch.dtype, torch.Size)
 
 
 class Refusal(Unsupported):
@@ -104,7 +104,9 @@ def is_atom(value: object) -> bool:
         return len(value) <= 64 and all(map(is_atom, value))
     if type(value) is slice:
         return is_atom((value.start, value.stop, value.step))
-    return type(value) in _ATOMS or issubclass(type(value), np.number | np.bool_ | np.dtype)
+    if issubclass(type(value), np.number | np.bool_ | np.dtype):
+        return type(value).__module__.partition(".")[0] == "numpy"  # A subclass may do anything.
+    return type(value) in _ATOMS
 
 
 class Symbol:
@@ -138,16 +140,33 @@ class Symbol:
         self.refuse("has a with statement on")
 
     def exit(self) -> None:
-        raise NotImplementedError
+        self.refuse("has a with statement on")
 
     def truth(self) -> bool:
-        raise Refusal("branches on the index or the data")
+        self.refuse("branches on")
 
-    def equals(self, other: Any) -> bool:
-        return self.truth()
+    def compare(self, operation: Callable[[Any, Any], Any], other: Any) -> bool:
+        """`operation` is one of the six comparisons, such as `operator.ne`."""
+        self.refuse("compares")
 
     def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
+        """This symbol is one of the `operands`. They are symbols or real values."""
         self.refuse("computes with")
+
+    def in_place(self, operation: Callable[..., Any], other: Any) -> Any:
+        """This is for an augmented assignment, such as `+=`."""
+        self.refuse("changes in place")
+
+    def divmod(self, other: Any) -> tuple[Any, Any]:
+        self.refuse("computes with")
+
+    def typed_example(self) -> object:
+        """A real value of the type that this one has for every index."""
+        self.refuse("asks for the type of")
+
+    def first_row(self) -> Any:
+        """The real value for index 0, if no code of the user's runs when a library is given it."""
+        self.refuse("passes on")
 
     def converted(self, convert: Callable[[Any], Any]) -> "Symbol":
         """`convert` makes a tensor, an array or a number with the same elements."""
@@ -194,25 +213,63 @@ def unwrap(value: Any) -> Any:
     return object.__getattribute__(value, "symbol") if type(value) is StandIn else value
 
 
-def example_of(value: Any, leaf: Callable[[Symbol], Any] = operator.attrgetter("example")) -> Any:
-    """`value` with the real thing in place of each stand-in."""
+def _replaced(leaf: Callable[[Symbol], Any], value: Any) -> Any:
+    """`value` with what `leaf` gives in place of each stand-in."""
     if type(value) is StandIn:
         return leaf(unwrap(value))
     if type(value) in (list, tuple):
-        return type(value)([example_of(each, leaf) for each in value])
+        return type(value)([_replaced(leaf, each) for each in value])
     if type(value) is dict:
-        return {key: example_of(each, leaf) for key, each in value.items()}
+        return {key: _replaced(leaf, each) for key, each in value.items()}
     if type(value) is slice:
-        return slice(*example_of((value.start, value.stop, value.step), leaf))
+        return slice(*_replaced(leaf, (value.start, value.stop, value.step)))
     if not is_atom(value):  # Such as a generator or a function, which may hold stand-ins.
         raise Refusal(f"passes on {describe(value)}")
     return value
 
 
-constant = functools.partial(example_of, leaf=operator.methodcaller("constant"))
+def example_of(value: Any) -> Any:
+    """What one of the code's values really is for index 0."""
+    return _replaced(operator.methodcaller("first_row"), value)
 
 
-def _forward(name: str, handler: Callable[..., Any]) -> None:
+def constant(value: Any) -> Any:
+    """What one of the code's values really is, if that is the same for every index."""
+    return _replaced(operator.methodcaller("constant"), value)
+
+
+# A stand-in passes each of these special methods on to this method of its symbol.
+_PASSED_ON = {
+    "call": "call",
+    "getitem": "item",
+    "len": "length",
+    "iter": "iterate",
+    "contains": "contains",
+    "bool": "truth",
+    "enter": "enter",
+    "divmod": "divmod",
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
+_OTHER_ARITHMETIC = ("pow", "matmul", "lshift", "rshift", "and", "or", "xor")
+# No symbol allows these. If a stand-in lacked one, Python would use `object`'s or try another.
+_REFUSED = {
+    "changes": ("setattr", "delattr", "setitem", "delitem"),
+    "makes text of": ("str", "repr", "format", "bytes", "fspath"),
+    "needs the value of": ("index", "int", "float", "complex", "hash"),
+    "rounds": ("round", "trunc", "floor", "ceil"),
+    "loops over": ("reversed", "next", "aiter", "anext", "await"),
+    "looks into": ("dir", "sizeof", "reduce", "reduce_ex", "instancecheck", "subclasscheck"),
+    "computes with": (
+        *("pos", "abs", "invert", "rdivmod"),
+        *(prefix + name for name in _OTHER_ARITHMETIC for prefix in ("", "r", "i")),
+    ),
+}
+
+
+def _define(name: str, handler: Callable[..., Any]) -> None:
+    """Give stand-ins a special method, which calls `handler` with the symbol and the arguments."""
+
     def method(self: StandIn, /, *args: Any, **kwargs: Any) -> Any:
         symbol = unwrap(self)
         return symbol.trace.apply(handler, symbol, *args, **kwargs)
@@ -220,46 +277,38 @@ def _forward(name: str, handler: Callable[..., Any]) -> None:
     setattr(StandIn, f"__{name}__", method)
 
 
-def _arithmetic(name: str) -> None:
+def _pass_on(method: str, symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(symbol, method)(*args, **kwargs)
+
+
+def _refuse(doing: str, symbol: Symbol, /, *args: Any) -> NoReturn:
+    symbol.refuse(doing)
+
+
+def _define_comparison(name: str) -> None:
     operation = getattr(operator, name)
-
-    def in_place(symbol: Symbol, other: Any) -> Any:
-        if not isinstance(symbol.example, int | float | np.generic):
-            symbol.refuse("changes in place")
-        return symbol.arithmetic(operation, (symbol, unwrap(other)))
-
-    _forward(
-        name, lambda symbol, *other: symbol.arithmetic(operation, (symbol, *map(unwrap, other)))
-    )
-    _forward(
-        f"r{name}", lambda symbol, other: symbol.arithmetic(operation, (unwrap(other), symbol))
-    )
-    _forward(f"i{name}", in_place)
+    _define(name, lambda symbol, other: symbol.compare(operation, unwrap(other)))
 
 
-def _set_up() -> None:
-    allowed = {"call": "call", "getitem": "item", "len": "length", "enter": "enter"}
-    allowed |= {"iter": "iterate", "contains": "contains", "bool": "truth", "eq": "equals"}
-    for name, to in allowed.items():
-        _forward(
-            name, lambda symbol, /, *args, _to=to, **kwargs: getattr(symbol, _to)(*args, **kwargs)
-        )
-    _forward("exit", lambda symbol, *error: symbol.exit())
-    _forward("ne", lambda symbol, other: not symbol.equals(other))
-    _forward("divmod", lambda symbol, other: (wrap(symbol) // other, wrap(symbol) % other))
-    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "neg"):
-        _arithmetic(name)
-    for name in ("lt", "le", "gt", "ge"):
-        _forward(name, lambda symbol, other: Symbol.truth(symbol))
-    refused = {
-        "changes": "setattr delattr setitem delitem",
-        "makes text of": "str repr format",
-        "needs the value of": "index int float hash",
-        "computes with": "pow rpow matmul rmatmul abs round invert and rand or ror xor rxor",
-    }
-    for doing, names in refused.items():
-        for name in names.split():
-            _forward(name, lambda symbol, *args, _doing=doing: symbol.refuse(_doing))
+def _define_arithmetic(name: str) -> None:
+    operation = getattr(operator, name)
+    _define(name, lambda symbol, other: symbol.arithmetic(operation, (symbol, unwrap(other))))
+    _define(f"r{name}", lambda symbol, other: symbol.arithmetic(operation, (unwrap(other), symbol)))
+    _define(f"i{name}", lambda symbol, other: symbol.in_place(operation, unwrap(other)))
 
 
-_set_up()
+def _define_special_methods() -> None:
+    for name, method in _PASSED_ON.items():
+        _define(name, functools.partial(_pass_on, method))
+    _define("exit", lambda symbol, *error: symbol.exit())
+    _define("neg", lambda symbol: symbol.arithmetic(operator.neg, (symbol,)))
+    for name in _COMPARISONS:
+        _define_comparison(name)
+    for name in _ARITHMETIC:
+        _define_arithmetic(name)
+    for doing, names in _REFUSED.items():
+        for name in names:
+            _define(name, functools.partial(_refuse, doing))
+
+
+_define_special_methods()
