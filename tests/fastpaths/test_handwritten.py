@@ -338,6 +338,8 @@ def late(early, odd):
         ("self.df.iloc[i]['a']", {"a": late(1, 300), "b": pd.Categorical(late(1, None))}),
         ("self.df.iloc[i]['a']", {"a": late(0.5, np.nan), "b": pd.array(late(1, 2), "Int64")}),
         ("self.df.iloc[i][['a']].astype(np.int8).values", {"a": late(1, 300), "b": "text"}),
+        ("self.df.iloc[i].astype(int)['a']", {"a": late(1, 2), "b": late(1.0, np.nan)}),
+        ("self.df.iloc[i].to_numpy('f4')[0]", {"a": late(1, 2), "b": late("1", "text")}),
         ("self.a[i] / self.b[i]", {"a": late(1.0, np.inf), "b": late(2.0, 0.0)}),
         ("np.array(self.a[i])", {"a": late([1, 2], [1, np.uint64(2)])}),
         (

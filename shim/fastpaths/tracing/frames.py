@@ -52,8 +52,12 @@ class Table(Symbol):
         return Table(self.trace, self.source, lambda table: operation(select(table)), names)
 
     def _to_numpy(self, dtype: Any = None) -> "Table":
-        # A cast to ints could raise for a row that no batch has.
-        if (dtype := constant(dtype)) is not None and np.dtype(dtype).kind != "f":
+        dtype = constant(dtype)
+        # A cast to ints, or of anything but numbers, could raise for a row that no batch has.
+        is_numeric = all(
+            x.kind in "biuf" and isinstance(x, np.dtype) for x in pandas.dtypes(self.example)
+        )
+        if dtype is not None and not (is_numeric and np.dtype(dtype).kind == "f"):
             self.refuse("casts all of")
         return self._then(operator.methodcaller("to_numpy", dtype))
 
@@ -207,7 +211,8 @@ def _selected(
             part[...] = pandas.column(source, place)[rows]
         return np.moveaxis(out, 0, -1) if many else out[0]
 
-    rows = Rows(trace, np.zeros(shape_of(example), first), trace.add(read, slot))
+    read_slot = trace.add(read, slot, key=(id(source), tuple(places), many))
+    rows = Rows(trace, np.zeros(shape_of(example), first), read_slot)
     targets = [each for each in (*casts, dtype_of(example)) if each != np.object_]
     if first.kind == "f" != targets[0].kind and np.dtype(np.int64) in own:
         raise Refusal("converts a row of mixed columns to ints")  # They would go through floats.
@@ -248,7 +253,14 @@ class _Selection(Symbol):
         return self.example
 
     def _cast(self, method: str, dtype: Any = None) -> Symbol:
-        return self._with(getattr(self.example, method)(constant(dtype)), self._names)
+        example = getattr(self.example, method)(constant(dtype))
+        if dtype is not None:
+            # The cast can raise for any column, even one that the code does not go on to read.
+            whole = self._with(np.asarray(example), self._names)
+            if not isinstance(whole, Rows):
+                self.refuse("casts to something other than numbers")
+            whole.values()
+        return self._with(example, self._names)
 
     def converted(self, convert: Callable[[Any], Any]) -> Symbol:
         example = convert(self.example)
