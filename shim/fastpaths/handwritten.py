@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sysconfig
 import traceback
 import types
 from collections.abc import Callable, Iterator
@@ -26,6 +25,7 @@ from shim.fastpaths.base import (
     dataset_rule,
     unknown,
 )
+from shim.fastpaths.tracing.code import is_installed
 from shim.fastpaths.tracing.functions import TracedGlobals
 from shim.fastpaths.tracing.gathers import Gather
 from shim.fastpaths.tracing.items import Items
@@ -56,7 +56,6 @@ from shim.memory.serialization import is_packed
 
 # Steps work on so many bytes of rows at a time, which then stay in the CPU's cache.
 _CHUNK_BYTES = 256 << 10
-_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 Fill = Callable[[list[Any], Any], object]  # From the steps' results, into its part of the batch.
 
 
@@ -97,7 +96,7 @@ def _reason(cls: type, error: Exception) -> str:
         (f.f_code.co_filename, line) for f, line in frames if type(f.f_globals) is TracedGlobals
     ]
     sites += filter(None, [getattr(error, "site", None)])
-    own = [site for site in sites if not site[0].startswith(_INSTALLED)]
+    own = [site for site in sites if not is_installed(site[0])]
     code = cast(Any, cls).__getitem__.__code__
     file, line = own[-1] if own else sites[0] if sites else (code.co_filename, code.co_firstlineno)
     doing = (

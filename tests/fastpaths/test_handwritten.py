@@ -1,8 +1,10 @@
 """Hand-written `__getitem__` methods, as people write them. torch's loader is the oracle."""
 
 import argparse
+import asyncio
 import functools
 import gc
+import runpy
 import tracemalloc
 import weakref
 
@@ -350,3 +352,23 @@ def late(early, odd):
 )
 def test_a_late_surprise_gives_what_it_does_under_torch(body, columns):
     path_if_same(lambda: dataset_of(f"return {body}", df=pd.DataFrame(columns), **columns), 4)
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "target"])
+def test_an_installed_librarys_code_is_never_run_on_stand_ins(folder, tmp_path, monkeypatch):
+    root = tmp_path / folder
+    (root / "store-1.0.dist-info").mkdir(parents=True)
+    (root / "store.py").write_text("def row(rows, index):\n    return rows[index]\n")
+    monkeypatch.syspath_prepend(root)
+    row = runpy.run_path(str(root / "store.py"), run_name="store")["row"]
+    dataset = dataset_of("return self.row(self.x, i)", row=row, x=torch.arange(12))
+    assert "which runs store's row at body.py:2" in path_if_same(lambda: dataset, 4)
+
+
+def test_no_coroutine_is_started_and_dropped():
+    async def row(rows, index):
+        return rows[index]
+
+    body = "return self.wait(self.row(self.x, i))"
+    dataset = dataset_of(body, row=row, wait=asyncio.run, x=torch.arange(12))
+    assert "which is asynchronous" in path_if_same(lambda: dataset, 4)

@@ -2,9 +2,7 @@
 
 import abc
 import builtins
-import dis
 import functools
-import itertools
 import math
 import os
 import pathlib
@@ -16,53 +14,10 @@ import numpy as np
 import torch
 
 from shim.batches.walk import leaves
+from shim.fastpaths.tracing.code import traceable
 from shim.fastpaths.tracing.items import texts
 from shim.fastpaths.tracing.rows import require_dtypes, rows_from, stacked
 from shim.fastpaths.tracing.trace import Refusal, StandIn, Trace, constant, describe, unwrap
-
-# A stand-in is not asked about these, so they are refused before the code runs.
-_REFUSED = {
-    "STORE_GLOBAL": "writes to a global",
-    "DELETE_GLOBAL": "writes to a global",
-    "IMPORT_NAME": "imports a module",
-    "LOAD_BUILD_CLASS": "defines a class",
-    **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "has a match statement"),
-}
-_ALLOWED_DUNDERS = ("__getitem__", "__len__", "__call__")
-
-
-@functools.lru_cache(256)
-def _objection(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] | None:
-    """What `code` does that cannot be traced, and on which line. `outer` names real cells."""
-    line = code.co_firstlineno
-    for before, now in itertools.pairwise(dis.get_instructions(code)):
-        name, doing = now.argval, _REFUSED.get(now.opname)
-        line = (now.positions and now.positions.lineno) or line
-        if now.opname in ("STORE_DEREF", "DELETE_DEREF") and name in outer:
-            doing = "writes to an enclosing variable"
-        elif now.opname == "IS_OP" and (now.is_jump_target or not _loads_none(before)):
-            doing = "compares with `is`, other than to None"
-        elif now.opname.startswith(("LOAD_ATTR", "LOAD_METHOD")) and name.startswith("__"):
-            doing = None if name in _ALLOWED_DUNDERS else f"uses {name}"
-        if doing is not None:
-            return doing, line
-    inner = (_objection(each, outer) for each in code.co_consts if isinstance(each, types.CodeType))
-    return next(filter(None, list(inner)), None)
-
-
-@functools.lru_cache(256)
-def _without_handlers(code: types.CodeType) -> types.CodeType:
-    """Code in which any exception ends the trace.
-
-    A handler could take an error of a stand-in's for a real one, or retry a refusal for ever. The
-    real ones still run for a batch that raises, since that takes the general path.
-    """
-    constants = (_without_handlers(x) if type(x) is types.CodeType else x for x in code.co_consts)
-    return code.replace(co_consts=tuple(constants), co_exceptiontable=b"")
-
-
-def _loads_none(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "LOAD_CONST" and instruction.argval is None
 
 
 class TracedGlobals(dict[str, Any]):
@@ -81,23 +36,21 @@ class TracedGlobals(dict[str, Any]):
 
 
 _MISSING = object()
-_CHECKS_OF_TYPE = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
+_CHECKS_OF_TYPE: tuple[object, ...] = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 
 
 def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     code = trace.context.watch(lambda: function.__code__)
-    if (found := _objection(code, code.co_freevars)) is not None:
-        refusal = Refusal(found[0])
-        refusal.site = code.co_filename, found[1]
-        raise refusal
+    traced_code = traceable(function)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     closure = [
         trace.watched(functools.partial(getattr, cell, "cell_contents")) for cell in cells.values()
     ]
+    defaults = trace.context.watch(lambda: function.__defaults__)
     twin = types.FunctionType(
-        _without_handlers(code),
+        traced_code,
         TracedGlobals(trace, function.__globals__),
-        argdefs=tuple(map(trace.known, trace.context.watch(lambda: function.__defaults__) or ())),
+        argdefs=tuple(map(trace.known, defaults or ())),
         closure=tuple(map(types.CellType, closure)),
     )
     twin.__kwdefaults__ = {k: trace.known(v) for k, v in (function.__kwdefaults__ or {}).items()}

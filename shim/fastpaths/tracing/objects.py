@@ -228,15 +228,15 @@ class Object(Symbol):
 
     def compare(self, operation: Callable[[Any, Any], Any], other: Any) -> bool:
         """This allows only `==` and `!=` that come down to `is`."""
-        if operation not in (operator.eq, operator.ne) or not self._is_equal_only_to_itself():
+        if operation not in (operator.eq, operator.ne) or not self.is_equal_only_to_itself():
             self.refuse("compares")
-        if isinstance(other, Object) and other._is_equal_only_to_itself():
+        if isinstance(other, Object) and other.is_equal_only_to_itself():
             return bool(operation(self.example, other.example))
         if other is None or type(other) is str:
             return operation is operator.ne
         self.refuse("compares")
 
-    def _is_equal_only_to_itself(self) -> bool:
+    def is_equal_only_to_itself(self) -> bool:
         names = ("__eq__", "__ne__")
         return all(self._class_attribute(self._class(), x) is vars(object)[x] for x in names)
 
