@@ -9,7 +9,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
-from hypothesis import event, given, note, settings
+from hypothesis import given, note, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
@@ -265,6 +265,13 @@ WRAPPERS = [
 ]
 
 
+def test_any_body_gives_torchs_batches_errors_draws_and_effects():
+    paths = []
+    compare_generated_bodies(paths)
+    # A tracer that refused everything would give torch's batches too.
+    assert sum(", columnar ->" in path for path in paths) > len(paths) / 5
+
+
 @settings(max_examples=int(os.environ.get("EXAMPLES", 300)))
 @given(
     first=expressions("x"),
@@ -276,8 +283,8 @@ WRAPPERS = [
     shuffle=st.booleans(),
     handler=st.sampled_from([None, None, "return 0", "LOG.append(i); raise"]),
 )
-def test_any_body_gives_torchs_batches_errors_draws_and_effects(
-    first, second, statement, returned, wrapper, size, shuffle, handler
+def compare_generated_bodies(
+    paths, first, second, statement, returned, wrapper, size, shuffle, handler
 ):
     (x, a), (y, b) = first, second or (list, "i")
     body, logs = f"a = {a}\nb = {b}\n{statement}\nreturn {returned.format('a', 'b')}", []
@@ -292,5 +299,5 @@ def test_any_body_gives_torchs_batches_errors_draws_and_effects(
         return wrapper(dataset)
 
     note(f"{body}\nx = {x()!r}\ny = {y()!r}")
-    event("fast" if ", columnar ->" in path_if_same(build, size, shuffle) else "general")
+    paths.append(path_if_same(build, size, shuffle))
     assert repr(logs[0]) == repr(logs[1])

@@ -169,6 +169,7 @@ def test_any_pipeline_gives_torchs_batches_errors_and_draws(files, each_build, u
 
 
 def test_with_a_seed_the_path_changes_no_batch(files):
+    paths = []
     for number in range(EXAMPLES // 2):
         dataset = dataset_for(rng := random.Random(number), files)
         print(number, dataset.transform)
@@ -179,3 +180,5 @@ def test_with_a_seed_the_path_changes_no_batch(files):
         )
         assert outcome(fast) == outcome(general)
         assert "differs" not in fast.stats.path
+        paths.append(fast.stats.path)
+    assert sum(", images" in path for path in paths) > len(paths) / 2
