@@ -16,12 +16,19 @@ from shim.fastpaths.images.kernels import Array
 _FRACTION = 1 << 24
 
 
+def scratch(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """A tensor to draw into. One made in inference mode could not be written to after it."""
+    with torch.inference_mode(False):
+        return torch.zeros(shape, dtype=dtype)
+
+
 class Draws:
     """For one image."""
 
     def __init__(self) -> None:
         # Filling a tensor costs half as much as making one.
-        self._int, self._float = torch.tensor(0), torch.tensor(0, dtype=torch.float32)
+        self._int = scratch(torch.int64)
+        self._float = scratch(torch.float32)
 
     def below(self, bound: int) -> Any:
         return self._int.random_(0, bound).item()

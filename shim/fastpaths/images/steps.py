@@ -19,7 +19,7 @@ import torch
 from PIL import Image
 
 from shim.fastpaths.base import Context, name_of
-from shim.fastpaths.images.draws import Draws
+from shim.fastpaths.images.draws import Draws, scratch
 from shim.fastpaths.images.sources import Declined
 from shim.fastpaths.images.views import COLUMNS, ROWS, Padding, View
 from shim.patches import torchvision
@@ -105,13 +105,18 @@ def drawn_by(steps: Sequence[Step]) -> set[str]:
 
 
 def _watch(transform: Any, context: Context) -> None:
-    context.guard(vars(transform))
-    lists = [each for each in vars(transform).values() if type(each) is list]
-    for container in (*lists, *torchvision.hooks(transform)):
-        context.guard(container)
-    for value in vars(transform).values():
-        if isinstance(value, torch.Tensor | np.ndarray):
-            context.watch(value.tolist, by_value=True)
+    for container in (vars(transform), *torchvision.hooks(transform)):
+        _watch_value(container, context)
+
+
+def _watch_value(value: Any, context: Context) -> None:
+    """Watch whatever in a transform's setting can be edited in place."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        context.watch(value.tolist, by_value=True)
+    elif isinstance(value, list | tuple | dict):
+        context.guard(value)
+        for item in value.values() if isinstance(value, dict) else value:
+            _watch_value(item, context)
 
 
 def _require(condition: object) -> None:
@@ -250,7 +255,7 @@ def _random_resized_crop(transform: Any) -> Apply:
     _require(all(len(pair) == 2 and {*map(type, pair)} <= {int, float} for pair in (scale, ratio)))
     _require(0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1])
     least, most = torchvision.log_ratio(transform)
-    number = torch.empty(1, dtype=torch.float32)
+    number = scratch(torch.float32, 1)
 
     def cropped(view: View, draws: Draws) -> View:
         rows, columns = view.size

@@ -425,3 +425,27 @@ def test_other_datasets_need_neither_pillow_nor_torchvision(tmp_path):
         print("neither")
     """
     assert "neither" in run_script(tmp_path, source).stdout
+
+
+def test_a_first_batch_in_inference_mode_leaves_the_rest_on_the_path(folder):
+    def batches(loader):
+        torch.manual_seed(0)
+        with torch.inference_mode():
+            first = next(rest := iter(loader))
+        return [images.tolist() for images, _ in (first, *rest)]
+
+    dataset = datasets.ImageFolder(folder, training())
+    assert batches(ours := make(dataset, 3)) == batches(DataLoader(dataset, 3))
+    assert ", images" in ours.stats.path
+
+
+def test_a_tensor_in_a_transforms_list_that_is_edited_in_place_is_followed(folder, unchecked):
+    def batches(cls):
+        mean = torch.tensor([0.1, 0.2, 0.3])
+        to_float = v2.ToDtype(torch.float32, scale=True)
+        steps = [v2.CenterCrop(9), v2.ToImage(), to_float, v2.Normalize(mean, [1, 1, 1])]
+        first = next(rest := iter(cls(datasets.ImageFolder(folder, v2.Compose(steps)), 3)))
+        mean += 1
+        return [images.tolist() for images, _ in (first, *rest)]
+
+    assert batches(make) == batches(DataLoader)
