@@ -87,6 +87,12 @@ def test_each_collator_has_a_fast_path_over_each_kind_of_dataset(name, form):
     assert ", columnar ->" in path
 
 
+def test_any_columns_give_torchs_batches_errors_and_draws():
+    paths = []
+    compare_generated_columns(paths)
+    assert sum(", columnar ->" in path for path in paths) > len(paths) / 5
+
+
 @settings(max_examples=250)
 @given(
     name=st.sampled_from(list(COLLATORS)),
@@ -103,8 +109,8 @@ def test_each_collator_has_a_fast_path_over_each_kind_of_dataset(name, form):
     ),
     is_wrapped=st.booleans(),
 )
-def test_any_columns_give_torchs_batches_errors_and_draws(
-    name, form, side, multiple, lengths, others, is_wrapped
+def compare_generated_columns(
+    paths, name, form, side, multiple, lengths, others, is_wrapped
 ):
     kinds = {
         "same": lists_of(lengths, 2),
@@ -123,7 +129,7 @@ def test_any_columns_give_torchs_batches_errors_and_draws(
             collator = hf.trainer_utils.RemoveColumnsCollator(collator, wanted)
         return FORMS[form](columns), collator
 
-    path_if_same(build, 3)
+    paths.append(path_if_same(build, 3))
 
 
 @pytest.mark.parametrize("name", ["masked", "seeded"])
