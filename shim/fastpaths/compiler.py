@@ -1,10 +1,9 @@
-"""From rules to a fast path: its guards, its first-batch check, its draws and falling back."""
+"""From rules to a fast path: its guards, its audits, its draws and falling back."""
 
 import functools
 import importlib
 import pkgutil
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from shim import interrupts
+from shim.fastpaths.audit import DIFFERS, Auditor, AuditRecord, Difference
 from shim.fastpaths.base import (
     Context,
     Form,
@@ -26,18 +26,15 @@ from shim.fastpaths.base import (
     name_of,
 )
 from shim.memory.allocate import Allocate
-from shim.memory.serialization import dumps
 from shim.sampling import generators
 
 RULE_FILES = [
     importlib.import_module(f"{__package__}.{module.name}")
     for module in pkgutil.iter_modules([str(Path(__file__).parent)])
-    if module.name not in ("base", "compiler") and not module.ispkg
+    if module.name not in ("audit", "base", "compiler") and not module.ispkg
 ]
 # After so many batches in a row have fallen back, the rest of the epoch is not tried.
 _MAX_FALLBACKS = 8
-_NUMBERS = {bool, int, float}  # A list of these is compared at one go.
-_DIFFERS = "the first batch differs from what the dataset and collate_fn give"
 
 
 class FastPath:
@@ -48,22 +45,31 @@ class FastPath:
         dataset: object,
         collate_fn: Callable[[Any], Any],
         size: int,
-        checked: set[str],
+        audits: AuditRecord,
         storage: Storage = Storage(),  # noqa: B008
     ) -> None:
-        """`checked` has the signatures of the paths that have passed their first-batch check."""
-        self._dataset, self._collate_fn, self._size = dataset, collate_fn, size
-        self._checked, self._storage = checked, storage
-        self.reason, self.signature, self.is_off, self._fallbacks = "", "", False, 0
+        self._dataset = dataset
+        self._collate_fn = collate_fn
+        self._size = size
+        self._audits = audits
+        self._storage = storage
+        self._fallbacks = 0
+        self._generators = _Generators((dataset, collate_fn))
+        self.reason = ""
+        self.signature = ""
+        self.is_off = False
+        self.difference = ""  # Which batches may have been wrong, once an audit here has failed.
         self.context: Context | None = None
         self.gives_samples = False  # `batch` returns a list, which is still to be collated.
-        self._generators: dict[str, Any] = dict(generators.GLOBALS)
-        self._has_generators = False  # Those of the user's objects are among them.
 
     def compile(
         self, indices: object, collate: Callable[[Any], Any] = default_collate, phase: Any = None
     ) -> Context | None:
         """This waits for the first batch, whose `indices` show their type. It draws nothing."""
+        if self._audits.has_failed:
+            self.reason = DIFFERS
+            self.is_off = True
+            return None
         form = Form.COLUMNS if self._collate_fn is default_collate else Form.RECORDS
         errors: list[str] = []
         is_collators = False  # If so, the dataset may have a reason of its own.
@@ -100,55 +106,72 @@ class FastPath:
             kernel = context.compile("collate_fn", collate_fn, rows)
         targets = [rule.targets for rule in context.rules]
         self.signature = repr((targets, rows.schema, kind, context.signature))
-        self.context, self._run, self._reference = context, kernel.run, reference
+        self.context = context
         self.gives_samples = form is Form.SAMPLES
-        if not context.uses_rng and threading.active_count() > 1:
-            self._generators.clear()  # Another thread's draws are not to be compared, or undone.
+        find = self._generators.every if context.uses_rng else generators.GLOBALS.copy
+        self._auditor = Auditor(self._audits, self.signature, context, kernel.run, reference, find)
         return context
 
-    def batch(self, indices: object, allocate: Allocate) -> Any:
+    def batch(self, indices: object, allocate: Allocate, position: int) -> Any:
         """Return None if the general path must make it. That also raises any error properly."""
-        context, is_checked = self.context, self.signature in self._checked
+        context = self.context
         assert context is not None
-        if is_checked and context.draws_from is not None:
-            self._generators = {name: generators.GLOBALS[name] for name in context.draws_from}
-        elif context.uses_rng and not self._has_generators:
-            self._generators |= generators.reachable((self._dataset, self._collate_fn), "")
-            self._has_generators = True
-        may_draw = context.uses_rng or not is_checked
-        undo = list(map(generators.snapshot, self._generators.values())) if may_draw else ()
+        undo = self._generators.snapshots(context) if context.uses_rng else ()
         try:
-            self._require_unchanged(context)
+            self._require_valid(context)
             rows = as_indices(indices, context.index_type)
-            batch = (self._run if is_checked else self._check)(rows, allocate)
+            batch = self._auditor.run(rows, allocate, position)
         except BaseException as error:
             for put_back in undo:
                 put_back()
             interrupts.pass_on()
             if not isinstance(error, Exception):
                 raise
-            self.reason, self._fallbacks = _reason(error), self._fallbacks + 1
-            self.is_off |= self._fallbacks == _MAX_FALLBACKS
-            self._has_generators = False  # The general path may make one.
+            self._fall_back(error)
             return None
-        self.reason, self._fallbacks = "", 0
+        self.reason = ""
+        self._fallbacks = 0
         return batch
 
-    def _require_unchanged(self, context: Context) -> None:
+    def _require_valid(self, context: Context) -> None:
+        if self._audits.has_failed:  # Another worker has found a difference.
+            self.is_off = True
+            raise Unsupported(DIFFERS)
         if context.is_stale():
             self.is_off = True
             raise Unsupported("the dataset changed during the epoch")
 
-    def _check(self, indices: Indices, allocate: Allocate) -> Any:
-        """Compare with the user's own code. That guards against releases that we have not seen."""
-        with generators.preserved(self._generators):
-            batch, states = self._run(indices, allocate), generators.states(self._generators)
-        expected = self._reference(indices)
-        if not _is_identical(batch, expected) or states != generators.states(self._generators):
+    def _fall_back(self, error: Exception) -> None:
+        self._generators.forget()  # The general path may make one.
+        self._fallbacks += 1
+        if isinstance(error, Difference):
+            self.reason = DIFFERS
+            self.difference = str(error)
             self.is_off = True
-            raise Unsupported(_DIFFERS)
-        self._checked.add(self.signature)
-        return batch
+        else:
+            self.reason = _reason(error)
+            self.is_off |= self._fallbacks == _MAX_FALLBACKS
+
+
+class _Generators:
+    """Those that a path which draws may move. The user's objects are searched only if need be."""
+
+    def __init__(self, roots: object) -> None:
+        self._roots = roots
+        self._every: dict[str, Any] | None = None
+
+    def every(self) -> dict[str, Any]:
+        if self._every is None:
+            self._every = generators.GLOBALS | generators.reachable(self._roots, "")
+        return self._every
+
+    def forget(self) -> None:
+        self._every = None
+
+    def snapshots(self, context: Context) -> list[Callable[[], object]]:
+        if context.draws_from is None:
+            return list(map(generators.snapshot, self.every().values()))
+        return [generators.snapshot(generators.GLOBALS[name]) for name in context.draws_from]
 
 
 def _reference(
@@ -161,20 +184,10 @@ def _reference(
     return collate_fn(in_bulk(rows) if in_bulk else [dataset[row] for row in rows])
 
 
-def _undrawn(reference: Callable[[Indices], Any], held: dict[str, Any], indices: Indices) -> Any:
-    with generators.preserved(held):
+def _undrawn(reference: Callable[[Indices], Any], held: _Generators, indices: Indices) -> Any:
+    with generators.preserved(held.every()):
         return reference(indices)
 
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Unsupported) else f"a fast path raised {error!r:.80}"
-
-
-def _is_identical(ours: Any, theirs: Any) -> bool:
-    if type(ours) is not type(theirs):
-        return False
-    if isinstance(ours, Mapping):
-        return _is_identical(list(ours.items()), list(theirs.items()))
-    if isinstance(ours, list | tuple) and not _NUMBERS.issuperset(map(type, ours)):
-        return len(ours) == len(theirs) and all(map(_is_identical, ours, theirs))
-    return dumps(ours) == dumps(theirs)  # This has a tensor's dtype, strides and bits.

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from shim.fastpaths.audit import AuditRecord
 from shim.fastpaths.base import Storage
 from shim.fastpaths.compiler import FastPath
 from shim.fetch import phases
@@ -34,7 +35,7 @@ class FetchConfig:
     fallback_reason: str | None = None  # Why no fast path is to be tried.
     keeps_dataset: bool = False  # The same copies of the dataset serve the next epoch.
     is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
-    checked_paths: set[str] = dataclasses.field(default_factory=set)  # See FastPath.
+    audits: AuditRecord = dataclasses.field(default_factory=AuditRecord)
     sends_state: bool = False  # That of a map-style dataset, with each batch.
     # A stream's own state is taken after so many of a reader's batches, and not as time allows.
     snapshot_interval: float | None = None
@@ -56,4 +57,4 @@ class FetchConfig:
         if self.fallback_reason is not None:
             return None
         storage = Storage(self.cache.memory if self.cache else None, self.threads)
-        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.checked_paths, storage)
+        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.audits, storage)

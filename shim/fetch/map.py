@@ -103,22 +103,25 @@ class MapFetcher(Fetcher):
         return (None if path.is_off else self._fast(path, task)) or self._general(task)
 
     def _fast(self, path: FastPath, task: BatchTask) -> FetchResult | None:
-        if (batch := self._try_path(path, task.indices)) is None:
+        if (batch := self._try_path(path, task)) is None:
             return None
         rows, key = len(task.indices) - task.padded, self._config.mask_key
         if key is not None:
             batch = with_mask(batch, key, mask_for(rows, task.padded, None, None))
         return FetchResult(ResultKind.BATCH, batch, rows, task.padded)
 
-    def _try_path(self, path: FastPath, indices: Any) -> Any:
+    def _try_path(self, path: FastPath, task: BatchTask) -> Any:
         context, allocate = path.context, self._stacker.allocate
         assert context is not None
-        batch = path.batch(indices, allocate)
+        batch = path.batch(task.indices, allocate, task.position)
         self._fallback_reason = path.reason
         if batch is None:
+            if path.difference:
+                self.diagnostics["audit_failed"] = path.difference
             return None
         if self._reported_reason != "" == path.reason:
-            self.diagnostics["checked_path"] = path.signature
+            seconds = self._config.audits.passed[path.signature]
+            self.diagnostics["audit_passed"] = path.signature, seconds
             self.diagnostics["path_draws"] = context.uses_rng or path.gives_samples
             self.diagnostics["path_name"] = context.description
             self.diagnostics["can_cache"] = applies = context.reads_files
@@ -177,7 +180,7 @@ class MapFetcher(Fetcher):
         rows = len(task.indices) - task.padded if self._config.batched else 1
         path = self._path
         is_fast = path and path.gives_samples and not path.is_off
-        if path and is_fast and (samples := self._try_path(path, task.indices)) is not None:
+        if path and is_fast and (samples := self._try_path(path, task)) is not None:
             return self._collate(samples, rows, task.padded)
         read = self._read = self._read or self._choose_reader()
         self._batches += 1

@@ -37,7 +37,8 @@ class Diagnostics(TypedDict, total=False):
     """What only an occasional batch has to report."""
 
     fallback_reason: str  # The path from here on. Empty for a fast one.
-    checked_path: str  # The signature of a fast path that has passed its check.
+    audit_passed: tuple[str, float]  # A fast path's signature, and how long its first audit took.
+    audit_failed: str  # Which batches may have been wrong.
     path_name: str
     path_draws: bool  # That path uses the generators.
     slow_samples: list[tuple[float, Any]]

@@ -93,7 +93,7 @@ class Epoch(abc.ABC):
             fallback_reason=fallback_reason,
             keeps_dataset=spec.keeps_dataset,
             is_page_locked=resources.placer.page_lock is not None,
-            checked_paths=resources.checked_paths,
+            audits=resources.audits,
             threads=options.threads,
             # The size of a pool changes how sums are rounded, so torch's workers' must be kept.
             caps_pools=self.seed is not None or options.num_workers is not None,

@@ -11,6 +11,7 @@ from shim.backends import registry
 from shim.engines.auto.tuner import Tuner
 from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.persistent import PersistentWorkers
+from shim.fastpaths.audit import AuditRecord
 from shim.fetch.cached import LoaderCache
 from shim.memory.pool import Pool
 from shim.options import Options
@@ -37,7 +38,7 @@ class Resources:
         self.new_blocks = functools.partial(_new_blocks, self.pool, device.type != "cpu")
         self.workers = PersistentWorkers()
         self.tuner: Tuner | None = None
-        self.checked_paths: set[str] = set()  # See FastPath.
+        self.audits = AuditRecord()
         self.cache: LoaderCache | None = None
         self._epochs = 0  # Under way.
 

@@ -148,7 +148,7 @@ class Runtime:
         resources = self._resources_for(loader, spec.adapter.device())
         start, choice = tracker.begin(spec)
         recorder = self._recorder(loader, spec, start)
-        recorder.checked_paths = resources.checked_paths
+        recorder.audits = resources.audits
         kind = StreamEpoch if spec.is_stream else MapEpoch
         epoch = kind(loader, spec, start, tracker, recorder, self.site, self.snapshot_steps)
         source = epoch.open(resources, choice.worker_epoch)

@@ -5,12 +5,17 @@ import logging
 import warnings
 
 from shim.errors import BatchError, LoadingError
+from shim.fastpaths.audit import AuditRecord
 from shim.fastpaths.base import COLUMNAR
 from shim.fetch.result import Diagnostics, FetchResult
 from shim.fetch.skipping import Skipped
 from shim.stats import OUTLIER_SECONDS, Stats
 
 logger = logging.getLogger("shim")
+_DIFFERENCE = (
+    "A fast path gave other rows than the dataset and collate_fn do, so this loader has turned it "
+    "off."
+)
 
 
 @dataclasses.dataclass
@@ -24,7 +29,7 @@ class EpochRecorder:
     warned: set[str]  # The loader's, so that nothing is said twice.
     max_skipped: int
     promised_length: int | None = None  # A stream's, if the caller has asked for it.
-    checked_paths: set[str] = dataclasses.field(default_factory=set)  # The loader's too.
+    audits: AuditRecord = dataclasses.field(default_factory=AuditRecord)  # The loader's too.
     may_draw: bool = True  # False on a fast path that draws no random number.
     _skipped: int = 0
     unsent_warnings: list[str] = dataclasses.field(default_factory=list)
@@ -64,8 +69,10 @@ class EpochRecorder:
             profile.is_fast = not why
             self.may_draw = bool(why) or diagnostics.get("path_draws", False)
             self._note_path()
-        if signature := diagnostics.get("checked_path"):
-            self.checked_paths.add(signature)
+        if passed := diagnostics.get("audit_passed"):
+            self.audits.note_passed(*passed)
+        if affected := diagnostics.get("audit_failed"):
+            self._on_difference(affected)
         if slow := diagnostics.get("slow_samples"):
             profile.note_slow(slow)
             profile.outlier_seconds += sum(each for each, _ in slow if each > OUTLIER_SECONDS)
@@ -80,6 +87,15 @@ class EpochRecorder:
             self.notify(text)
         grown = diagnostics.get("worker_growth_bytes", 0)
         profile.worker_growth_bytes = max(profile.worker_growth_bytes, grown)
+
+    def _on_difference(self, affected: str) -> None:
+        self.audits.has_failed = True
+        if _DIFFERENCE in self.warned:  # Each worker may find it.
+            return
+        self.warned.add(_DIFFERENCE)
+        if self.stats.profile.workers > 1:
+            affected += " Other workers' batches may be wrong, up to those that are prefetched now."
+        self.notify(f"{_DIFFERENCE} {affected} fast_paths=False never takes a fast path.")
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
         self.stats.dropped_rows += rows

@@ -61,6 +61,6 @@ def path_if_same(build, *args, **arguments):
 
     ours = loader(make)
     assert outcome(ours, 2) == outcome(loader(DataLoader), 2)
-    # That check is a last defence. A rule must not need it.
-    assert "first batch differs" not in ours.stats.path
+    # An audit is a last defence. A rule must not need it.
+    assert "an audit found" not in ours.stats.path
     return ours.stats.path

@@ -1,18 +1,14 @@
 import pytest
 
-from shim.fastpaths import compiler
+from shim.fastpaths import audit
 
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """The first-batch check would hide a wrong path, by turning it off."""
-    start = compiler.FastPath.__init__
+    """An audit would hide a wrong path, by turning it off."""
 
-    class Everything(set):
-        def __contains__(self, signature):
-            return True
+    def run(self, indices, allocate, position):
+        self.record.note_passed(self.signature, 1.0)
+        return self.fast(indices, allocate)
 
-    def without_a_check(self, dataset, collate_fn, size, checked, *more):
-        start(self, dataset, collate_fn, size, Everything(), *more)
-
-    monkeypatch.setattr(compiler.FastPath, "__init__", without_a_check)
+    monkeypatch.setattr(audit.Auditor, "run", run)

@@ -109,9 +109,7 @@ def test_any_columns_give_torchs_batches_errors_and_draws():
     ),
     is_wrapped=st.booleans(),
 )
-def compare_generated_columns(
-    paths, name, form, side, multiple, lengths, others, is_wrapped
-):
+def compare_generated_columns(paths, name, form, side, multiple, lengths, others, is_wrapped):
     kinds = {
         "same": lists_of(lengths, 2),
         "reversed": lists_of(lengths[::-1]),

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import shim
-from shim.fastpaths import base, compiler
+from shim.fastpaths import audit, base, compiler
 from shim.fastpaths.base import Kernel
 from tests.support import assert_same, make, rng_state, seed_all
 
@@ -30,7 +30,8 @@ def test_the_examples_of_each_file_use_all_its_rules_and_give_torchs_batches(fil
         loader = make(dataset, 4, True, **arguments)
         assert_same(run(loader), run(DataLoader(dataset, 4, True, **arguments)))
         assert ", columnar ->" in loader.stats.path
-        used.update(compiler.FastPath(dataset, loader.collate_fn, 4, set()).compile([0]).rules)
+        path = compiler.FastPath(dataset, loader.collate_fn, 4, audit.AuditRecord())
+        used.update(path.compile([0]).rules)
     assert {rule for rule in base.RULES if rule.compile.__module__ == file.__name__} <= used
 
 
@@ -72,10 +73,10 @@ def kernel(monkeypatch):
     return steps
 
 
-def test_a_rule_that_draws_gives_torchs_draws_and_is_checked_once(kernel):
+def test_a_rule_that_draws_gives_torchs_draws_and_spares_the_dataset(kernel, unchecked):
     loader = make(Jittered(), 4, True)
     assert_same(run(loader), run(DataLoader(Jittered(), 4, True)))
-    assert (loader.dataset.loads, ", columnar ->" in loader.stats.path) == (4, True)
+    assert (loader.dataset.loads, ", columnar ->" in loader.stats.path) == (0, True)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -99,14 +100,15 @@ def test_with_a_seed_the_option_changes_the_path_and_no_batch(kernel, workers):
     ],
     ids=["values", "dtype", "draws"],
 )
-def test_a_wrong_rule_is_caught_at_the_first_batch_and_the_caller_sees_nothing(kernel, wrong):
+def test_a_wrong_rule_is_caught_at_the_first_batch_and_no_batch_is_wrong(kernel, wrong):
     kernel["jitter"] = wrong
     loader = make(Jittered(), 4, True)
-    assert_same(run(loader), run(DataLoader(Jittered(), 4, True)))
-    assert "general (the first batch differs" in loader.stats.path
+    with pytest.warns(UserWarning, match="No batch before it had taken the path"):
+        assert_same(run(loader), run(DataLoader(Jittered(), 4, True)))
+    assert "general (an audit found" in loader.stats.path
 
 
-def test_one_odd_batch_falls_back_with_its_draws_undone_and_the_path_stays_on(kernel):
+def test_one_odd_batch_falls_back_with_its_draws_undone_and_the_path_stays_on(kernel, unchecked):
     def picky(batch, jitter=kernel["jitter"]):
         result = jitter(batch)
         if 5 in batch:
@@ -116,7 +118,7 @@ def test_one_odd_batch_falls_back_with_its_draws_undone_and_the_path_stays_on(ke
     kernel["jitter"] = picky
     loader = make(Jittered(), 4)
     assert_same(run(loader), run(DataLoader(Jittered(), 4)))
-    assert (loader.dataset.loads, ", columnar ->" in loader.stats.path) == (4 + 2 * 4, True)
+    assert (loader.dataset.loads, ", columnar ->" in loader.stats.path) == (2 * 4, True)
 
 
 def test_decisions_are_logged(caplog):

@@ -56,6 +56,7 @@ class StartEpoch(NamedTuple):
 class RunTask(NamedTuple):
     task: BatchTask
     block: Extent | None
+    has_audit_failed: bool  # Another worker's, perhaps. See Note [Audits].
 
 
 class NeedBlock(NamedTuple):

@@ -156,8 +156,10 @@ class _Worker:
     def _run(self, message: RunTask, may_retry: bool = True) -> FetchResult:
         if isinstance(fetcher := self._fetcher, FetchResult):
             return fetcher
+        if message.has_audit_failed:
+            self._config.fetch.audits.has_failed = True
         try:
-            result = self._fetch(fetcher, *message)
+            result = self._fetch(fetcher, message.task, message.block)
         except Exception as error:
             result = self._failure(error, fetcher.error_counts)
         if may_retry and not signals.received.isdisjoint((signal.SIGINT, signal.SIGTERM)):

@@ -132,7 +132,8 @@ class WorkerPool:
         try:
             # Ours is slower, and only needed where there may be tensors.
             pickled = pickle.dumps if type(task.indices) is array else dumps
-            message = pickled(RunTask(task, pending.block.extent if pending.block else None))
+            block = pending.block.extent if pending.block else None
+            message = pickled(RunTask(task, block, self.config.fetch.audits.has_failed))
         except Exception as cause:
             interrupts.pass_on()
             text = f"The sampler's indices cannot be pickled, so no worker can get them: {cause}"

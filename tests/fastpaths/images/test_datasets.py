@@ -394,7 +394,10 @@ def test_batches_may_keep_their_tensor_type(folder):
 def test_a_wrong_kernel_is_caught_at_the_first_batch(folder, monkeypatch):
     resized = kernels.resized
     monkeypatch.setattr(kernels, "resized", lambda *arguments: resized(*arguments) ^ 1)
-    assert "the first batch differs" in compare(datasets.ImageFolder(folder, training()))
+    dataset = datasets.ImageFolder(folder, training())
+    batches, [warning], states = outcome(make(dataset, 4))
+    assert (batches, set(), states) == outcome(DataLoader(dataset, 4))
+    assert "No batch before it had taken the path" in warning
 
 
 def test_the_report_says_what_is_slower_without_the_kernels(folder, each_build):

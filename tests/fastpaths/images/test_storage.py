@@ -64,7 +64,7 @@ def test_files_of_every_kind_give_torchs_batches_and_errors(mixed, name, is_bare
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["training", "evaluation"])
-def test_from_the_second_epoch_no_file_is_opened(folder, tmp_path, name, workers, each_build):
+def test_from_the_second_epoch_no_file_is_needed(folder, tmp_path, name, workers, each_build):
     shutil.copytree(folder, root := tmp_path / "copy")
     ours, theirs = (datasets.ImageFolder(at, t.Compose(PIPELINES[name])) for at in (root, folder))
     list(loader := make(ours, 2, True, num_workers=workers, options=CACHE))
