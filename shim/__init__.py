@@ -50,7 +50,7 @@ else:
         return _resolve_name(_LAZY[name])
 
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Backend",

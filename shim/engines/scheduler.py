@@ -43,6 +43,11 @@ class Scheduler:
     on_idle: Callable[["Scheduler"], None] | None = None  # For when every task has been done.
     is_dynamic: bool = False
     may_read_further: bool = False
+    batch_size: Callable[[], int | None] = lambda: (
+        None
+    )  # The sampler's, which the caller may change.
+    # Reading the sampler may change the dataset, and torch's workers have been started by then.
+    starts_workers_first: bool = False
     pending: deque[PendingTask] = dataclasses.field(default_factory=deque)
     engine: Engine | None = None
     thread: int | None = None  # The one that last opened an engine.
@@ -67,12 +72,21 @@ class Scheduler:
         for turn, pending in enumerate(self.pending):
             pending.worker = turn % (num_workers or 1)
         self._turn = (self.tasks.turn + len(self.pending)) % (num_workers or 1)
+        self._first_batch_size = self.batch_size()
+        # Otherwise workers wait for `take`, since accelerate makes iterators that it never reads.
+        if not num_workers or self.starts_workers_first:
+            self._open()
         if self._draws_on_delivery:
             self._draw(self.window - len(self.pending))
-        if (
-            not num_workers
-        ):  # Workers wait for `take`: accelerate makes iterators that it never reads.
+
+    def _open(self) -> Engine:
+        try:
             self.engine = self.open_engine(self)
+        except BaseException as error:
+            self._fail(error)
+            raise
+        self.thread = threading.get_ident()
+        return self.engine
 
     def _draw(self, count: int) -> None:
         tasks, workers = self.tasks, self.num_workers or 1
@@ -125,7 +139,19 @@ class Scheduler:
             self._spare_bytes = limits.available_bytes() // limits.local_ranks() // _MEMORY_SHARE
         size = max((each.result.nbytes for each in self.pending if each.result), default=0)
         fits = (self.window + 1 - self.least_window) * size <= self._spare_bytes
-        return fits and self.window < _MOST_WINDOWS * self.least_window
+        is_unchanged = self.batch_size() == self._first_batch_size
+        return fits and is_unchanged and self.window < _MOST_WINDOWS * self.least_window
+
+    def _warn_of_a_late_batch_size(self) -> None:
+        if self.batch_size() != self._first_batch_size:
+            extra = self.window - self.least_window
+            self.least_window = self.window  # That is said once.
+            warnings.warn(
+                f"The batch size changed while workers were reading {extra} batches further ahead "
+                "than under torch, so it takes effect that much later. The seed does not reproduce "
+                "this epoch. Change it between epochs, or use num_workers=1.",
+                stacklevel=2,
+            )
 
     def take(self, wait: bool = True) -> FetchResult:
         if self.num_workers and self._pid != os.getpid():
@@ -141,9 +167,7 @@ class Scheduler:
                     if not self.is_paused:
                         self.close()
                     return FetchResult(ResultKind.END)
-                if (engine := self.engine) is None:
-                    engine = self.engine = self.open_engine(self)
-                    self.thread = threading.get_ident()
+                engine = self.engine or self._open()
                 is_waiting = True
                 if self.num_workers:
                     pending = self._wait(engine, wait)
@@ -224,6 +248,8 @@ class Scheduler:
             self.is_paused = False
 
     def delivered(self) -> None:
+        if self.window > self.least_window:
+            self._warn_of_a_late_batch_size()
         if self._draws_on_delivery and self.failure is None:
             try:
                 self._draw(self.window - len(self.pending) if self.may_read_further else 1)

@@ -61,6 +61,7 @@ class MapEpoch(Epoch):
             arguments = fetch.cache, spec.dataset, self.recorder
             engines.cache_version = functools.partial(_cache_version, *arguments)
         scheduler = self._scheduler(tasks, engines)
+        scheduler.starts_workers_first = not samplers.can_dry_run(spec.sampler)
         if not spec.has_map_state:  # That ties a batch to its worker, and an epoch to the last.
             self._let_work_go_to_any_worker(scheduler, engines.config)
             self._let_the_next_epoch_start_early(scheduler)
@@ -78,6 +79,7 @@ class MapEpoch(Epoch):
             scheduler.is_dynamic, self.recorder.stats.profile.can_hand_out = is_seeded, True
             # Another sampler may follow the training, so when it is read must not depend on timing.
             scheduler.may_read_further = is_seeded and samplers.can_dry_run(spec.sampler)
+            scheduler.batch_size = functools.partial(samplers.declared_size, spec.sampler)
 
     def _let_the_next_epoch_start_early(self, scheduler: Scheduler) -> None:
         spec, seed = self.spec, self.seed
@@ -106,18 +108,18 @@ class MapEpoch(Epoch):
         spec, start, seed, recorder = self.spec, self.start, self.seed, self.recorder
         if saved := start.own.get("torchdata"):
             return self._rest_of_torchdatas(saved)
+        policy = spec.options.last_batch
         begin: Callable[[], Iterator[BatchTask]]
         if spec.own_shard is not None or start.earlier:
             # It lasts as long as the epoch, so it must not hold the loader.
             arguments = start.earlier, recorder, self._order_check(), seed is not None
             begin = functools.partial(spec.shard_plan().tasks, *arguments)
         else:
-            policy = spec.options.last_batch
             begin = functools.partial(plan.tasks, spec.sampler, spec.batched, policy, recorder)
         if seed is not None and spec.synchronized_generator:
             generators.reseed(spec.synchronized_generator, seed.shared("order") | 1 << 62)
         if seed is not None:
-            begin = functools.partial(plan.seeded, begin, spec.sampler, seed)
+            begin = functools.partial(plan.seeded, begin, spec.sampler, seed, policy)
         elif spec.skipped:
             begin = functools.partial(plan.lazily, begin)
 
@@ -127,13 +129,7 @@ class MapEpoch(Epoch):
             begin = functools.partial(own_state.from_the_start, begin, expected, held)
 
         order = self.order = OrderDraws(held, seed is not None, start.draws)
-        # A sampler may draw when it is started, so this is torch's sequence, step for step.
-        tasks = order.run("start", begin)
-        if self._draw_base_seed() and spec.num_workers:
-            tasks = order.run("start", begin)
-        elif start.has_begun and not (seed or spec.num_workers) and self._shares_its_generator():
-            # Or the next epoch's order would differ.
-            torch_data.draw_base_seed(self.loader.generator)
+        tasks = self._started_sampler(order, begin)
         if (tail := traits_of(spec.sampler).shard_tail(spec.sampler)) is not None:
             tasks = _with_shard_tail(tasks, tail, spec, recorder)
         is_masked = spec.last_batch is LastBatch.PAD and spec.own_shard is None
@@ -142,6 +138,22 @@ class MapEpoch(Epoch):
         tasks, first = order.watch(tasks), resume.first_cursor(start, spec)
         if first.batches or first.ahead:
             return plan.resumed(tasks, first.batches, first.ahead, start.last_indices, recorder)
+        return tasks
+
+    def _started_sampler(
+        self, order: OrderDraws, begin: Callable[[], Iterator[BatchTask]]
+    ) -> Iterator[BatchTask]:
+        if self.seed is not None:
+            self._draw_base_seed()
+            return order.start_seeded(begin)
+        # A sampler may draw when it is started, so this is torch's sequence, step for step.
+        tasks = order.run("start", begin)
+        has_workers = self.spec.num_workers > 0
+        if self._draw_base_seed() and has_workers:
+            tasks = order.run("start", begin)
+        elif self.start.has_begun and not has_workers and self._shares_its_generator():
+            # Or the next epoch's order would differ.
+            torch_data.draw_base_seed(self.loader.generator)
         return tasks
 
     def _shares_its_generator(self) -> bool:

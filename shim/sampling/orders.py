@@ -44,7 +44,7 @@ def _permutation(count: int, generator: torch.Generator) -> npt.NDArray[Any]:
 
 
 def _sequential(sampler: Any) -> Iterator[Run]:
-    yield range(len(sampler.data_source))
+    return iter([range(len(sampler.data_source))])
 
 
 def _shuffled(sampler: Any) -> Iterator[Run]:
@@ -53,9 +53,9 @@ def _shuffled(sampler: Any) -> Iterator[Run]:
     if not is_callers:
         generator = torch.Generator()
         generator.manual_seed(torch_data.draw_base_seed(_source.get()))
-    whole, rest = divmod(sampler.num_samples, count)
-    for _ in range(whole):
+    for _ in range(sampler.num_samples // count):
         yield _permutation(count, generator)
+    rest = sampler.num_samples % count  # The dataset may have grown or shrunk by now.
     if rest or is_callers:  # torch shuffles once more even for no rows, which moves the generator.
         yield _permutation(count, generator)[:rest]
 
@@ -78,14 +78,13 @@ def _distributed(sampler: Any) -> Iterator[Run]:
     each = count // ranks if sampler.drop_last else -(-count // ranks)
     if not sampler.total_size == each * ranks == sampler.num_samples * ranks:
         # The dataset's length has changed. The sampler's own code says what happens then.
-        yield np.array(list(sampler), np.int64)
-        return
+        return iter([np.array(list(sampler), np.int64)])
     places = np.arange(sampler.rank, sampler.total_size, ranks) % max(count, 1)
     if sampler.shuffle:
         generator = torch.Generator()
         generator.manual_seed(sampler.seed + sampler.epoch)
         places = _permutation(count, generator)[places]
-    yield places
+    return iter([places])
 
 
 def _order_of(sampler: Any) -> Order | None:
@@ -103,12 +102,12 @@ def _order_of(sampler: Any) -> Order | None:
         order = _shuffled_at_once if traits.starts_at_once else order
     else:
         return None
-    return order if _agrees(order, cls, cls.__iter__) else None
+    return order if samplers.is_unpatched(sampler) and _agrees(order, cls) else None
 
 
 @functools.lru_cache(16)
-def _agrees(order: Order, cls: Any, version: object) -> bool:
-    """Whether this `version` of the class's `__iter__` gives our order, on a small example."""
+def _agrees(order: Order, cls: Any) -> bool:
+    """Whether this release of the class's `__iter__` gives our order, on a small example."""
     arguments = (range(37), 3, 2) if order is _distributed else (range(37),)
 
     def ours() -> list[int]:
@@ -152,22 +151,23 @@ def whole(sampler: Iterable[Any]) -> EpochIndices | None:
     return None if order is None else EpochIndices([run for run in order(sampler) if len(run)])
 
 
-def chunks(sampler: Iterable[Any], size: int) -> Iterator[Any]:
-    """Start it, for runs of `size` indices and then a shorter one. Those yield plain ints."""
+def chunks(sampler: Iterable[Any], size: Callable[[], int]) -> Iterator[Any]:
+    """Start it, for runs of `size()` indices and then a shorter one. Those yield plain ints."""
     order = _order_of(sampler)
     return samplers.chunks(sampler, size) if order is None else _in_batches(order(sampler), size)
 
 
-def _in_batches(runs: Iterator[Run], size: int) -> Iterator[Any]:
-    left = array("q")
+def _in_batches(runs: Iterator[Run], size: Callable[[], int]) -> Iterator[Any]:
+    packed = array("q")
     for run in runs:
         # Packing many batches at a time spreads its fixed cost.
-        step = max(size, 8192)
+        step = max(size(), 8192)
         for start in range(0, len(run), step):
-            left += _packed(run[start : start + step])
-            full = len(left) - len(left) % size
-            for first in range(0, full, size):
-                yield left[first : first + size]
-            del left[:full]
-    if left:
-        yield left
+            packed += _packed(run[start : start + step])
+            first = 0
+            while (end := first + size()) <= len(packed):
+                yield packed[first:end]
+                first = end
+            del packed[:first]
+    if packed:
+        yield packed

@@ -1,17 +1,18 @@
 """One epoch of a map-style dataset as a series of tasks, with the last-batch policy applied."""
 
+import contextlib
 import copy
 import functools
 import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from shim.batches.padding import filler
 from shim.options import LastBatch
 from shim.sampling import generators, orders, samplers
-from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed
+from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed, snapshot_globals
 from shim.sampling.traits import traits_of
 
 PROBE = -1  # The position of a task that only looks at a stream's first rows.
@@ -59,7 +60,7 @@ def digest(indices: object) -> str:
 def tasks(
     sampler: Iterable[Any], batched: bool, policy: LastBatch | None, reporter: DropReporter
 ) -> Iterator[BatchTask]:
-    """Start an epoch. With no `policy`, the sampler is read at the very moments torch reads it."""
+    """Start an epoch. The sampler is read when torch reads it, but see `_with_full_size`."""
     if not batched:
         return map(BatchTask, itertools.count(), sampler)
     if samplers.is_regular(sampler):
@@ -85,58 +86,78 @@ def _may_change_tail(sampler: Iterable[Any], policy: LastBatch | None) -> bool:
 def _regular_tasks(
     batch_sampler: Any, policy: LastBatch | None, reporter: DropReporter
 ) -> Iterator[BatchTask]:
-    size = batch_sampler.batch_size
+    size = samplers.size_of_next_batch(batch_sampler)
     batches = orders.chunks(batch_sampler.sampler, size)
-    # Reading one batch ahead counts a dropped tail even if the loop stops at len(loader).
-    ahead = policy is LastBatch.DROP
+    if policy is LastBatch.DROP:
+        return _without_tail(batches, batch_sampler.sampler, size, reporter)
     if policy is None and batch_sampler.drop_last:
         policy = LastBatch.DROP
-    return _fitted_tasks(_pairs(batches, ahead), size, policy, reporter)
+    return _fitted_tasks(batches, size, policy, reporter)
 
 
 def _fitted_tasks(
-    pairs: Iterator[tuple[Any, Any]], size: int, policy: LastBatch | None, reporter: DropReporter
+    batches: Iterator[Any],
+    size: Callable[[], int],
+    policy: LastBatch | None,
+    reporter: DropReporter,
 ) -> Iterator[BatchTask]:
-    for position, (batch, following) in enumerate(pairs):
-        if following is not None and len(following) < size:
-            reporter.drop(len(following))
-            yield BatchTask(position, batch)
-            return
-        yield from _fitted(position, batch, size, policy, reporter)
+    for position, batch in enumerate(batches):
+        yield from _fitted(position, batch, size(), policy, reporter)
+
+
+def _without_tail(
+    batches: Iterator[Any], sampler: Any, size: Callable[[], int], reporter: DropReporter
+) -> Iterator[BatchTask]:
+    """The tail is counted from the sampler's length, since a loop may stop at `len(loader)`."""
+    left = 0
+    with contextlib.suppress(TypeError, NotImplementedError):
+        left = len(sampler)
+    counted = 0
+    tail = 0
+    for position, batch in enumerate(batches):
+        if len(batch) < size():
+            tail = len(batch)
+            break
+        left -= len(batch)
+        if not counted and 0 < left < size():
+            counted = left
+            reporter.drop(counted)
+        yield BatchTask(position, batch)
+    reporter.drop(tail - counted)
 
 
 def _with_tail(
     batches: Iterator[Any], sampler: Iterable[Any], policy: LastBatch | None, reporter: DropReporter
 ) -> Iterator[BatchTask]:
-    """Apply `policy` to the one batch that is shorter than all the others, if those are equal.
-
-    Bucketing samplers shuffle it in among the rest, so at the first odd size, read on to the end.
-    """
-    rest, position = list(itertools.islice(batches, 2)), 0
-    while len(rest) == 2 and len(rest[0]) == len(rest[1]):
-        yield BatchTask(position, rest.pop(0))
-        position += 1
-        rest += itertools.islice(batches, 1)
-    most = len(sampler) if isinstance(sampler, Sized) else 0
-    rest += itertools.islice(batches, most + 1)
-    sizes = sorted(map(len, rest))
-    full = 0
-    if len(rest) == 1 and not position:
-        full = samplers.declared_size(sampler) or 0
-    elif len(rest) > 1 and sizes[1] == sizes[-1] and (not position or len(rest[0]) == sizes[-1]):
-        full = sizes[-1] if len(rest) <= most + 2 else 0
-    for batch in itertools.chain(rest, batches):
+    position = 0
+    for batch, full in _with_full_size(batches, sampler):
         own_full = batch.full_size if isinstance(batch, samplers.ShortBatch) else 0
         fitted = _fitted(position, batch, full or own_full, policy, reporter)
         position += len(fitted)
         yield from fitted
 
 
-def _pairs(batches: Iterator[Any], ahead: bool) -> Iterator[tuple[Any, Any]]:
-    """Pair each batch with the one after it, or with None if there is none or not `ahead`."""
-    if ahead:
-        return itertools.pairwise(itertools.chain(batches, [None]))
-    return zip(batches, itertools.repeat(None))
+def _with_full_size(batches: Iterator[Any], sampler: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+    """Pair each batch with the size that it should have, or with 0 where that is not known.
+
+    A batch is short if all the others are longer and equal. Bucketing samplers shuffle it in among
+    the rest. So the sampler is read ahead, but only while a batch may prove to be that one.
+    """
+    declared = samplers.declared_size(sampler) or 0
+    held = list(itertools.islice(batches, 1))
+    if held and len(held[0]) != declared:
+        held += itertools.islice(batches, 1)
+    full = max(map(len, held), default=0) if len(held) > 1 else declared
+    while held and all(len(batch) == full for batch in held):
+        yield from zip(held, itertools.repeat(0))
+        held = list(itertools.islice(batches, 1))
+    most = len(held) + (len(sampler) if isinstance(sampler, Sized) else 0)
+    is_short = bool(held) and all(len(batch) <= full for batch in held)
+    while is_short and (following := list(itertools.islice(batches, 1))):
+        held += following
+        is_short = len(following[0]) == full and len(held) <= most
+    yield from zip(held, itertools.repeat(full if is_short else 0))
+    yield from zip(batches, itertools.repeat(0))
 
 
 def _fitted(
@@ -167,22 +188,69 @@ def length(sampler: Any, batched: bool, policy: LastBatch | None) -> int:
 
 
 def seeded(
-    start: Callable[[], Iterator[BatchTask]], sampler: Iterable[Any], seed: EpochSeed
+    start: Callable[[], Iterator[BatchTask]],
+    sampler: Iterable[Any],
+    seed: EpochSeed,
+    policy: LastBatch | None,
 ) -> Iterator[BatchTask]:
-    """Run a plan so that its sampler's draws from the global generators come from `seed`."""
-    call, is_known = RandomState({}).call, orders.is_known(sampler)
-    if is_known:
-        call = orders.call_with_seed
-    elif samplers.draws_from_torch_alone(sampler):
-        call = call_with_torch_seed
+    """Start a plan so that its sampler's draws from the global generators come from `seed`."""
     # Ranks must agree on the order, since a framework may be splitting it between them.
-    plan = lazily(start)
-    steps = range(1) if is_known else itertools.count()
-    draws = (call(seed.shared("order", step), next, plan, None) for step in steps)
-    pulls = itertools.chain(draws, plan)
-    # Reading one ahead runs the sampler to its end with the last batch, as prefetching would.
-    for task, _ in _pairs(itertools.takewhile(lambda task: task is not None, pulls), ahead=True):
+    seeds = (seed.shared("order", step) for step in itertools.count())
+    pulls: Iterator[BatchTask | None]
+    if orders.is_known(sampler):
+        plan = lazily(start)
+        first = (orders.call_with_seed(each, next, plan, None) for each in [next(seeds)])
+        pulls = itertools.chain(first, plan)
+    elif samplers.draws_from_torch_alone(sampler):
+        plan = lazily(start)
+        pulls = (call_with_torch_seed(each, next, plan, None) for each in seeds)
+    else:
+        pulls = _started_under(seeds, start)
+    tasks = cast(Iterator[BatchTask], itertools.takewhile(lambda task: task is not None, pulls))
+    if samplers.can_dry_run(sampler) and not samplers.is_fixed(sampler):
+        return _ending_with_the_last_batch(tasks, sampler, policy)
+    return tasks
+
+
+def _started_under(
+    seeds: Iterator[int], start: Callable[[], Iterator[BatchTask]]
+) -> Iterator[BatchTask | None]:
+    """Start the sampler now, as torch does. Its start and its first batch share the first seed."""
+    call = RandomState({}).call
+    plan, after_start = call(next(seeds), lambda: (start(), snapshot_globals()))
+
+    def first_task() -> BatchTask | None:
+        for put_back in after_start:
+            put_back()
+        return next(plan, None)
+
+    def pulls() -> Iterator[BatchTask | None]:
+        yield call(0, first_task)
+        for seed in seeds:
+            yield call(seed, next, plan, None)
+
+    return pulls()
+
+
+def _ending_with_the_last_batch(
+    plan: Iterator[BatchTask], sampler: Any, policy: LastBatch | None
+) -> Iterator[BatchTask]:
+    """Run a known sampler to its end when its last batch is read, as prefetching would.
+
+    Its end may move its generator or its epoch. So a loop that stops at `len(loader)` gets the
+    same next epoch with any number of workers.
+    """
+
+    def count() -> int:
+        is_cut = policy is LastBatch.DROP and samplers.is_regular(sampler)
+        return len(sampler.sampler) // int(sampler.batch_size) if is_cut else len(sampler)
+
+    last = count() - 1
+    for task in plan:
+        is_last = task.position == last and count() - 1 == last
+        following = list(itertools.islice(plan, 1)) if is_last else []
         yield task
+        yield from following
 
 
 def lazily(start: Callable[[], Iterator[BatchTask]]) -> Iterator[BatchTask]:

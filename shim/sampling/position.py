@@ -84,6 +84,22 @@ class OrderDraws:
             generators.restore(self._all, self._draws.get(phase, {}))
             return function(*args)
 
+    def start_seeded(self, begin: Callable[[], T]) -> T:
+        """`run` the start. A state from 0.2.0 or before has its draws under the first batch."""
+        if not self._is_replay:
+            return self.run("start", begin)
+        first = dict(self._draws.get("first", {}))
+        start = dict(self._draws["start"])
+        generators.restore(self._all, first | start)
+        before = generators.states(self._all)
+        result = begin()
+        after = generators.states(self._all)
+        for path in (first.keys() - start.keys()) & before.keys():
+            if before[path] != after[path]:
+                start[path] = first.pop(path)
+                self._draws |= {"start": start, "first": first}
+        return result
+
     def watch(self, tasks: Iterator[BatchTask]) -> Iterator[BatchTask]:
         if (first := self.run("first", next, tasks, None)) is not None:
             self.first = first

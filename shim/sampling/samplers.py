@@ -1,12 +1,14 @@
 """What can be known of a sampler from outside, and the samplers that combine batches."""
 
 import copy
+import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from torch.utils import data
 
+from shim.patches import originals
 from shim.pickling import stored_as
 from shim.sampling.traits import traits_of
 
@@ -50,7 +52,7 @@ class JoinedBatchSampler:
         self.batch_size = None if size is None else size * factor
 
     def __iter__(self) -> Iterator[list[Any]]:
-        for group in chunks(map(list, self.batch_sampler), self.factor):
+        for group in chunks(map(list, self.batch_sampler), lambda: self.factor):
             rows = list(itertools.chain.from_iterable(group))
             if len(group) < self.factor:
                 widest = max(map(len, group)) * self.factor
@@ -71,17 +73,36 @@ def rest_of(iterator: Iterator[Any]) -> Iterator[Any]:
     return map(next, itertools.repeat(iterator))
 
 
-def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    """Lists of `size` items, then a shorter one if any are left. This starts `items` now."""
-    return chunks_of(rest_of(iter(items)), size)
+def chunks(items: Iterable[Any], size: Callable[[], int]) -> Iterator[list[Any]]:
+    """Lists of `size()` items, then a shorter one if any are left. This starts `items` now."""
+    return _chunks_of(rest_of(iter(items)), size)
 
 
-def chunks_of(iterator: Iterator[Any], size: int) -> Iterator[list[Any]]:
-    while chunk := list(itertools.islice(iterator, size)):
-        is_last = len(chunk) < size
+def _chunks_of(iterator: Iterator[Any], size: Callable[[], int]) -> Iterator[list[Any]]:
+    while chunk := list(itertools.islice(iterator, wanted := size())):
+        is_last = len(chunk) < wanted
         yield chunk
         if is_last:
             return
+
+
+def size_of_next_batch(batch_sampler: Any) -> Callable[[], int]:
+    """For a regular one. It follows a change of `batch_size` in mid-epoch if the class does."""
+    cls: Any = type(batch_sampler)
+    if _follows_batch_size(cls, bool(batch_sampler.drop_last)):
+        return lambda: batch_sampler.batch_size
+    size: int = batch_sampler.batch_size
+    return lambda: size
+
+
+@functools.cache
+def _follows_batch_size(cls: Any, drop_last: bool) -> bool:
+    """Releases differ, so this tries the class on a small example."""
+    example = cls(range(3), 1, drop_last)
+    batches = iter(example)
+    next(batches)
+    example.batch_size = 2
+    return len(next(batches)) == 2
 
 
 def layers(sampler: object) -> Iterator[Any]:
@@ -116,7 +137,21 @@ def clone(sampler: Iterable[Any]) -> Any:
 def is_regular(batch_sampler: Iterable[Any]) -> bool:
     """Whether this does no more than cut its `sampler` into runs of `batch_size`."""
     is_torchs = type(batch_sampler) in (data.BatchSampler, CombinedBatchSampler)
-    return is_torchs or traits_of(batch_sampler).is_regular
+    return (is_torchs or traits_of(batch_sampler).is_regular) and is_unpatched(batch_sampler)
+
+
+def is_unpatched(sampler: object) -> bool:
+    """Whether its `__iter__` is still the one that its class was defined with."""
+    owner = next((cls for cls in type(sampler).__mro__ if "__iter__" in vars(cls)), None)
+    if owner is None or owner.__module__ == "builtins":
+        return True
+    return originals.is_original(vars(owner)["__iter__"], owner.__module__)
+
+
+def is_fixed(sampler: Iterable[Any]) -> bool:
+    """Whether its indices come from a plain sequence or a count, which no reading changes."""
+    *_, innermost = layers(sampler)
+    return type(innermost) in (data.SequentialSampler, range, list, tuple)
 
 
 def batch_ending_in_a_repeat(batch_sampler: Any) -> int | None:
@@ -155,17 +190,20 @@ def is_shuffled(sampler: object) -> bool:
 
 
 def draws_from_torch_alone(sampler: Iterable[Any]) -> bool:
-    return all(is_regular(s) or type(s) in _DRAW_FROM_TORCH_ALONE for s in layers(sampler))
+    return all(
+        (is_regular(layer) or type(layer) in _DRAW_FROM_TORCH_ALONE) and is_unpatched(layer)
+        for layer in layers(sampler)
+    )
 
 
 def can_dry_run(sampler: Iterable[Any]) -> bool:
     """Whether reading a `clone` is known to move nothing but generators."""
-    return all(
-        is_regular(layer)
-        or type(layer) in (*_DRAW_FROM_TORCH_ALONE, JoinedBatchSampler, range, list, tuple)
-        or traits_of(layer).can_dry_run
-        for layer in layers(sampler)
-    )
+    return all(_is_of_a_known_class(layer) and is_unpatched(layer) for layer in layers(sampler))
+
+
+def _is_of_a_known_class(layer: Any) -> bool:
+    listed = (*_DRAW_FROM_TORCH_ALONE, JoinedBatchSampler, range, list, tuple)
+    return is_regular(layer) or type(layer) in listed or traits_of(layer).can_dry_run
 
 
 def declared_size(batch_sampler: Iterable[Any]) -> int | None:

@@ -37,7 +37,7 @@ def test_an_order_and_each_of_its_draws_come_when_the_samplers_own_would(new_sam
         sampler, seen = new_sampler(), []
         size_ = max(size, len(sampler) // 40)
         for _ in range(2):
-            for chunk in chunks(sampler, size_):
+            for chunk in chunks(sampler, lambda: size_):
                 own = getattr(sampler, "generator", None)
                 seen += [list(chunk), torch.rand(1).item(), torch.rand(1, generator=own).item()]
             seen.append(getattr(sampler, "epoch", None))
