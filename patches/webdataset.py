@@ -75,14 +75,14 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
             and len(stage.args) < 3
         ):
             stage, seed = copy.copy(stage), stage.kw.get("seed")
-            if seed is None or seed is drawn:
+            if seed is None or seed == drawn:
                 stage.kw = stage.kw | {"seed": None, "rng": random.Random(shared + number)}
             elif isinstance(seed, int):
                 stage.kw = stage.kw | {"seed": seed + epoch}
         elif _is(stage, "filters", "detshuffle") and isinstance(stage.epoch, int):
             stage = copy.copy(stage)
             stage.epoch += passes
-            stage.seed = shared + number if stage.seed is drawn else stage.seed
+            stage.seed = shared + number if stage.seed == drawn else stage.seed
         elif _is(stage, "shardlists", "ResampledShards"):
             stage = copy.copy(stage)
             stage.epoch += passes

@@ -108,3 +108,14 @@ def test_the_rows_of_a_stream_that_batches_itself_are_counted(shards):
 def test_the_passes_of_a_repeated_pipeline_differ_between_epochs(shards):
     loader = make(PIPELINES["detshuffle"](shards).repeat(2), 60, options=SEED)
     assert len({tuple(batch.tolist()) for _ in range(2) for batch in loader}) == 4
+
+
+def test_a_seed_gives_the_same_order_under_spawn_as_under_fork(shards):
+    def order(method):
+        dataset = wds.WebDataset(shards, shardshuffle=6)
+        loader = make(dataset, None, num_workers=2, multiprocessing_context=method, options=SEED)
+        return [sample["__key__"] for sample in loader]
+
+    spawned = order("spawn")
+    assert len(set(spawned)) == 60
+    assert spawned == order("fork")
