@@ -20,6 +20,7 @@ from shim.options import DataLoaderMode, Options, OptionsWithRole
 from shim.patches import stdlib_children
 from shim.reporting.report import ScopeReport
 from shim.sampling import sharding
+from shim.sampling.series import ScopeEpochs
 from shim.scopes import on_construct, stack
 from shim.scopes.on_construct import TakeoverRequest
 
@@ -31,6 +32,7 @@ _MISMATCH = re.compile(
     r"on the same device|should be the same|can't convert \S+ device type|CPU int64 tensor"
     r"|must be on the same|Placeholder storage|is not on the expected device"
 )
+_entry: stack.ScopeEntry | None = None
 
 
 def open_scope(options: Options, path: Path | None, ranks: Ranks) -> Callable[[], None]:
@@ -49,9 +51,15 @@ def open_scope(options: Options, path: Path | None, ranks: Ranks) -> Callable[[]
 
 
 def _cover(options: Options, path: Path | None, ranks: Ranks) -> "_Run":
+    global _entry
     run = _Run(ScopeReport(), path, ranks)
-    on_construct.watch.hold()
-    stack.cover_the_process(OptionsWithRole(options), run.scope_report)
+    if _entry is None:
+        on_construct.watch.hold()
+        _entry = stack.cover_the_process(OptionsWithRole(options), run.scope_report)
+    else:
+        # A forked rank has inherited the scope. It starts afresh, as a spawned one does.
+        _entry.report = run.scope_report
+        _entry.scope_epochs = ScopeEpochs()
     on_construct.HOOKS.extend([_refuse_to_run_the_script_twice, run.note_rank])
     return run
 

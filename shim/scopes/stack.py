@@ -4,6 +4,8 @@ import contextvars
 import os
 from collections.abc import Callable, Iterator
 
+from torch.utils.data import get_worker_info
+
 from shim.options import OptionsWithRole
 from shim.reporting.report import ScopeReport
 from shim.sampling.series import ScopeEpochs
@@ -35,8 +37,14 @@ class ScopeEntry:
         self.scope_epochs: ScopeEpochs = scope_epochs or (
             ScopeEpochs() if parent is None else parent.scope_epochs
         )
-        self.is_open, self.covers_the_process = True, False
-        self.pid = os.getpid()
+        self.is_open = True
+        self.covers_the_process = False
+        self._pid = os.getpid()
+
+    @property
+    def applies(self) -> bool:
+        """A forked process is in the scopes that were open, unless it is a loader's worker."""
+        return self.is_open and (self._pid == os.getpid() or get_worker_info() is None)
 
     def close(self) -> None:
         self.is_open = False
@@ -62,11 +70,11 @@ def open_entries() -> Iterator[ScopeEntry]:
     A task can outlive the scope whose context it copied, and a forked worker inherits one.
     """
     entry = innermost.get()
-    while entry is not None and not (entry.is_open and entry.pid == os.getpid()):
+    while entry is not None and not entry.applies:
         entry = entry.parent
     if entry is None or entry.covers_the_process:  # A later one may have replaced that.
         entry = _of_the_process
     while entry is not None:
-        if entry.is_open and entry.pid == os.getpid():
+        if entry.applies:
             yield entry
         entry = entry.parent

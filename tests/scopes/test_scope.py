@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import gc
+import multiprocessing
 import re
 import threading
 import time
@@ -102,6 +104,27 @@ def test_a_task_that_outlives_the_scope_is_no_longer_in_it():
 def test_a_forked_worker_is_outside_the_scope():
     with to_device_dataloader():
         assert list(DataLoader(Calls(1, lambda i: is_taken()), None, num_workers=1)) == [False]
+
+
+@pytest.mark.fork
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_a_forked_rank_gets_the_batches_that_its_parent_would(is_installed):
+    def order():
+        return [batch.tolist() for batch in DataLoader(range(10), 4, shuffle=True)]
+
+    context = multiprocessing.get_context("fork")
+    orders = context.SimpleQueue()
+    with contextlib.ExitStack() as stack:
+        if is_installed:
+            shim.install(seed=0, last_batch="drop")
+            stack.callback(shim.uninstall)
+        else:
+            stack.enter_context(to_device_dataloader(seed=0, last_batch="drop"))
+        rank = context.Process(target=lambda: orders.put(order()))
+        rank.start()
+        rank.join()
+        assert rank.exitcode == 0
+        assert orders.get() == order()
 
 
 def test_the_report_names_each_loader_and_what_it_did():
