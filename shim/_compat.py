@@ -9,7 +9,7 @@ from shim.loader import checkpoint, subclass
 from shim.loader.dataloader import DeviceDataLoader
 from shim.loader.runtime import Runtime
 from shim.options.backend_names import BackendType
-from shim.sampling.epochs import MarkedEpoch
+from shim.sampling.epoch_marks import MarkedEpoch
 
 
 class _Attributes:

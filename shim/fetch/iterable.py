@@ -17,12 +17,13 @@ from shim.batches.walk import map_leaves, rows_in
 from shim.fetch import skipping
 from shim.fetch.base import Fetcher
 from shim.fetch.result import FetchResult, ResultKind, StreamInfo
+from shim.fetch.seeding import call_watching_entropy, is_watched
 from shim.fetch.stream_state import Snapshot
 from shim.introspection import find_reachable
 from shim.memory.serialization import dumps
 from shim.options import LastBatch
 from shim.patches import hf_datasets, torch_data, webdataset
-from shim.sampling import epochs, generators, samplers
+from shim.sampling import epoch_marks, epochs, generators, opencv, samplers
 from shim.sampling.plan import PROBE, BatchTask
 from shim.sampling.seeds import EpochSeed, mix, seed_globals, snapshot_globals
 from shim.sampling.sharding import SINGLE_PROCESS, Shard
@@ -117,9 +118,9 @@ class IterableFetcher(Fetcher):
         """An epoch that comes back with the state must not pass for the caller's `set_epoch`."""
         state = pickle.loads(snapshot.state)
         if self._has_state and not (state is None and snapshot.iterator):
-            marked = epochs.marked_among(epochs.dataset_targets(self._config.dataset))
+            marked = epoch_marks.marked_among(epochs.dataset_targets(self._config.dataset))
             self._config.dataset.load_state_dict(state)
-            epochs.mark_again(marked)
+            epoch_marks.mark_again(marked)
 
     def _load_end_of_last_pass(self, snapshot: Snapshot) -> None:
         """The state is from before this epoch's `set_epoch`, and must not undo that."""
@@ -192,14 +193,19 @@ class IterableFetcher(Fetcher):
         """Call `function` with the global generators as the stream left them."""
         if self._seed is None:
             return function(*args)
+        derive = self._seed.shared if self._config.read_by_all else self._seed.own
+        seed_of_step = functools.partial(derive, "stream", self._worker or 0, step)
         callers = snapshot_globals() if self._worker is None else []
         try:
             if step == "open" or self._has_state:
-                derive = self._seed.shared if self._config.read_by_all else self._seed.own
-                seed_globals(derive("stream", self._worker or 0, step))
+                seed_globals(seed_of_step())
             else:
                 for put_back in self._left:
                     put_back()
+            if step == "open" or (isinstance(step, int) and is_watched(step + 1)):
+                function = functools.partial(call_watching_entropy, self.warn, function)
+            if opencv.is_imported():  # It cannot run on from a state, so each step seeds it.
+                return opencv.call(seed_of_step(), function, *args)
             return function(*args)
         finally:
             self._left = snapshot_globals() if callers and not self._has_state else []

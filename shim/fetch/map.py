@@ -17,6 +17,7 @@ from shim.fetch.cached import CachedReader
 from shim.fetch.config import FetchConfig
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.samples import SampleReader
+from shim.fetch.seeding import SelfChanges
 from shim.memory.cache import SharedCache
 from shim.memory.serialization import dumps
 from shim.options import LastBatch
@@ -55,6 +56,8 @@ class MapFetcher(Fetcher):
         self._read: Callable[[Any], Any] | None = None  # Chosen for the first general batch.
         self._looks_at = 1  # The next general batch that is watched for draws.
         self._batches = 0
+        is_watched = seed is not None and not worker  # One worker is enough to see it.
+        self._self_changes = SelfChanges(config.dataset) if is_watched else None
         self._always_has_diagnostics = config.cache is not None or config.sends_state
 
     def close(self) -> None:
@@ -149,6 +152,8 @@ class MapFetcher(Fetcher):
         elif config.cache and version is not None:
             self._cached = CachedReader(samples, config.cache, version, self._worker is None)
             read = self._cached.read
+        if self._self_changes is not None:
+            read = functools.partial(self._self_changes.call, read)
         return functools.partial(_as_in_a_worker, read) if self._is_as_in_a_worker else read
 
     def _read_watching_draws(self, read: Callable[[Any], Any], indices: Any) -> Any:
@@ -188,6 +193,9 @@ class MapFetcher(Fetcher):
             samples = self._read_watching_draws(read, task.indices)
         else:
             samples = read(task.indices)
+        if self._self_changes is not None and self._self_changes.note:
+            self.note("seed", self._self_changes.note)
+            self._self_changes.note = None
         if self._samples.slow:
             self.diagnostics["slow_samples"], self._samples.slow = self._samples.slow, []
         return self._collate(samples, rows, task.padded)

@@ -27,7 +27,7 @@ from shim.options import LastBatch, Options, OptionsWithRole, batch_factor
 from shim.patches import torch_data
 from shim.pickling import stored_as
 from shim.reporting.recorder import EpochRecorder
-from shim.sampling import epochs, samplers, sharding
+from shim.sampling import epoch_marks, epochs, samplers, sharding
 from shim.sampling.position import Position
 from shim.sampling.sharding import SINGLE_PROCESS
 from shim.stats import Stats
@@ -64,7 +64,8 @@ class Runtime:
         """For a copy or a pickle of `loader`. It counts its own epochs, and has its own workers."""
         twin = copy.copy(self)
         targets = epochs.epoch_targets(torch_data.index_sampler(loader), loader.dataset)
-        twin.stats, twin.marked_targets = copy.deepcopy(self.stats), epochs.marked_among(targets)
+        twin.stats = copy.deepcopy(self.stats)
+        twin.marked_targets = epoch_marks.marked_among(targets)
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,7 +83,7 @@ class Runtime:
         counter.upcoming, counter.is_chosen = state["upcoming"], state["is_chosen"]
         counter.set_substream(state["substream"])
         self.tracker.loaded = state["loaded"] and checkpoint.position_from(state["loaded"])
-        epochs.mark_again(self.marked_targets)
+        epoch_marks.mark_again(self.marked_targets)
         self.marked_targets = []
 
     def configure(self, settings: OptionsWithRole, changed: dict[str, tuple[Any, Any]]) -> None:

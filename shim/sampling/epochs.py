@@ -1,49 +1,14 @@
 """Which epoch comes next, and setting it on the sampler and the dataset."""
 
+import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import Dataset
 
-from shim.patches import cpython_ints
-from shim.pickling import stored_as
-from shim.sampling import samplers
+from shim.sampling import epoch_marks, samplers
 from shim.sampling.series import Group, ScopeEpochs, Series
-
-
-@stored_as("_MarkedEpoch")
-class MarkedEpoch(int):
-    """Stands in where `_marked` cannot be had. Pickled loaders of earlier releases hold these."""
-
-
-_marks: dict[int, int] = {}
-
-
-def _marked(epoch: int) -> int:
-    """Return the int object by which we know an `epoch` that we set from an equal of the caller's.
-
-    It may end up in the caller's checkpoint, so it must be a plain int.
-    """
-    if epoch not in _marks:
-        mark = cpython_ints.distinct(epoch)
-        _marks.setdefault(epoch, MarkedEpoch(epoch) if mark is None else mark)
-    return _marks[epoch]
-
-
-def _is_marked(value: object) -> bool:
-    return type(value) is MarkedEpoch or (type(value) is int and _marks.get(value) is value)
-
-
-def marked_among(targets: Iterable[object]) -> list[object]:
-    return [each for each in targets if _is_marked(getattr(each, "__dict__", {}).get("epoch"))]
-
-
-def mark_again(targets: Iterable[object]) -> None:
-    """Pickling has turned the mark of each of these into an ordinary int."""
-    for attributes in map(vars, targets):
-        if isinstance(epoch := attributes.get("epoch"), int) and epoch >= 0:
-            attributes["epoch"] = _marked(int(epoch))
 
 
 def dataset_targets(dataset: object) -> Iterator[Any]:
@@ -71,8 +36,8 @@ def epoch_targets(sampler: Iterable[Any], dataset: Any) -> list[Any]:
 def restore_epoch(datasets: list[Any], epoch: int) -> None:
     """Put back `epoch` in a dataset that another of our loaders has since given its own."""
     for dataset in datasets:
-        if _is_marked(value := getattr(dataset, "epoch", None)) and value != epoch:
-            dataset.set_epoch(_marked(epoch))
+        if epoch_marks.is_marked(dataset) and dataset.epoch != epoch:
+            epoch_marks.set_epoch([dataset], epoch)
 
 
 def target_epochs(targets: list[Any]) -> list[int | None]:
@@ -94,7 +59,8 @@ class EpochCounter:
         self.upcoming = 0
         self.is_chosen = False
         self._for_workers: int | None = None
-        self._left: dict[int, int] = {}
+        # By each target's id: the epoch that we left it at, and whether that was marked.
+        self._left: dict[int, tuple[int, bool]] = {}
         self.series = Series(ScopeEpochs())
         self._substream = 0
         self._group: Group | None = None  # Set if the substream is the series' own.
@@ -157,13 +123,17 @@ class EpochCounter:
         self.series.count(following)
 
     def _set_by_caller(self, target: Any) -> bool:
-        value, left = target.epoch, self._left.get(id(target), 0)
-        if _is_marked(value) or value < 0:
+        if epoch_marks.is_marked(target) or target.epoch < 0:
             return False
-        return _is_marked(left) or bool(value != left)
+        left, was_marked = self._left.get(id(target), (0, False))
+        return was_marked or bool(target.epoch != left)
 
     def _set_epochs(self, targets: list[Any], values: Sequence[int | None]) -> None:
-        for target, value in zip(targets, values, strict=True):
+        pairs = zip(targets, values, strict=True)
+        for value, alike in itertools.groupby(pairs, key=lambda pair: pair[1]):
             if value is not None:
-                target.set_epoch(_marked(value) if value >= 0 else value)
-        self._left = {id(target): getattr(target, "epoch", 0) for target in targets}
+                epoch_marks.set_epoch([target for target, _ in alike], value)
+        self._left = {
+            id(target): (getattr(target, "epoch", 0), epoch_marks.is_marked(target))
+            for target in targets
+        }

@@ -120,3 +120,30 @@ def test_validation_in_mid_epoch_does_not_change_the_training_datasets_epoch():
             seen += batch.tolist()
             list(validation)
     assert seen == [0] * 4 + [1] * 4
+
+
+def test_an_epoch_that_is_passed_on_from_another_dataset_is_the_callers():
+    train, val = KnowsEpoch(), KnowsEpoch()
+    training = make(train, options={"seed": 0})
+    validation = make(val, options={"seed": 0})
+    seen = []
+    for epoch in range(6):
+        list(training)
+        if epoch % 2:
+            val.set_epoch(train.epoch)
+            seen.append(next(iter(validation)).item())
+    assert seen == [1, 3, 5]
+
+
+class PassesEpochOn(data.Subset):
+    def set_epoch(self, epoch):
+        self.dataset.set_epoch(epoch)
+
+
+def test_an_epoch_that_a_wrapper_passes_on_is_not_the_callers():
+    dataset = KnowsEpoch()
+    training = make(PassesEpochOn(dataset, [0]), options={"seed": 0})
+    for _ in range(3):
+        list(training)
+    assert dataset.epoch == 2
+    assert next(iter(make(dataset, options={"seed": 0}))).item() == 0
