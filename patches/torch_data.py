@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
 from shim.patches import originals, torch_iterators, torch_waits, torchdata
 from shim.patches.hooks import Hook
 
+Listener = Callable[[Any], None]
 Stack = Callable[[Any], torch.Tensor]
 
 
@@ -22,16 +23,20 @@ class ConstructionWatch:
     """Reports each DataLoader that is built while at least one caller holds the watch.
 
     `built` gets a loader whose `DataLoader.__init__` has just returned. `bypassed` gets one that
-    sets itself up without that call.
+    sets itself up without that call. `read` gets one over which torch's own iterator starts.
     """
 
-    def __init__(self, built: Callable[[Any], None], bypassed: Callable[[Any], None]) -> None:
-        self._built, self._bypassed = built, bypassed
+    def __init__(self, built: Listener, bypassed: Listener, read: Listener) -> None:
+        self._built = built
+        self._bypassed = bypassed
+        self._read = read
         self._holders = 0
         self._building: set[int] = set()
         self._hooks = (
             Hook(DataLoader, "__init__", self._init),
             Hook(DataLoader, "__setattr__", self._setattr),
+            Hook(dataloader._BaseDataLoaderIter, "__init__", self._start),
+            Hook(dataloader._BaseDataLoaderIter, "_reset", self._start),
         )
         self._new_lock()
         if hasattr(os, "register_at_fork"):
@@ -94,6 +99,10 @@ class ConstructionWatch:
         last_step = args[:1] == ("_IterableDataset_len_called",) and "_iterator" not in vars(loader)
         if last_step and id(loader) not in self._building:
             self._bypassed(loader)
+
+    def _start(self, wrapped: Callable[..., Any], iterator: object, args: Any, kwargs: Any) -> None:
+        self._read(args[0] if args else kwargs["loader"])
+        wrapped(*args, **kwargs)
 
 
 def obstacle(loader: DataLoader[Any]) -> str | None:

@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import logging
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shim.errors import TakeoverError
 from shim.loader import lineage, subclass
@@ -39,18 +41,27 @@ class TakeoverRequest:
 
 
 HOOKS: list[Callable[[TakeoverRequest], None]] = []
+# The keys of both are loaders. The second has the reports that name one from outside a scope.
+_refused = WeakIdKeyDictionary()
+_from_outside = WeakIdKeyDictionary()
 
 
 def refuse(loader: object, reason: str, strict: bool, entries: list[ScopeEntry]) -> None:
     """Make it known that `loader` stays as it is."""
+    report = _report(loader, reason, entries)
+    _refused[loader] = None
+    if strict:
+        raise TakeoverError(f"{report}. Pass strict=False to let it run unchanged.")
+    warnings.warn(f"{report}. It runs unchanged, without your options.", stacklevel=2)
+
+
+def _report(loader: object, reason: str, entries: list[ScopeEntry]) -> LoaderReport:
     report = LoaderReport(type(loader).__name__, construction_site(type(loader)), reason=reason)
     logger.debug("%s.", report)
     for entry in entries:
         entry.report.add(report, loader, None)
-    if strict:
-        raise TakeoverError(f"{report}. Pass strict=False to let it run unchanged.")
     watch.time_waits(loader, functools.partial(_note_wait, report.waits))
-    warnings.warn(f"{report}. It runs unchanged, without your options.", stacklevel=2)
+    return report
 
 
 def _note_wait(stats: Stats, waited: float, passed: float, has_batch: bool) -> None:
@@ -94,4 +105,25 @@ def _bypassed(loader: object) -> None:
         refuse(loader, reason, entries[0].settings.options.strict, entries)
 
 
-watch = torch_data.ConstructionWatch(_built, _bypassed)
+def _read(loader: object) -> None:
+    """Report a loader that is read in a scope which did not see it built."""
+    entries = list(open_entries())
+    if not entries or is_ours(loader) or loader in _refused:
+        return
+    is_first = loader not in _from_outside
+    named_in = _from_outside.setdefault(loader, weakref.WeakSet())  # type: ignore[no-untyped-call]
+    unaware = [entry for entry in entries if entry.report not in named_in]
+    if not unaware:
+        return
+    named_in.update(entry.report for entry in unaware)
+    report = _report(loader, "it is read here, but was built outside the scope", unaware)
+    # Under default options its batches are the same, so the report is enough.
+    if is_first and entries[0].settings.resolved() != Options():
+        warnings.warn(
+            f"{report}. It runs without your options. Build it in the scope, or pass it to "
+            "shim.adopt.",
+            stacklevel=2,
+        )
+
+
+watch = torch_data.ConstructionWatch(_built, _bypassed, _read)

@@ -90,3 +90,23 @@ def test_in_a_real_kernel_it_lasts_from_cell_to_cell_and_reports_in_a_table():
     finally:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
+
+
+@pytest.mark.parametrize("persistent", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_loader_from_before_the_install_is_reported_once_when_it_is_read(persistent):
+    earlier = DataLoader(range(8), 4, **persistent)
+    list(earlier)
+    scope = shim.install(seed=0, strict=True)
+    assert "built outside" not in scope.report()
+    with pytest.warns(UserWarning, match="built outside the scope.*shim.adopt") as caught:
+        assert flat(earlier) == flat(earlier)
+    assert len([each for each in caught if "outside" in str(each.message)]) == 1
+    assert scope.report().count("built outside the scope\n    4 batches") == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_under_default_options_an_earlier_loader_is_in_the_report_alone():
+    earlier = DataLoader(range(8), 4)
+    scope = shim.install()
+    list(earlier)
+    assert "built outside the scope" in scope.report()
