@@ -36,6 +36,7 @@ class Rebuild(NamedTuple):
     source: Any = None  # The loader that it is a copy of.
     shard: tuple[int, int] | None = None  # The data-parallel rank and size.
     device: Any = None  # Where the wrapper is going to put batches.
+    has_made_generator: bool = False  # It has just given the sampler one.
 
 
 def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
@@ -52,7 +53,9 @@ def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
         source, size = base_of(given.get("dataloader")), given.get("num_processes")
         if wrapper is not None or getattr(source, "dataset", None) is loader.dataset:
             device = given.get("device") if given.get("put_on_device") else None
-            return Rebuild(wrapper, source, size and (given["process_index"], size), device)
+            shard = size and (given["process_index"], size)
+            # It sets this variable only when it draws a seed for a generator of its own.
+            return Rebuild(wrapper, source, shard, device, "seed" in frame.f_locals)
         break
     return Rebuild(wrapper)
 

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from shim.patches import call_stack
+
 MODULE = "torchdata.stateful_dataloader"
 LAST_ATTRIBUTE = "_initial_iter_for_state_dict"  # Its constructor ends by setting this.
 FINISHED = "_iterator_finished"
@@ -18,6 +20,15 @@ _ADVICE = (
 def loader_class() -> Any:
     """An empty tuple, of which nothing is an instance, until torchdata is imported."""
     return getattr(sys.modules.get(f"{MODULE}.stateful_dataloader"), "StatefulDataLoader", ())
+
+
+def is_making_sampler_of(loader: Any) -> bool:
+    """Whether its constructor is running with `shuffle=True`, and so has made the generator."""
+    for frame in call_stack.calls_to(["__init__"], MODULE):
+        given = call_stack.arguments(frame)
+        if given.get("self") is loader:
+            return bool(given.get("shuffle")) and given.get("generator") is None
+    return False
 
 
 def take_pending_state(loader: Any) -> dict[str, Any] | None:

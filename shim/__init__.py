@@ -18,6 +18,7 @@ from shim.backends.current import (
     use_cs,
 )
 from shim.errors import OptionsError, ShimError
+from shim.integrations import generator_origin as _generator_origin  # noqa: F401
 from shim.integrations import lightning as _lightning  # noqa: F401
 from shim.integrations import poptorch as _poptorch  # noqa: F401
 from shim.integrations import timm as _timm  # noqa: F401

@@ -1,6 +1,5 @@
 """accelerate: its prepared loaders, its samplers, and what `prepare` loses without a word."""
 
-import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Sized
@@ -14,15 +13,11 @@ from shim.loader.adapter import FrameworkAdapter
 from shim.loader.runtime import Runtime
 from shim.patches import accelerate, hf_datasets, torch_data
 from shim.reporting.report import LoaderReport
-from shim.sampling import generators, samplers, sharding, traits
+from shim.sampling import sharding, traits
 from shim.sampling.sharding import Shard
 from shim.sampling.traits import ShardTail, Traits
 from shim.scopes import on_construct
 from shim.scopes.on_construct import TakeoverRequest
-
-_CALLERS_GENERATOR = "the sampler's generator is the caller's"
-# accelerate may give these samplers a generator, which a later loader would find in them.
-_without_generator: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class AccelerateAdapter(FrameworkAdapter):
@@ -76,13 +71,13 @@ class AccelerateAdapter(FrameworkAdapter):
         reads_more = accelerate.is_dispatcher(self._prepared()) and not has_one
         return int(self._get("state").num_processes) if reads_more and self._is_built else 1
 
-    def synchronized_generator(self, tags: set[str]) -> torch.Generator | None:
+    def synchronized_generator(self) -> torch.Generator | None:
         generator: torch.Generator | None = self._get("synchronized_generator")
-        if generator is None or _CALLERS_GENERATOR in tags:
+        if generator is None:
             return None
         if generator is self._get("base_dataloader").generator and not accelerate.is_on_xla():
             return None  # On XLA it sets both.
-        return generator if generators.has_a_drawn_seed(generator) else None
+        return generator
 
     def on_state_loaded(self, state_dict: Callable[[], dict[str, Any]]) -> None:
         accelerate.set_state(self._prepared(), state_dict())
@@ -98,26 +93,15 @@ def attach(
 
 
 def _on_construct(request: TakeoverRequest) -> None:
-    rebuild = accelerate.rebuild_of(loader := request.loader)
+    rebuild = accelerate.rebuild_of(request.loader)
     request.source = rebuild.source
 
     def then(runtime: Runtime, report: LoaderReport) -> None:
         if rebuild.wrapper is not None:
             attach(runtime, rebuild.wrapper, rebuild.shard, rebuild.device)
             _warn_of_losses(rebuild)
-        elif rebuild.source is None and _has_callers_generator(loader):
-            runtime.tags.add(_CALLERS_GENERATOR)
 
     request.then.append(then)
-
-
-def _has_callers_generator(loader: DataLoader[Any]) -> bool:
-    *_, sampler = samplers.layers(torch_data.index_sampler(loader))
-    if getattr(sampler, "generator", None) is not None:
-        return id(sampler) not in _without_generator
-    with contextlib.suppress(TypeError):  # A plain list cannot be watched, nor be given one.
-        _without_generator[id(sampler)] = sampler
-    return False
 
 
 def _warn_of_losses(rebuild: accelerate.Rebuild) -> None:

@@ -49,7 +49,7 @@ class FrameworkAdapter:
         """Whether it throws this epoch's first batches away, and so has chosen the epoch."""
         return False
 
-    def synchronized_generator(self, tags: set[str]) -> torch.Generator | None:
+    def synchronized_generator(self) -> torch.Generator | None:
         """The generator that it gave the sampler so that ranks shuffle alike. A seed decides it."""
         return None
 

@@ -68,8 +68,8 @@ class LoaderSpec:
             given,
             adapter,
             None
-            if is_stream
-            else adapter.synchronized_generator(tags) or _made_for(loader, sampler),
+            if is_stream or generators.GIVEN_BY_CALLER in tags
+            else adapter.synchronized_generator() or _made_for(loader, sampler),
             loader.num_workers,
             loader.persistent_workers or bool(keeps_added),
         )
@@ -174,9 +174,8 @@ def _made_for(loader: DataLoader[Any], sampler: object) -> torch.Generator | Non
     """The generator that a sampler has made for itself, from the global one. A seed decides it."""
     *_, innermost = samplers.layers(sampler)
     generator = getattr(innermost, "generator", None)
-    if not traits_of(innermost).starts_at_once or generator in (None, loader.generator):
-        return None
-    return generator if generator and generators.has_a_drawn_seed(generator) else None
+    is_its_own = traits_of(innermost).starts_at_once and generator is not loader.generator
+    return generator if is_its_own else None
 
 
 def _is_one_replica(sampler: Iterable[Any], options: Options, process: Shard) -> bool:

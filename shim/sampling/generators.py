@@ -15,6 +15,8 @@ import torch
 
 from shim.introspection import find_reachable
 
+# A loader's tag. Without it, the seed decides a generator that a library may have made.
+GIVEN_BY_CALLER = "the caller gave the sampler its generator"
 GLOBALS = {"random": random, "numpy": np.random, "torch": torch.default_generator}
 # These are seeded as the global generators, even if an object holds one.
 _BEHIND_GLOBALS = (random.random.__self__, np.random.rand.__self__, torch.default_generator)  # type: ignore[attr-defined]
@@ -41,11 +43,6 @@ def can_be_seeded(node: object) -> bool:
 def is_on_cpu(generator: object) -> bool:
     """A forked worker must not touch a device's generator."""
     return str(getattr(generator, "device", "cpu")) == "cpu"
-
-
-def has_a_drawn_seed(generator: torch.Generator) -> bool:
-    """A library that makes a generator leaves no other mark on it than a seed of 63 random bits."""
-    return generator.initial_seed() >> 47 > 0
 
 
 def reseed(generator: Any, seed: int) -> None:

@@ -212,6 +212,25 @@ def test_a_callers_generator_decides_the_order_however_large_its_seed(is_built_i
     assert order(2**50 + 1) == order(2**50 + 1) != order(2**50 + 2)
 
 
+@pytest.mark.parametrize("is_built_in_the_scope", [True, False])
+@pytest.mark.parametrize("callers_seed", [None, 1, 2**60])
+def test_the_seed_decides_only_a_generator_that_accelerate_makes(
+    is_built_in_the_scope, callers_seed
+):
+    def order(seed, global_seed):
+        torch.manual_seed(global_seed)
+        generator = callers_seed and torch.Generator().manual_seed(callers_seed)
+        sampler = torch.utils.data.RandomSampler(range(24), generator=generator)
+        scope = shim.to_device_dataloader(seed=seed)
+        with scope if is_built_in_the_scope else contextlib.nullcontext():
+            loader = DataLoader(range(24), 3, sampler=sampler)
+        with scope:
+            return flat(on_rank_0_of_2(loader))
+
+    assert order(0, 1) == order(0, 2)
+    assert (order(0, 1) == order(5, 1)) == (callers_seed is not None)
+
+
 class Shifted(DataLoader):
     def __iter__(self):
         return (batch + 1000 for batch in super().__iter__())

@@ -17,6 +17,7 @@ from tests.support import (
     Noisy,
     Stream,
     assert_same,
+    flat,
     lists,
     make,
     rng_state,
@@ -460,3 +461,29 @@ def test_its_workers_end_when_it_is_dropped(persistent):
     del loader
     assert dropped() is None
     assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("first_seed", [1, 2**60])
+def test_a_generator_that_the_caller_gave_the_sampler_decides_the_order(first_seed):
+    from torchdata.stateful_dataloader.sampler import RandomSampler
+
+    def order(seed):
+        sampler = RandomSampler(range(16), generator=torch.Generator().manual_seed(seed))
+        return flat(Stateful(range(16), 4, sampler=sampler))
+
+    for seed in (first_seed, first_seed + 1):
+        expected = order(seed)
+        with shim.to_device_dataloader(seed=0):
+            assert order(seed) == expected
+
+
+@pytest.mark.parametrize("is_adopted", [False, True])
+def test_the_seed_decides_the_generator_that_torchdata_makes(is_adopted):
+    def order(global_seed):
+        torch.manual_seed(global_seed)
+        if is_adopted:
+            return flat(shim.adopt(Stateful(range(16), 4, shuffle=True), seed=0))
+        with shim.to_device_dataloader(seed=0):
+            return flat(Stateful(range(16), 4, shuffle=True))
+
+    assert order(1) == order(2)
