@@ -51,7 +51,7 @@ def _search(
         yield path, node
         return
     is_searched = not issubclass(type(node), _NOT_SEARCHED)
-    children = _attributes(node) if is_searched else ()
+    children = attributes(node) if is_searched else ()
     for label, child in itertools.chain(children, code_of(node) if in_code else ()):
         yield from _search(wanted, child, f"{path}.{label}", depth + 1, seen, in_code)
     if is_searched and isinstance(node, list | tuple | dict):
@@ -62,7 +62,7 @@ def _search(
             yield from found
 
 
-def _attributes(node: object) -> Iterator[tuple[str, object]]:
+def attributes(node: object) -> Iterator[tuple[str, object]]:
     if isinstance(node, types.MethodType | types.BuiltinMethodType):
         yield "self", node.__self__
         return
@@ -100,8 +100,8 @@ def code_of(node: Any) -> Iterator[tuple[str, object]]:
                 yield label, cell.cell_contents
         yield "defaults[0]", node.__defaults__
         yield "defaults[1]", node.__kwdefaults__
-        loaded, attributes = _names(node.__code__)
-        yield from _named(node.__globals__, loaded, attributes, "")
+        loaded, used = names_in(node.__code__)
+        yield from _named(node.__globals__, loaded, used, "")
     else:
         for cls in type(node).__mro__:
             if cls.__module__.partition(".")[0] not in _LIBRARIES:
@@ -124,14 +124,14 @@ def _is_users_function(node: object) -> bool:
 
 
 @functools.lru_cache(1024)
-def _names(code: types.CodeType) -> tuple[list[str], list[str]]:
+def names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
     """The globals that it reads, and every name that it uses, those of attributes too."""
     loaded = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
     names = list(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            loaded += _names(constant)[0]
-            names += _names(constant)[1]
+            loaded += names_in(constant)[0]
+            names += names_in(constant)[1]
     return loaded, names
 
 
@@ -140,7 +140,7 @@ def names_any(root: object, names: set[str]) -> bool:
 
     def is_wanted(node: Any) -> bool:
         is_run = _is_users_function(node) and node.__name__ != "__init__"
-        return is_run and not names.isdisjoint(_names(node.__code__)[1])
+        return is_run and not names.isdisjoint(names_in(node.__code__)[1])
 
     return any(True for _ in find_reachable(is_wanted, root, "", in_code=True))
 

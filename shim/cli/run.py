@@ -14,7 +14,7 @@ from typing import Any
 
 from shim.backends import registry
 from shim.cli.ranks import Ranks
-from shim.engines.auto import fork_safety
+from shim.engines.auto import main_guard
 from shim.errors import OptionsError, annotate
 from shim.options import DataLoaderMode, Options, OptionsWithRole
 from shim.patches import stdlib_children
@@ -93,7 +93,7 @@ def _refuse_to_run_the_script_twice(request: TakeoverRequest) -> None:
     options = request.settings.options
     adds_workers = options.num_workers not in (None, 0, "auto")
     adds_workers |= options.mode is not DataLoaderMode.SYNC
-    if adds_workers and fork_safety.workers_would_run_the_script(None):
+    if adds_workers and main_guard.workers_would_run_the_script(None):
         raise OptionsError(
             "The options ask for workers, and each would run the whole script again. Put its "
             'top-level code under `if __name__ == "__main__":`, or leave the workers out.'

@@ -10,12 +10,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from shim import interrupts
-from shim.engines.auto import fork_safety
 from shim.engines.auto.source import AutoSource
 from shim.engines.auto.tuner import Tuner
 from shim.engines.base import MapTasks, Source
 from shim.engines.inline import InlineEngine
-from shim.engines.process import warm_start
+from shim.engines.process import shared_state, warm_start
 from shim.engines.process.messages import StartEpoch, WorkerConfig
 from shim.engines.scheduler import Scheduler
 from shim.fetch.cached import LoaderCache
@@ -182,7 +181,7 @@ def _dry_run(
     """A `NextEpochPlanner`, which moves no sampler or generator. See Note [Warm start]."""
     loader = watched()
     # Through shared memory, the caller can still change what the workers' datasets give.
-    if loader is None or fork_safety.holds_shared_state(spec.dataset, loader.collate_fn):
+    if loader is None or shared_state.holds_shared_state(spec.dataset, loader.collate_fn):
         return None
     own = {"loader": loader.generator, "framework": spec.synchronized_generator}
     held = spec.sampler_generators() | {name: each for name, each in own.items() if each}

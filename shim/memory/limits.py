@@ -1,4 +1,4 @@
-"""How much memory, and how many CPUs, this process may use."""
+"""How much memory, and how many CPUs and file descriptors, this process may use."""
 
 import contextlib
 import os
@@ -24,6 +24,21 @@ def address_space_left() -> float:
     if limit == resource.RLIM_INFINITY:
         return float("inf")
     return max(limit - (_table(Path("/proc/self/status")).get("VmSize:", 0) << 10), 0)
+
+
+def descriptors_left() -> float:
+    """The room under `ulimit -n`."""
+    if os.name != "posix":
+        return float("inf")
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return float("inf")
+    try:
+        return limit - len(os.listdir("/dev/fd"))
+    except OSError:  # Listing them takes one too.
+        return 0
 
 
 def private_bytes() -> int:

@@ -1,77 +1,214 @@
-"""What a worker's copy of a dataset would still have in common with the training process."""
+"""Whether we know that a dataset which has been read in this process also works in a fork of it.
 
-import asyncio
-import contextlib
+A fork has none of the threads that a library started, and shares its connections. Neither can be
+seen from Python. So we follow everything that the dataset holds or that its Python code names,
+and accept native code only from the allowlist.
+"""
+
+import collections
+import dis
+import functools
+import gc
+import importlib.util
 import io
-import mmap
-import multiprocessing
 import os
-import socket
 import sys
-import threading
-from concurrent.futures import Executor
-from multiprocessing.pool import Pool
-from pathlib import Path
-from typing import Any
+import types
+from collections.abc import Iterator
+from importlib.machinery import EXTENSION_SUFFIXES
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
+from shim import introspection
+from shim.engines.auto import fork_allowlist
 from shim.engines.process import open_files
-from shim.introspection import find_reachable
 
-# A fork copies the object, but not the threads that do its work.
-_WITH_THREADS = (Executor, threading.Thread, Pool, asyncio.AbstractEventLoop)
+Parts = Iterator[tuple[str, object]]
 
-
-def _packages(node: object) -> set[str]:
-    return {cls.__module__.partition(".")[0].lstrip("_") for cls in type(node).__mro__}
-
-
-def _is_connection(node: Any) -> bool:
-    if issubclass(type(node), io.IOBase):
-        with contextlib.suppress(OSError, ValueError):  # Closed, or in memory.
-            return bool(
-                node.fileno() > 2 and (node.writable() or not os.path.isdir(open_files.DESCRIPTORS))
-            )
-    if issubclass(type(node), socket.socket):
-        return bool(node.fileno() >= 0)
-    return issubclass(type(node), _WITH_THREADS) or "sqlite3" in _packages(node)
+_ATOMS = frozenset({str, bytes, int, float, bool, types.NoneType})
+_CONTAINERS = frozenset({list, tuple, dict})
+# The rows of an index are opened this many levels deep at a time.
+_LEVELS = 4
 
 
-def connection_in(dataset: object, collate_fn: object) -> str | None:
-    """The path to a socket, database, thread or writable file, which a fork cannot also use."""
-    for root, name in ((dataset, "dataset"), (collate_fn, "collate_fn")):
-        for path, _ in find_reachable(_is_connection, root, name, in_code=True):
-            return path
+def unknown_part(dataset: object, collate_fn: object) -> str | None:
+    """The path to something that may not work in a fork, and what it is."""
+    queue: collections.deque[tuple[str, object]] = collections.deque()
+    queue.extend([("dataset", dataset), ("collate_fn", collate_fn)])
+    seen: dict[int, object] = {}
+    while queue:
+        path, node = queue.popleft()
+        if type(node) in _ATOMS or id(node) in seen:
+            continue
+        seen[id(node)] = node
+        if not _is_known(node):
+            return f"{path} ({_name(node)})"
+        queue.extend((path + label, part) for label, part in _parts(node))
     return None
 
 
-def _is_shared(node: Any) -> bool:
-    if issubclass(type(node), torch.Tensor):
-        return bool(node.layout is torch.strided and node.is_shared())
-    if issubclass(type(node), np.ndarray):
-        return bool(node.flags.writeable and _is_shared(node.base))
-    if issubclass(type(node), mmap.mmap | memoryview):
-        with contextlib.suppress(ValueError):
-            return not memoryview(node).readonly
-    return _is_connection(node) or not _packages(node).isdisjoint(("multiprocessing", "ctypes"))
+def _name(node: Any) -> str:
+    if _is_a(node, types.ModuleType):
+        return str(node.__name__)
+    named = node if _is_a(node, type) else type(node)
+    return f"{named.__module__}.{named.__name__}".removeprefix("builtins.")
 
 
-def holds_shared_state(*roots: object) -> bool:
-    return any(True for _ in find_reachable(_is_shared, roots, "", in_code=True))
+def _is_a(node: object, cls: Any) -> bool:
+    """Unlike `isinstance`, this runs none of the object's code."""
+    return issubclass(type(node), cls)
 
 
-def workers_would_run_the_script(context: Any) -> bool:
-    """Unless it is forked, a worker imports the script. One that has no workers needs no guard."""
-    chosen = (context or multiprocessing).get_start_method(allow_none=True)
-    main = sys.modules["__main__"]
-    path = getattr(main, "__file__", None)
-    if (chosen or multiprocessing.get_all_start_methods()[0]) == "fork" or path is None:
+def _is_known(node: Any) -> bool:
+    """Whether it is safe, provided that its parts are."""
+    if _is_a(node, types.ModuleType):
+        return fork_allowlist.has_safe_functions(node.__name__)
+    if _is_a(node, type):
+        return _has_safe_code(node) or _is_python(node.__module__)
+    if _is_a(node, torch.Tensor):
+        return bool(node.is_cpu)
+    if _is_a(node, torch.ScriptObject | torch.utils.data.DataLoader):
         return False
-    if getattr(main.__spec__, "name", "").rpartition(".")[2] == "__main__":
-        return False  # multiprocessing leaves a package's main module alone.
-    try:
-        return b"__main__" not in Path(path).read_bytes()
-    except OSError:
+    if _is_a(node, io.FileIO):
+        return bool(node.closed or node.fileno() <= 2 or _is_reopened_in_workers(node))
+    cls: type = type(node)
+    return _has_known_bases(cls)
+
+
+def _is_reopened_in_workers(file: io.FileIO) -> bool:
+    return not file.writable() and os.path.isdir(open_files.DESCRIPTORS)
+
+
+@functools.lru_cache(1024)
+def _has_known_bases(cls: type) -> bool:
+    if fork_allowlist.is_data(cls):
+        return True
+    return all(
+        fork_allowlist.has_safe_instances(base) or _is_followed(base) for base in cls.__mro__
+    )
+
+
+def _has_safe_code(cls: type) -> bool:
+    if cls.__module__ == "builtins":
+        return fork_allowlist.has_safe_instances(cls)
+    return fork_allowlist.has_safe_functions(cls.__module__)
+
+
+@functools.lru_cache(1024)
+def _is_followed(cls: type) -> bool:
+    """Whether its methods are Python code that we have to read."""
+    if _has_safe_code(cls) or not _is_python(cls.__module__):
         return False
+    # A native class may name the Python package that exports it.
+    native = (types.MethodDescriptorType, types.WrapperDescriptorType, types.BuiltinFunctionType)
+    return not any(_is_a(value, native) for value in vars(cls).values())
+
+
+def _is_python(name: str) -> bool:
+    module = sys.modules.get(name)
+    file = getattr(module, "__dict__", {}).get("__file__") or ""
+    return name != "builtins" and not file.endswith(tuple(EXTENSION_SUFFIXES))
+
+
+def _parts(node: Any) -> Parts:
+    if _is_a(node, types.ModuleType | torch.Tensor) or fork_allowlist.is_data(type(node)):
+        return
+    if _is_a(node, types.FunctionType):
+        yield from _function_parts(node)
+    elif _is_a(node, types.BuiltinFunctionType):
+        # That of a library on the list may belong to a native object which is not.
+        if not (node.__module__ and fork_allowlist.has_safe_functions(node.__module__)):
+            yield "", node.__self__
+    elif _is_a(node, type):
+        yield from _class_parts(node)
+    elif type(node) in _CONTAINERS:
+        yield from (("[...]", item) for item in _items(node))
+    else:
+        yield from ((f".{label}", part) for label, part in introspection.attributes(node))
+        # Its constructor has run, and will not run again in a worker.
+        yield from (part for part in _class_parts(type(node)) if part[0] != ".__init__")
+        # This finds what has no name, such as the results in an `lru_cache`.
+        yield from (("", part) for part in gc.get_referents(node) if part is not type(node))
+
+
+def _items(container: object) -> Iterator[object]:
+    """What it holds other than strings and numbers. An index may have millions of rows."""
+    level = [container]
+    for _ in range(_LEVELS):
+        held = [item for item in gc.get_referents(*level) if type(item) not in _ATOMS]
+        yield from (item for item in held if type(item) not in _CONTAINERS)
+        level = list({id(item): item for item in held if type(item) in _CONTAINERS}.values())
+    yield from level
+
+
+@functools.lru_cache(1024)
+def _followed_bases(cls: type) -> list[type]:
+    return list(filter(_is_followed, cls.__mro__))
+
+
+def _class_parts(cls: type) -> Parts:
+    for base in _followed_bases(cls):
+        for label, value in list(vars(base).items()):
+            is_bookkeeping = label.startswith("__") and not _is_a(value, types.FunctionType)
+            if not is_bookkeeping:
+                yield f".{label}", value
+
+
+def _function_parts(function: types.FunctionType) -> Parts:
+    for label, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if label != "__class__":  # `super()` adds that one.
+            yield from ((f".{label}", value) for value in gc.get_referents(cell))
+    space = function.__globals__
+    if fork_allowlist.has_safe_functions(space.get("__name__", "")):
+        return
+    yield ".defaults", (function.__defaults__, function.__kwdefaults__)
+    names = _names(function.__code__)
+    named = {name: space[name] for name in names.globals if name in space}
+    for name in names.imports:
+        if space.get("__package__") or not name.startswith("."):
+            whole = importlib.util.resolve_name(name, space.get("__package__"))
+            named[whole] = sys.modules.get(whole)
+    for name, value in named.items():
+        yield from _through_modules(f".{name}", value, names.attributes, ())
+
+
+def _through_modules(
+    label: str, value: Any, attributes: list[str], within: tuple[object, ...]
+) -> Parts:
+    """The value or, if it is a module of Python code, those of its attributes that are named."""
+    if not _is_followed_module(value):
+        yield label, value
+    elif value not in within:
+        for name in filter(vars(value).__contains__, attributes):
+            part = vars(value)[name]
+            yield from _through_modules(f"{label}.{name}", part, attributes, (*within, value))
+
+
+def _is_followed_module(value: Any) -> bool:
+    if type(value) is not types.ModuleType or "__getattr__" in vars(value):
+        return False
+    return _is_python(value.__name__) and not fork_allowlist.has_safe_functions(value.__name__)
+
+
+class _Names(NamedTuple):
+    globals: list[str]
+    attributes: list[str]
+    imports: list[str]  # A relative one starts with its dots.
+
+
+@functools.lru_cache(1024)
+def _names(code: types.CodeType) -> _Names:
+    loaded, attributes = introspection.names_in(code)
+    return _Names(loaded, list(dict.fromkeys(attributes)), list(_imports(code)))
+
+
+def _imports(code: types.CodeType) -> Iterator[str]:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    # The number of dots is loaded two steps before an import.
+    for dots, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            yield "." * dots.argval + step.argval
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _imports(constant)

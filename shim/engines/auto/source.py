@@ -1,14 +1,16 @@
 """num_workers="auto": changing a scheduler's number of workers as the tuner says."""
 
+import warnings
 from collections.abc import Callable
 from time import perf_counter
 
 from shim import interrupts
-from shim.engines.auto import fork_safety
+from shim.engines.auto import fork_safety, main_guard
 from shim.engines.auto.tuner import Tuner
 from shim.engines.base import NOT_READY, SAMPLER_ERROR, Stage
 from shim.engines.factory import EngineFactory
 from shim.engines.scheduler import Scheduler
+from shim.errors import LoaderTimeoutError
 from shim.fetch.result import FetchResult, ResultKind
 from shim.sampling.plan import BatchTask
 
@@ -17,7 +19,7 @@ _PATIENCE_SECONDS = 20.0
 
 
 class AutoSource(Stage):
-    """A dataset may work only with workers, or only without, whichever the caller had.
+    """A dataset may work only without workers, only with some, or only with a few.
 
     So a batch that fails elsewhere is made again the caller's way, and only that result counts.
     """
@@ -37,19 +39,45 @@ class AutoSource(Stage):
         self._start()
 
     def _start(self, redo: BatchTask | None = None) -> None:
-        tuner, fetch = self._tuner, self._engines.config.fetch
-        is_forking_anew = tuner.count and tuner.has_run_inline
-        if is_forking_anew and (path := fork_safety.connection_in(fetch.dataset, fetch.collate_fn)):
-            tuner.stay_at(0, f"workers cannot share {path}")
+        tuner = self._tuner
+        self._keep_to_safe_counts()
+        tuner.has_run_inline = not tuner.count
         is_adding = tuner.count and not tuner.requested
-        if is_adding and fork_safety.workers_would_run_the_script(self._engines.context):
-            tuner.stay_at(0, "the script has no __main__ guard")
-        tuner.has_run_inline |= not tuner.count
         timeout = _PATIENCE_SECONDS + 20 * tuner.longest_work if is_adding else 0
-        self._scheduler.start(tuner.count, timeout, redo)
-        self._differs_from_request = bool(tuner.count) != bool(tuner.requested)
+        has_more = tuner.count > tuner.requested
+        self._differs_from_request = has_more or tuner.count == 0 < tuner.requested
+        try:
+            self._scheduler.start(tuner.count, timeout, redo)
+        except Exception as error:
+            interrupts.pass_on()
+            if not has_more:
+                raise
+            tuner.stay_at(tuner.requested, f"{type(error).__name__} {self._where()}")
+            self._start()
+            return
         self._returned_at: float | None = None
         self._on_change(tuner.count, True, tuner.why)
+
+    def _keep_to_safe_counts(self) -> None:
+        tuner, fetch = self._tuner, self._engines.config.fetch
+        is_leaving_inline = tuner.count and tuner.has_run_inline
+        # Workers that the caller asked for are only stopped if they could be started again.
+        is_going_inline = not tuner.count and not tuner.has_run_inline and tuner.requested
+        if is_leaving_inline or is_going_inline:
+            part = fork_safety.unknown_part(fetch.dataset, fetch.collate_fn)
+            if part and is_leaving_inline:
+                tuner.stay_at(0, f"{part} may not work in a forked worker")
+            elif part:
+                tuner.keep_a_worker()
+        is_adding = tuner.count and not tuner.requested
+        if is_adding and main_guard.workers_would_run_the_script(self._engines.context):
+            tuner.stay_at(0, "the script has no __main__ guard")
+
+    def _where(self) -> str:
+        count = self._scheduler.num_workers
+        if count and self._tuner.requested:
+            return f"with {count} workers"
+        return "in a worker" if count else "inline"
 
     def take(self, wait: bool = True) -> FetchResult:
         scheduler, asked = self._scheduler, perf_counter()
@@ -60,12 +88,23 @@ class AutoSource(Stage):
             elif not (self._differs_from_request and (cause := _cause_of_failure(result))):
                 return result if result is NOT_READY else self._timed(result, asked)
             elif wait:
-                self._cause = cause
-                self._tuner.move_to(self._tuner.requested)
-                self._start(result.task)
+                self._retry(result, cause)
             else:
                 self._failed = result
         return NOT_READY
+
+    def _retry(self, result: FetchResult, cause: str) -> None:
+        requested = self._tuner.requested
+        self._cause = f"{cause} {self._where()}"
+        self._tuner.move_to(requested)
+        self._start(result.task)
+        if isinstance(result.value, LoaderTimeoutError):
+            warnings.warn(
+                f'The workers that num_workers="auto" added were stuck, so the loader is back at '
+                f"num_workers={requested}. No batch is lost. Pass that count to avoid the wait. "
+                f"{result.value}",
+                stacklevel=2,
+            )
 
     def _attempt(self, wait: bool) -> FetchResult:
         # An interrupt may have ended the sampler, which must not pass for the epoch's end.
@@ -81,8 +120,7 @@ class AutoSource(Stage):
     def _timed(self, result: FetchResult, asked: float) -> FetchResult:
         tuner, scheduler, now = self._tuner, self._scheduler, perf_counter()
         if self._cause is not None and not _cause_of_failure(result):
-            where = "inline" if tuner.requested else "in a worker"
-            tuner.stay_at(tuner.requested, f"{self._cause} {where}")
+            tuner.stay_at(tuner.requested, self._cause)
             self._on_change(tuner.count, True, tuner.why)
         self._cause = None
         (idle, queued, _), making = result.shares, result.load_seconds + result.collate_seconds

@@ -24,6 +24,8 @@ _FIRST_WINDOW, _LONGEST_WINDOW = 0.05, 2.0
 _FIRST_MEMORY = 5.0
 # Workers that mostly wait may outnumber the CPUs: up to the larger of these, and by such steps.
 _MOST, _MOST_FOR_A_CPU, _STEP = 64, 2, 8
+# The training process holds a socket and two pipe ends for each worker, and more as it starts one.
+_DESCRIPTORS_A_WORKER = 4
 _LEAST_WORKER_BYTES, _BATCHES_IN_A_WORKER = 64 << 20, 4
 
 
@@ -37,7 +39,7 @@ class Tuner:
             self._counts = range(1)  # It may have no children.
         self.requested = self.count = min(max(requested, least), self._counts[-1])
         self.largest_batch = 0  # In bytes.
-        self.has_run_inline = False
+        self.has_run_inline = False  # This is whether there were no workers at the last start.
         self.longest_work = 0.0
         self.why: str | None = None  # Why the count is not free to change.
         self.batches_to_a_start: int | None = None  # None: workers start only once.
@@ -59,6 +61,10 @@ class Tuner:
     def stay_at(self, count: int, why: str) -> None:
         self._counts, self.requested, self.why = range(count, count + 1), count, why
         self.move_to(count)
+
+    def keep_a_worker(self) -> None:
+        self._counts = range(1, self._counts.stop)
+        self.move_to(1)
 
     def note_start(self, seconds: float) -> None:
         """The first batch from the workers came so much later than its own work explains."""
@@ -119,6 +125,8 @@ class Tuner:
         # Above the number of CPUs a trial is dear, so only doublings are tried.
         doublings = {self._cpus << power for power in range(most.bit_length())} | {self.requested}
         counts = [n for n in self._counts if n <= self._cpus or (n <= most and n in doublings)]
+        most_open = self._most_with_descriptors()
+        counts = [count for count in counts if count <= most_open]
         costs = {count: expected(count) for count in counts}
         # However old it is, the pace of the caller's own count is the one to beat.
         if (callers := self._measured.get(self.requested)) and self.count != self.requested:
@@ -126,6 +134,11 @@ class Tuner:
                 costs[self.requested], with_start(self.requested, callers[0])
             )
         return next(count for count, cost in costs.items() if cost <= _TIE * min(costs.values()))
+
+    def _most_with_descriptors(self) -> float:
+        """As many as take half of the file descriptors that are free without any workers."""
+        free = limits.descriptors_left() + _DESCRIPTORS_A_WORKER * self.count
+        return max(free / 2 / _DESCRIPTORS_A_WORKER, self.requested)
 
     def _most_that_wait(self, work: float, computing: float) -> int:
         """As many as would keep the CPUs busy, and fit in half of the free memory."""

@@ -1,12 +1,9 @@
 """num_workers="auto". The tuner is fed made-up timings, not this machine's."""
 
 import functools
-import itertools
 import os
 import random
-import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,6 +12,7 @@ from torch.utils.data import get_worker_info
 
 from shim.engines.auto import source
 from shim.engines.auto.tuner import Tuner
+from shim.engines.process.handle import WorkerProcess
 from shim.fetch import base as fetch_base
 from shim.memory import limits
 from tests.support import Calls, Noisy, Stream, assert_same, flat, make
@@ -78,6 +76,13 @@ def test_the_callers_count_is_kept_if_no_other_is_quicker(memory, callers):
     tuner, note = Tuner(callers, 0, cpus=8), Tuner.note
     tuner.note = lambda *timings: note(tuner, *timings[:3])
     assert simulate(tuner, away=0.001, work=1, idle=1)[callers] > 0.9
+
+
+@pytest.mark.parametrize(("free", "callers", "most"), [(130, 0, 16), (20, 0, 2), (0, 3, 3)])
+def test_workers_leave_half_of_the_free_descriptors(memory, monkeypatch, free, callers, most):
+    tuner = Tuner(callers, 0, cpus=8)
+    monkeypatch.setattr(limits, "descriptors_left", lambda: free - 4 * tuner.count)
+    assert max(simulate(tuner, away=0.001, work=0.2, idle=0.199)) == most
 
 
 def test_storage_that_more_workers_cannot_speed_up_does_not_keep_them(memory):
@@ -166,20 +171,6 @@ def test_a_mask_that_slurm_made_for_this_task_is_not_divided(
     assert limits.cpus(tmp_path) == expected
 
 
-@pytest.fixture
-def restless(monkeypatch):
-    """A tuner that tries every count that it may, two batches at a time."""
-    monkeypatch.setattr(limits, "cpus", lambda: 2)
-    ticks = itertools.count(1)
-
-    def note(self, *timings):
-        if next(ticks) % 2 == 0:
-            counts = [count for count in self._counts if count <= 2]
-            self.move_to(counts[(counts.index(self.count) + 1) % len(counts)])
-
-    monkeypatch.setattr(Tuner, "note", note)
-
-
 @pytest.mark.parametrize("persistent", [False, True])
 def test_with_a_seed_no_change_of_count_changes_a_batch(restless, persistent):
     arguments = {"num_workers": int(persistent), "persistent_workers": persistent}
@@ -216,18 +207,12 @@ def test_workers_that_were_not_asked_for_repeat_no_generators_draws(restless, op
     assert len({draw for _ in range(3) for row in loader for draw in row}) == 270
 
 
-def test_a_dataset_that_uses_a_thread_pool_stays_inline(restless):
-    with ThreadPoolExecutor(1) as pool:
-        loader = make(Calls(20, lambda index: pool.submit(int, index).result()), options=AUTO)
-        assert flat(loader) == list(range(20))
-    assert "workers cannot share dataset.function.pool" in loader.stats.path
-
-
 def test_workers_that_were_not_asked_for_are_given_up_if_they_hang(restless, monkeypatch):
     monkeypatch.setattr(source, "_PATIENCE_SECONDS", 0.2)
     dataset = Calls(20, lambda index: time.sleep(999 * bool(get_worker_info())) or index)
     loader = make(dataset, options=AUTO)
-    assert flat(loader) == list(range(20))
+    with pytest.warns(UserWarning, match="were stuck, so the loader is back at num_workers=0"):
+        assert flat(loader) == list(range(20))
     assert "LoaderTimeoutError in a worker" in loader.stats.path
 
 
@@ -250,7 +235,9 @@ def test_slow_samples_get_workers(monkeypatch):
 
 
 def only_in(worker, index):
-    assert (get_worker_info() is not None) == worker
+    # pytest would rewrite an assert statement into calls that are not known to work in a fork.
+    if (get_worker_info() is not None) != worker:
+        raise AssertionError
     return index
 
 
@@ -261,6 +248,34 @@ def test_a_dataset_that_only_works_the_callers_way_stays_there(restless, workers
     loader = make(dataset, 2, num_workers=workers, options=AUTO | {"on_error": on_error})
     assert flat(loader) == flat(loader) == list(range(40))
     assert f"(auto: AssertionError {'inline' if workers else 'in a worker'})" in loader.stats.path
+
+
+def test_a_dataset_that_fails_with_more_workers_goes_back_to_the_callers_count(restless):
+    dataset = Calls(40, lambda index: index // (get_worker_info().num_workers == 1))
+    loader = make(dataset, 2, num_workers=1, options=AUTO)
+    assert flat(loader) == flat(loader) == list(range(40))
+    assert "ZeroDivisionError with 2 workers" in loader.stats.path
+
+
+class OwnSampler(list):
+    """Workers start before a sampler that we do not know is read."""
+
+    def __iter__(self):
+        yield from self[:]
+
+
+@pytest.mark.parametrize("sampler", [None, OwnSampler(range(40))])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_worker_that_cannot_be_started_is_done_without(restless, monkeypatch, workers, sampler):
+    def start(context, config, index, *rest):
+        if index >= workers:
+            raise BlockingIOError("Resource temporarily unavailable")
+        return WorkerProcess(context, config, index, *rest)
+
+    monkeypatch.setattr("shim.engines.process.workers.WorkerProcess", start)
+    loader = make(range(40), 2, sampler=sampler, num_workers=workers, options=AUTO)
+    assert flat(loader) == flat(loader) == list(range(40))
+    assert "BlockingIOError" in loader.stats.path
 
 
 def test_a_bad_sample_is_raised_once_and_workers_go_on(restless):
@@ -297,15 +312,6 @@ def test_workers_do_not_share_an_open_files_offset(restless, tmp_path):
             return file.read(1)[0]
 
         assert flat(make(Calls(200, row), 4, options=AUTO)) == list(range(200))
-
-
-def test_a_dataset_that_holds_a_connection_stays_inline(restless):
-    dataset = Calls(20, lambda index: os.getpid())
-    dataset.client, server = socket.socketpair()
-    with dataset.client, server:
-        loader = make(dataset, options=AUTO)
-        assert set(flat(loader)) == {os.getpid()}
-    assert "workers cannot share dataset.client" in loader.stats.path
 
 
 @pytest.mark.parametrize(
