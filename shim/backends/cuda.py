@@ -2,10 +2,13 @@
 
 Note [Lifetimes on CUDA]
 A host batch is held until its copy's event has passed, which keeps its block out of the pool.
-The caller's stream waits for that event before using the result. The result was allocated on the
-side stream, so `record_stream` keeps it from being reused while the caller's kernels are queued.
-We cannot do that for tensors inside an object that we do not walk. After meeting one, the side
-stream waits for the caller's before each copy, which is as safe and overlaps less.
+The host waits for that event before it delivers the batch, because a user's prefetcher may read the
+batch on a stream of its own without waiting for any other. With workers, the copy has long ended.
+Such a prefetcher joins its stream before it asks for the next batch, so we hold each batch until
+then. The result was allocated on the side stream, so `record_stream` keeps it from being reused
+while the caller's kernels are queued. We cannot do that for tensors inside an object that we do not
+walk. After meeting one, the side stream waits for the caller's before each copy, which is as safe
+and overlaps less.
 """
 
 import contextlib
@@ -19,15 +22,11 @@ from typing import Any, NamedTuple
 import torch
 
 from shim.backends.base import Backend
+from shim.backends.cuda_transfer import Transfer, TransferAudit
 from shim.backends.placer import Placer, PlacerRequest, Transform
 from shim.batches.moving import HOLDS_NO_TENSOR, map_movable, move_object
 from shim.batches.walk import map_leaves
 from shim.options.backend_names import BackendType
-
-# Unfinished copies beyond this many mean that the link is the limit. More would only hold blocks.
-_MAX_IN_FLIGHT = 4
-# A copy costs 10 us of host time. Past this many, tensors of up to this size share one.
-_SINGLE_COPIES, _SMALL_BYTES = 8, 16 << 10
 
 
 class GpuBackend(Backend):
@@ -86,44 +85,6 @@ class _Sent(NamedTuple):
     ready: torch.cuda.Event
 
 
-class _Transfer:
-    """The copies of one batch, on the current stream."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.sources: list[Any] = []  # To be held until the copies have ended.
-        self._device = device
-        self._copied: list[torch.Tensor] = []
-        self._small: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
-
-    def add(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return its copy on the device, which may be empty until `finish`."""
-        is_small = len(self._copied) >= _SINGLE_COPIES and 0 < tensor.nbytes <= _SMALL_BYTES
-        if not is_small or tensor.requires_grad or not tensor.is_contiguous():
-            self._copied.append(self._copy(tensor))
-            return self._copied[-1]
-        # Each has a storage of its own, as it would from a copy of its own.
-        target = self._copied[0].new_empty_strided(
-            tensor.shape, tensor.stride(), dtype=tensor.dtype
-        )
-        self._small.setdefault(tensor.dtype, []).append((tensor.view(-1), target.view(-1)))
-        return target
-
-    def finish(self) -> None:
-        for pairs in self._small.values():
-            rows, targets = map(list, zip(*pairs, strict=True))
-            # On CUDA this is one kernel.
-            torch.split_with_sizes_copy(
-                self._copy(torch.cat(rows)), list(map(len, rows)), out=targets
-            )
-
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.numel() and not (tensor.is_pinned() and _has_no_gaps(tensor)):
-            # pin_memory keeps strides: it would pin every gap, and it refuses an overlap.
-            tensor = (tensor if _has_no_gaps(tensor) else tensor.clone()).pin_memory()
-        self.sources.append(tensor)
-        return tensor.to(self._device, non_blocking=True)
-
-
 class CudaPlacer(Placer):
     """See Note [Lifetimes on CUDA]."""
 
@@ -134,7 +95,9 @@ class CudaPlacer(Placer):
         self.page_lock = self._page_lock = CudaPageLock(device)
         self._pin_objects = pin_objects
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._in_flight: deque[tuple[torch.cuda.Event, list[Any]]] = deque()
+        self._audit = TransferAudit()
+        self._in_flight: deque[tuple[torch.cuda.Event, list[object]]] = deque()
+        self._delivered: _Sent | None = None
         self._follows_caller = False
         self._pid = os.getpid()
 
@@ -147,31 +110,49 @@ class CudaPlacer(Placer):
         return {"cuda": torch.cuda.default_generators[self.device.index]}
 
     def send(self, batch: object, transform: Transform | None) -> _Sent:
-        self._reap(_MAX_IN_FLIGHT - 1)
+        self._release_sources()
         caller = torch.cuda.current_stream(self.device)
         if self._follows_caller:
             self._stream.wait_stream(caller)
-        transfer = _Transfer(self.device)
-        tensors: list[torch.Tensor] = []
-        ready = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        transfer = Transfer(self.device)
         with torch.cuda.stream(self._stream):
             try:
-                batch = map_movable(lambda leaf: self._move(leaf, transfer, caller), batch)
-                transfer.finish()
+                batch = self._copy(batch, transfer, caller, transform is not None)
                 if transform is not None:
                     batch = transform(batch)
             finally:
-                ready.record(self._stream)
+                ready = self._stream.record_event()
                 self._in_flight.append((ready, transfer.sources))
+        tensors: list[torch.Tensor] = []
         map_leaves(lambda leaf: self._note(leaf, tensors), batch)
         return _Sent(batch, tensors, ready)
 
-    def _move(self, leaf: object, transfer: _Transfer, caller: torch.cuda.Stream) -> Any:
-        if type(leaf) is torch.Tensor and leaf.is_cpu and _is_dense(leaf):
-            return transfer.add(leaf)
-        # This may hold device tensors that the dataset has just made on the caller's stream.
-        self._stream.wait_stream(caller)
-        transfer.sources.append(leaf)
+    def _copy(
+        self, batch: object, transfer: Transfer, caller: torch.cuda.Stream, is_transformed: bool
+    ) -> Any:
+        def move(leaf: object) -> Any:
+            if type(leaf) is torch.Tensor and leaf.is_cpu and _is_dense(leaf):
+                # A clone is in plain memory, so its copy does not depend on our page locks.
+                return leaf.clone().to(self.device) if is_plain else transfer.add(leaf)
+            is_placed = isinstance(leaf, torch.Tensor) and not leaf.is_cpu
+            if is_transformed or not is_placed:
+                # This may hold device tensors that the dataset is making on the caller's stream.
+                self._stream.wait_stream(caller)
+                transfer.sources.append(leaf)
+            return leaf if is_placed else self._move_object(leaf)
+
+        is_plain = self._audit.has_failed
+        moved = map_movable(move, batch)
+        if not transfer.pairs:
+            return moved
+        transfer.finish()
+        self._audit.check(transfer, self._stream)
+        if self._audit.has_failed:
+            for source, target in transfer.pairs:
+                target.detach().copy_(source.detach().clone())
+        return moved
+
+    def _move_object(self, leaf: Any) -> Any:
         if self._pin_objects and not isinstance(leaf, torch.Tensor) and hasattr(leaf, "pin_memory"):
             pinned = leaf.pin_memory()
             leaf = leaf if pinned is None else pinned
@@ -186,37 +167,31 @@ class CudaPlacer(Placer):
         return leaf
 
     def receive(self, sent: _Sent) -> Any:
+        sent.ready.synchronize()
         caller = torch.cuda.current_stream(self.device)
-        caller.wait_event(sent.ready)
         for tensor in sent.tensors:
             tensor.record_stream(caller)
+        self._delivered = sent
         return sent.batch
 
-    def _reap(self, keep: int) -> None:
-        in_flight = self._in_flight
-        while in_flight:
-            copied: Any = in_flight[0][0]
-            if len(in_flight) > keep:
-                copied.synchronize()
-            elif not copied.query():
-                return
-            in_flight.popleft()
+    def _release_sources(self) -> None:
+        while self._in_flight and self._in_flight[0][0].query():  # type: ignore[no-untyped-call]
+            self._in_flight.popleft()
+
+    def finish(self) -> None:
+        self._delivered = None
 
     def close(self) -> None:
-        if os.getpid() == self._pid:  # A forked child may collect an iterator, but has no CUDA.
-            self._reap(0)
+        # A forked child may collect an iterator, but has no CUDA.
+        while self._in_flight and os.getpid() == self._pid:
+            self._in_flight[0][0].synchronize()
+            self._in_flight.popleft()
 
     def describe(self) -> str:
+        if self._audit.has_failed:
+            return f"{self.device} (plain copies, after a failed audit)"
         return f"{self.device} (staged)" if self._page_lock.failed else str(self.device)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
-def _has_no_gaps(tensor: torch.Tensor) -> bool:
-    """Whether it is contiguous, in some order of its axes."""
-    if tensor.is_contiguous():
-        return True
-    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
-    return tensor.permute(order).is_contiguous()

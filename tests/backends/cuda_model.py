@@ -1,9 +1,9 @@
 """A model of a GPU, in host memory, on which everything happens as late as CUDA allows.
 
 A stream's work runs only when something waits for it. A copy from page-locked memory reads it then,
-by address, and keeps nothing alive. Freed device memory is overwritten by its stream's next use.
-So a missing wait, or a block that went back to the pool too soon, shows as a wrong batch. This
-says nothing about the real CUDA calls.
+by address, and keeps nothing alive. Fresh device memory holds a pattern that no test's data has,
+and freed memory gets it back at its stream's next use. So a missing wait, or a block that went back
+to the pool too soon, shows as a wrong batch. This says nothing about the real CUDA calls.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import functools
 import mmap
 import threading
 import weakref
+from collections import deque
 from types import SimpleNamespace
 
 import torch
@@ -27,9 +28,15 @@ def memory_of(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
+def spoil(tensor):
+    tensor.untyped_storage().fill_(0xA5)
+    return tensor
+
+
 class Stream:
     def __init__(self):
         self.work, self.done, self.freed = [], 0, []
+        self.freed_in_use = deque()  # Each has the events of the streams that may still read it.
 
     def run_until(self, count):
         while self.done < count:
@@ -44,9 +51,12 @@ class Stream:
         self.work.append(event.synchronize)
 
     def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def record_event(self):
         event = Event()
-        event.record(other)
-        self.wait_event(event)
+        event.record(self)
+        return event
 
 
 class Event:
@@ -67,6 +77,7 @@ class Model:
         self.copies = []  # For each copy to the device, its address if that is in a locked block.
         self.locked, self.lock_threads, self.error = {}, set(), 0
         self.pinned, self.most_pinned, self.device_waits = set(), 0, 0
+        self.blocks = []
         self.users = {}  # For each piece of device memory, the streams that are known to use it.
 
     def is_locked(self, address):
@@ -78,6 +89,14 @@ class Model:
             self.locked[address] = size
             _madvise(address, size, mmap.MADV_DONTFORK)  # As some drivers do.
         return self.error
+
+    def locked_until_freed(self, memory):
+        """Make it a block of the pool, which gets another batch as soon as nothing holds it."""
+        self.locked[memory.data_ptr()] = memory.nbytes
+        tensor = memory.detach()
+        weakref.finalize(tensor, spoil, memory).atexit = False
+        self.blocks.append(memory)
+        return tensor
 
     def new_stream(self, device):
         self.streams.append(Stream())
@@ -98,15 +117,21 @@ class Model:
 
     def allocate(self, memory):
         """Make `memory` the device's. Work refers to it by aliases, which do not keep it in use."""
-        tensor, owner = memory.fill_(True).detach(), self.current
+        tensor, owner = spoil(memory).detach(), self.current
         self.users[memory_of(memory)] = set()
-        while owner.freed:
-            owner.work.append(functools.partial(owner.freed.pop().fill_, True))
+        while owner.freed_in_use and all(use.query() for use in owner.freed_in_use[0][1]):
+            owner.freed.append(owner.freed_in_use.popleft()[0])
+        freed, owner.freed = owner.freed, []
+        for earlier in freed:
+            owner.work.append(functools.partial(spoil, earlier))
             if owner is not self.streams[0]:
                 owner.synchronize()
 
         def free():
-            if not self.users.pop(memory_of(memory), True):
+            # `record_stream` keeps it for the work that those streams have now, and for no later.
+            if users := self.users.pop(memory_of(memory), ()):
+                owner.freed_in_use.append((memory, [stream.record_event() for stream in users]))
+            else:
                 owner.freed.append(memory)
 
         weakref.finalize(tensor, free).atexit = False
@@ -135,6 +160,13 @@ class Model:
             self.current.synchronize()
         return tensor
 
+    def download(self, tensor, non_blocking):
+        source, target = tensor.detach(), spoil(torch.empty_like(tensor))
+        self.current.work.append(lambda: target.copy_(source))
+        if not non_blocking:
+            self.current.synchronize()
+        return target
+
     def pin(self, tensor):
         if tensor.is_pinned():
             return tensor
@@ -154,6 +186,8 @@ class Model:
         )
 
         def to(tensor, *args, **arguments):
+            if args == ("cpu",) and self.is_on_device(tensor):
+                return self.download(tensor, arguments.get("non_blocking"))
             if args != (GPU,):
                 return real.to(tensor, *args, **arguments)
             is_there = self.is_on_device(tensor)
@@ -181,6 +215,7 @@ class Model:
             "cpu": cpu,
             "new_empty_strided": lambda *args, **kwargs: self.allocate(real.new(*args, **kwargs)),
             "is_cuda": property(self.is_on_device),
+            "is_cpu": property(lambda t: t.device.type == "cpu" and not self.is_on_device(t)),
             "is_pinned": lambda t: self.is_locked(t.data_ptr()) or memory_of(t) in self.pinned,
             "pin_memory": lambda tensor: self.pin(tensor),
             "record_stream": lambda tensor, stream: self.users[memory_of(tensor)].add(stream),
@@ -198,6 +233,7 @@ class Model:
             "set_sync_debug_mode": lambda mode: None,
             "synchronize": self.synchronize,
             "cudart": lambda: runtime,
+            "default_generators": (torch.Generator(),),
         }
         for owner, replacements in ((torch.Tensor, tensors), (torch.cuda, cuda)):
             for name, value in replacements.items():

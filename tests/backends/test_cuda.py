@@ -59,6 +59,22 @@ def test_a_slow_transform_runs_on_the_copy_stream_and_is_waited_for():
     assert holds(torch.cat([batch - 1 for batch in loader]).cpu(), range(80))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.filterwarnings("error:.*on its way to the GPU")
+def test_a_prefetcher_may_read_a_batch_on_its_own_stream(workers):
+    stream, seen = torch.cuda.Stream(), []
+    batches = iter(make(Filled(240, 1 << 19), 4, num_workers=workers, options=GPU))
+    for _ in range(60):
+        batch = next(batches)
+        with torch.cuda.stream(stream):
+            seen.append(batch[:, ::1000].clone())
+            keep_busy()
+            seen[-1] = torch.where(seen[-1] == batch[:, ::1000], seen[-1], -1)
+        del batch
+        torch.cuda.current_stream().wait_stream(stream)
+    assert holds(torch.cat(seen).cpu(), range(240))
+
+
 def test_a_seed_covers_the_transforms_draws_on_the_device():
     def run(workers):
         options = GPU | {"seed": 0, "device_transform": torch.rand_like}

@@ -5,25 +5,19 @@ import multiprocessing
 import os
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from shim.backends import cuda_transfer
 from shim.cli.check import checks
 from shim.cli.check.workloads import WORKLOADS
 from shim.memory.packing import SerializedBatch
-from tests.backends.cuda_model import GPU, Model
+from tests.backends.cuda_model import GPU
 from tests.loader.test_drop_in import LazySampler
 from tests.support import Calls, Filled, Noisy, assert_same, draws, holds, make, seed_all
-
-
-@pytest.fixture
-def model(monkeypatch):
-    model = Model()
-    model.install(monkeypatch)
-    yield model
-    gc.collect()
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -136,6 +130,72 @@ def test_a_worker_frees_no_batch_that_was_garbage_when_it_was_forked(model):
     finally:
         gc.enable()
     assert freed_in.value == 0
+
+
+def test_a_tensor_on_another_device_stays_there(model):
+    rows = Calls(3, lambda index: (torch.empty(2, device="meta"), torch.ones(2)))
+    assert [(there.is_meta, here.is_cuda) for there, here in make(rows, None)] == [(True, True)] * 3
+
+
+def test_the_last_batch_is_let_go_when_the_epoch_ends(model):
+    loader = make(Filled(8, 16), 4)
+    batches = [weakref.ref(batch) for batch in loader]
+    assert [batch() for batch in batches] == [None, None]
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(cuda_transfer, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    return now
+
+
+def spoil_copies(model, monkeypatch, after):
+    """Our asynchronous copies go wrong, as they would from a lock that the driver had lost."""
+    upload = model.upload
+
+    def faulty(source, non_blocking):
+        is_wrong = non_blocking and len(model.copies) >= after
+        return upload(torch.zeros_like(source) if is_wrong else source, non_blocking)
+
+    monkeypatch.setattr(model, "upload", faulty)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("options", [{}, {"device_transform": lambda batch: batch.clone()}])
+def test_a_wrong_transfer_is_mended_and_not_used_again(model, monkeypatch, workers, options):
+    spoil_copies(model, monkeypatch, after=0)
+    loader = make(Filled(40, 1 << 14), 4, num_workers=workers, options=options)
+    with pytest.warns(UserWarning, match="changed on its way to the GPU") as caught:
+        assert all(holds(torch.cat(list(loader)), range(40)) for _ in range(2))
+    assert len(caught) == 1
+    assert loader.stats.path.endswith("(plain copies, after a failed audit)")
+
+
+def test_a_fault_that_begins_late_is_found_and_its_batches_are_counted(model, monkeypatch, clock):
+    spoil_copies(model, monkeypatch, after=5)
+    seen = []
+
+    def read():
+        for batch in make(range(1, 21), 1):
+            seen.append(batch.item())
+            clock[0] += 0.125
+
+    with pytest.warns(UserWarning, match="The 7 before it were not checked"):
+        read()
+    assert seen == [*range(1, 6), *[0] * 5, *range(11, 21)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_audit_takes_no_right_copy_for_a_wrong_one(model):
+    table = torch.arange(12.0).reshape(3, 4)
+    tensors = [
+        *(torch.tensor(float("nan")), torch.empty(0, 2), torch.tensor([True]), table.bfloat16()),
+        *(table.T, table[:1, 1], table[:, ::2], table[0].expand(2, 4), torch.tensor([1j]).conj()),
+    ]
+    loader = make([0], None, collate_fn=lambda _: tensors)
+    assert len(list(loader)) == 1
+    assert loader.stats.path.endswith("cuda:0")
 
 
 @pytest.fixture

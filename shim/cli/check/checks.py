@@ -143,7 +143,7 @@ class _Transfers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        self.copies += func is torch.Tensor.to
+        self.copies += func is torch.Tensor.to and "cpu" not in args[1:]  # An audit copies back.
         if func is torch.Tensor.pin_memory:
             self.most_pinned = max(self.most_pinned, result.untyped_storage().nbytes())
         return result

@@ -1,0 +1,103 @@
+"""The copies of one batch's tensors to a GPU, and the audit of them."""
+
+import time
+import warnings
+
+import torch
+
+# A copy costs 10 us of host time. Past this many, tensors of up to this size share one.
+_SINGLE_COPIES, _SMALL_BYTES = 8, 16 << 10
+# A loader's first batches are all audited. Later audits take this share of the time, at most.
+_FIRST_AUDITS = 3
+_AUDIT_SHARE = 0.005
+_LEAST_SECONDS_APART = 1.0
+
+
+class Transfer:
+    """It runs on the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.sources: list[object] = []  # To be held until the copies have ended.
+        self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each tensor, and its copy.
+        self._device = device
+        self._small: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+
+    def add(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return its copy on the device, which may be empty until `finish`."""
+        is_small = len(self.pairs) >= _SINGLE_COPIES and 0 < tensor.nbytes <= _SMALL_BYTES
+        if not is_small or tensor.requires_grad or not tensor.is_contiguous():
+            target = self._copy(tensor)
+        else:
+            # Each has a storage of its own, as it would from a copy of its own.
+            _, first = self.pairs[0]
+            target = first.new_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+            self._small.setdefault(tensor.dtype, []).append((tensor.view(-1), target.view(-1)))
+        self.pairs.append((tensor, target))
+        return target
+
+    def finish(self) -> None:
+        for pairs in self._small.values():
+            rows, targets = map(list, zip(*pairs, strict=True))
+            # On CUDA this is one kernel.
+            torch.split_with_sizes_copy(
+                self._copy(torch.cat(rows)), list(map(len, rows)), out=targets
+            )
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.numel() and not (tensor.is_pinned() and _has_no_gaps(tensor)):
+            # pin_memory keeps strides: it would pin every gap, and it refuses an overlap.
+            tensor = (tensor if _has_no_gaps(tensor) else tensor.clone()).pin_memory()
+        self.sources.append(tensor)
+        return tensor.to(self._device, non_blocking=True)
+
+
+class TransferAudit:
+    """One loader's. It copies a batch back and compares it with what the host holds."""
+
+    def __init__(self) -> None:
+        self.has_failed = False
+        self._audits = 0
+        self._unaudited = 0  # This many batches have been sent since the last audit.
+        self._due = 0.0
+
+    def check(self, transfer: Transfer, stream: torch.cuda.Stream) -> None:
+        """The transfer has just been put on `stream`, which is the current one."""
+        started = time.perf_counter()
+        if self._audits >= _FIRST_AUDITS and started < self._due:
+            self._unaudited += 1
+            return
+        copies = [target.detach().to("cpu", non_blocking=True) for _, target in transfer.pairs]
+        stream.record_event().synchronize()
+        for (source, _), copy in zip(transfer.pairs, copies, strict=True):
+            if not torch.equal(_bytes(source), _bytes(copy)):
+                self._fail(source)
+                return
+        self._audits += 1
+        self._unaudited = 0
+        now = time.perf_counter()
+        self._due = now + max((now - started) / _AUDIT_SHARE, _LEAST_SECONDS_APART)
+
+    def _fail(self, source: torch.Tensor) -> None:
+        self.has_failed = True
+        affected = f"The {self._unaudited} before it were not checked, and may have been wrong."
+        warnings.warn(
+            f"A {source.dtype} tensor of shape {tuple(source.shape)} changed on its way to the "
+            "GPU. From this batch on, the loader uses torch's plain copy. "
+            f"{affected if self._unaudited else 'The one before it, if any, was right.'} "
+            "Run `python -m shim check` on this machine.",
+            stacklevel=2,
+        )
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """In these, a NaN equals itself."""
+    values = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
+
+
+def _has_no_gaps(tensor: torch.Tensor) -> bool:
+    """Whether it is contiguous, in some order of its axes."""
+    if tensor.is_contiguous():
+        return True
+    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    return tensor.permute(order).is_contiguous()
