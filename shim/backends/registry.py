@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from shim.backends import base
+from shim.backends import base, default_device
 from shim.backends.base import Backend
 from shim.backends.cpu import CpuBackend
 from shim.backends.csx import CsxBackend
@@ -110,7 +110,9 @@ def current_device(options: Options, frameworks: torch.device | None = None) -> 
         if frameworks is not None and not base.claimed:
             return base.device_of(frameworks.type, frameworks.index)
         if not base.claimed:
-            return base.device_of(_usable_accelerator() or "cpu", None)
+            default = base.device_of(_usable_accelerator() or "cpu", None)
+            default_device.note_use(default)
+            return default
     if type_of(options) in (BackendType.CSX, BackendType.IPU):
         return torch.device("cpu")  # Their executors take batches from the host.
     chosen, device = _chosen(options), options.device

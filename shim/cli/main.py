@@ -8,6 +8,7 @@ import re
 import sys
 from pathlib import Path
 
+from shim.backends import default_device
 from shim.cli import demo, run, script
 from shim.cli.check import command as check
 from shim.cli.ranks import Ranks
@@ -97,7 +98,7 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
     try:
         script.execute(module)
     except Exception as error:
-        run.explain(error, options)
+        default_device.explain(error, since=0.0, way_out="run it with --backend cpu")
         raise
 
 

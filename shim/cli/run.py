@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import json
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any
 from shim.backends import registry
 from shim.cli.ranks import Ranks
 from shim.engines.auto import main_guard
-from shim.errors import OptionsError, annotate
+from shim.errors import OptionsError
 from shim.options import DataLoaderMode, Options, OptionsWithRole
 from shim.patches import stdlib_children
 from shim.reporting.report import ScopeReport
@@ -27,11 +26,6 @@ from shim.scopes.on_construct import TakeoverRequest
 # A launcher that starts every rank sets one of these first.
 _LAUNCHED = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _USE_TORCHRUN = "Start the ranks with `torchrun -m shim run ...`."
-# What torch says of a tensor that is on the accelerator, where the script expects the host.
-_MISMATCH = re.compile(
-    r"on the same device|should be the same|can't convert \S+ device type|CPU int64 tensor"
-    r"|must be on the same|Placeholder storage|is not on the expected device"
-)
 _entry: stack.ScopeEntry | None = None
 
 
@@ -74,18 +68,6 @@ def _in_a_rank(
         target(*args, **kwargs)
     finally:
         run.report()
-
-
-def explain(error: BaseException, options: Options) -> None:
-    """Add a note to the script's error, if the default device is the likely cause."""
-    is_default = options.backend is None and options.device is None and not stack.is_disabled()
-    is_torchs = isinstance(error, RuntimeError | TypeError) and _MISMATCH.search(str(error))
-    if is_default and is_torchs and (kind := registry.default_kind(options)) != "cpu":
-        annotate(
-            error,
-            f"dataloader-shim delivers batches on the {kind} device. If this script expects them "
-            "on the host, run it with --backend cpu.",
-        )
 
 
 def _refuse_to_run_the_script_twice(request: TakeoverRequest) -> None:

@@ -7,6 +7,7 @@ import types
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
 
+from shim.backends import default_device
 from shim.errors import TargetError
 from shim.scopes import on_construct, stack
 
@@ -39,6 +40,9 @@ class _Call:
         on_construct.watch.hold()
         try:
             yield
+        except Exception as error:
+            default_device.explain(error, since=self._entry.opened_at)
+            raise
         finally:
             on_construct.watch.release()
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, Self, TypeVar, overload
 
-from shim.backends import registry
+from shim.backends import default_device, registry
 from shim.errors import TargetError
 from shim.loader.call_site import construction_site
 from shim.loader.dataloader import DeviceDataLoader
@@ -70,7 +70,7 @@ class Scope:
             stack.innermost.set(entry)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         # Threads may share this object, and a generator may be closed from another context.
         here = [entry for entry in stack.open_entries() if entry in self._entries]
         if entries := here or self._entries[-1:]:
@@ -79,6 +79,7 @@ class Scope:
             entry.close()
             stack.innermost.set(next(stack.open_entries(), None))
             on_construct.watch.release()
+            default_device.explain(error, since=entry.opened_at)
 
     def __call__(self, function: F) -> F:
         name, self._unused_at = getattr(function, "__name__", ""), None

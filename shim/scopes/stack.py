@@ -2,6 +2,7 @@
 
 import contextvars
 import os
+import time
 from collections.abc import Callable, Iterator
 
 from torch.utils.data import get_worker_info
@@ -37,6 +38,7 @@ class ScopeEntry:
         self.scope_epochs: ScopeEpochs = scope_epochs or (
             ScopeEpochs() if parent is None else parent.scope_epochs
         )
+        self.opened_at = time.monotonic()
         self.is_open = True
         self.covers_the_process = False
         self._pid = os.getpid()
