@@ -19,6 +19,7 @@ from shim.errors import StateError
 from shim.patches import call_stack, versions
 
 _PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+_HOOKS_ON_THE_HOST = ("on_before_batch_transfer", "transfer_batch_to_device")
 _STATES = "dataloader_shim_states"
 
 
@@ -62,10 +63,20 @@ def caller() -> Caller | None:
                     trainer, loop.epoch_progress.current.processed, _read_ahead(fetcher), is_cycling
                 )
                 is_training = loop._data_fetcher is fetcher
-                return Caller(
-                    _plain(trainer.strategy.root_device), fit_loop if is_training else None
-                )
+                return Caller(_device_for(trainer), fit_loop if is_training else None)
     return None
+
+
+def _device_for(trainer: Any) -> torch.device | None:
+    """A hook of the user's that comes before Lightning's transfer must get a host batch."""
+    device = _plain(trainer.strategy.root_device)
+    owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]
+    has_own_hook = any(
+        getattr(getattr(owner, hook), "__qualname__", None) != f"DataHooks.{hook}"
+        for owner in owners
+        for hook in _HOOKS_ON_THE_HOST
+    )
+    return torch.device("cpu") if has_own_hook and device is not None else device
 
 
 def _plain(device: torch.device) -> torch.device | None:

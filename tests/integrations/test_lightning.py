@@ -281,3 +281,35 @@ def test_a_resume_follows_passes_that_are_not_the_trainers_epochs(tmp_path, name
     per_epoch = len(whole) // 3
     for step in range(every or per_epoch, 2 * per_epoch + 1, every or per_epoch):
         assert fit(tmp_path / f"step={step}.ckpt") == whole[step:], step
+
+
+@pytest.mark.parametrize("owner", ["module", "data module"])
+@pytest.mark.parametrize(
+    ("hook", "expected"),
+    [
+        ("on_before_batch_transfer", "cpu"),
+        ("transfer_batch_to_device", "cpu"),
+        (None, "meta"),
+    ],
+)
+def test_a_hook_that_comes_before_the_transfer_gets_a_host_batch(
+    tmp_path, monkeypatch, owner, hook, expected
+):
+    """torch's `meta` device stands for the trainer's GPU."""
+    monkeypatch.setattr("shim.patches.lightning._plain", lambda device: torch.device("meta"))
+    delivered = []
+
+    def note(batch):
+        delivered.append(batch.device.type)
+        return torch.zeros(2)
+
+    class Data(L.LightningDataModule):
+        @shim.to_device_dataloader(device_transform=note)
+        def train_dataloader(self):
+            return DataLoader(range(4), 2)
+
+    module, datamodule = module_for(None), Data()
+    if hook is not None:
+        setattr(module if owner == "module" else datamodule, hook, lambda batch, *_: batch)
+    trainer_for(tmp_path, max_epochs=1, limit_val_batches=0).fit(module, datamodule=datamodule)
+    assert delivered == [expected] * 2
