@@ -12,6 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from torch.utils.data import DataLoader
 
+from shim import Options
 from shim.backends import registry
 from tests.support import torchrun
 
@@ -60,11 +61,12 @@ def pytest_configure(config):
 
 @pytest.fixture(autouse=True)
 def default_device(request, monkeypatch):
-    """Other tests compare with torch's loader on the host, so for them there is no accelerator."""
-    if not request.node.get_closest_marker("cuda"):
+    """Other tests compare with torch's loader on the host, so they see no accelerator."""
+    if request.node.get_closest_marker("cuda"):
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+    elif registry.default_kind(Options()) != "cpu":
         monkeypatch.setattr(registry, "_accelerator", lambda: None)
-    elif not torch.cuda.is_available():
-        pytest.skip("no GPU")
 
 
 @pytest.fixture(autouse=True)

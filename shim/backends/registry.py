@@ -84,7 +84,10 @@ def default_kind(options: Options) -> str:
 def _accelerator() -> str | None:
     if not hasattr(torch, "accelerator"):  # It came with torch 2.6.
         return next((kind for kind in _ACCELERATORS if base.device_count(kind)), None)
-    found = torch.accelerator.current_accelerator()
+    try:
+        found = torch.accelerator.current_accelerator()
+    except RuntimeError:  # Where there is none, torch 2.6 raises. Later releases return None.
+        return None
     return found.type if found is not None and base.device_count(found.type) else None
 
 

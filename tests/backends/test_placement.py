@@ -1,6 +1,7 @@
 """Choosing a device, and the plain copy. torch's meta device stands in for an accelerator."""
 
 import threading
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -182,3 +183,12 @@ def test_on_the_cpu_backend_the_batches_of_workers_are_pinned_while_the_loop_tra
     assert threading.current_thread() not in Pinnable.threads.values()
     batches.close()
     assert eventually(lambda: not Pinnable.threads[0].is_alive())
+
+
+def test_batches_stay_on_the_host_where_asking_for_the_accelerator_raises(monkeypatch):
+    def as_in_torch_2_6():
+        raise RuntimeError("Cannot access accelerator device when none is available.")
+
+    accelerator = SimpleNamespace(current_accelerator=as_in_torch_2_6)
+    monkeypatch.setattr(torch, "accelerator", accelerator, raising=False)
+    assert [batch.device.type for batch in make(range(4), 2)] == ["cpu", "cpu"]
