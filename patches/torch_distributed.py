@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from torch.distributed import distributed_c10d
+import torch
 
 
 def store() -> Any:
-    return distributed_c10d._get_default_store()
+    # A torch that was built without distributed lacks this module, so it is not imported above.
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def first_value(key: str, value: str) -> str:

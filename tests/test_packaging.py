@@ -80,3 +80,25 @@ def test_the_public_names():
         *("DataExecutor", "step_closure", "checkpoint_closure", "update_dataclass_from_dict"),
         *("SummaryReader", "SummaryWriter", "summarize_scalar", "summarize_tensor"),
     }
+
+
+def test_it_works_on_a_torch_that_was_built_without_distributed():
+    source = """
+import sys, torch.utils.data
+torch.distributed.is_available = lambda: False
+for name in list(vars(torch.distributed)):
+    if not (name.startswith("__") or name == "is_available"):
+        delattr(torch.distributed, name)
+sys.modules["torch.distributed.distributed_c10d"] = None
+import shim
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+with shim.to_device_dataloader(backend="cpu", seed=0, partition=True):
+    for dataset in (range(4), Stream()):
+        loader = torch.utils.data.DataLoader(dataset, 2)
+        print([batch.tolist() for batch in loader], bool(loader.state_dict()))
+"""
+    assert python("-c", source, cwd=ROOT) == "[[0, 1], [2, 3]] True\n" * 2
