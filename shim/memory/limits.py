@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 # For a system that reports nothing.
 _ASSUMED_BYTES = 4 << 30
 
@@ -57,22 +59,35 @@ def _host_bytes(root: Path) -> int:
 
 def _cgroup_room(root: Path) -> Iterator[int]:
     versions = [
-        ("", "memory.max", "memory.current", "inactive_file"),
+        ("", "memory.max", "memory.current", ""),
         # Past this one nothing is killed, but the job is slowed almost to a stop.
-        ("", "memory.high", "memory.current", "inactive_file"),
-        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ("", "memory.high", "memory.current", ""),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     ]
-    for controller, limit, usage, cache in versions:
+    for controller, limit, usage, prefix in versions:
         for folder in cgroup_folders(root, controller):
             with contextlib.suppress(OSError, ValueError):  # No such file, or the word "max".
                 room = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 # Usage counts the page cache, which the kernel gives up on demand.
-                yield max(room + _table(folder / "memory.stat").get(cache, 0), 0)
+                # Shared memory cannot be given up, and is on neither of these lists.
+                stat = _table(folder / "memory.stat")
+                cache = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
+                yield max(room + cache, 0)
 
 
 def local_ranks() -> int:
     """How many ranks share this host."""
-    return _count("LOCAL_WORLD_SIZE") or _count("OMPI_COMM_WORLD_LOCAL_SIZE") or _slurm_tasks() or 1
+    if told := _count("LOCAL_WORLD_SIZE") or _count("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return told
+    return _slurm_tasks() if _slurm_tasks() > 1 else _most_local_ranks()
+
+
+def _most_local_ranks() -> int:
+    """Lightning's launcher gives the size of the whole job only. A host has a rank for each GPU."""
+    if "LOCAL_RANK" not in os.environ:
+        return 1
+    world = _count("WORLD_SIZE")
+    return max(min(world, torch.cuda.device_count() or world), _count("LOCAL_RANK") + 1)
 
 
 def cpus(root: Path = Path("/")) -> int:

@@ -156,6 +156,22 @@ def test_a_forked_child_keeps_its_batch_after_the_parent_drops_it():
             {"a/memory.max": "900", "a/memory.current": "700", "a/memory.stat": "inactive_file 50"},
             250,
         ),
+        (
+            {
+                "a/memory.max": "900",
+                "a/memory.current": "900",
+                "a/memory.stat": "file 700\nshmem 100\nactive_file 550\ninactive_file 50",
+            },
+            600,
+        ),
+        (
+            {
+                "memory/memory.limit_in_bytes": "900",
+                "memory/memory.usage_in_bytes": "900",
+                "memory/memory.stat": "active_file 1\ntotal_active_file 30\ntotal_inactive_file 5",
+            },
+            35,
+        ),
         ({"a/b/memory.max": "900", "a/b/memory.high": "600", "a/b/memory.current": "100"}, 500),
         ({"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "100"}, 800),
     ],

@@ -171,6 +171,26 @@ def test_a_mask_that_slurm_made_for_this_task_is_not_divided(
     assert limits.cpus(tmp_path) == expected
 
 
+@pytest.mark.parametrize(
+    ("gpus", "variables", "expected"),
+    [
+        (8, {"LOCAL_RANK": "0", "WORLD_SIZE": "4"}, 4),
+        (8, {"LOCAL_RANK": "0", "WORLD_SIZE": "32"}, 8),
+        (0, {"LOCAL_RANK": "0", "WORLD_SIZE": "4"}, 4),
+        (1, {"LOCAL_RANK": "3", "WORLD_SIZE": "4"}, 4),
+        (8, {"LOCAL_RANK": "0", "WORLD_SIZE": "4", "SLURM_NTASKS_PER_NODE": "1"}, 4),
+        (0, {"LOCAL_RANK": "0", "WORLD_SIZE": "32", "SLURM_NTASKS_PER_NODE": "2"}, 2),
+        (8, {"WORLD_SIZE": "32"}, 1),
+    ],
+)
+def test_ranks_are_counted_under_a_launcher_that_gives_no_local_count(
+    monkeypatch, gpus, variables, expected
+):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(os, "environ", variables)
+    assert limits.local_ranks() == expected
+
+
 @pytest.mark.parametrize("persistent", [False, True])
 def test_with_a_seed_no_change_of_count_changes_a_batch(restless, persistent):
     arguments = {"num_workers": int(persistent), "persistent_workers": persistent}
