@@ -26,6 +26,8 @@ class MultiEpochsDataLoader(DataLoader[Any]):
             return batches
         # The script's set_epoch counts timm's epochs, and not the endless one.
         runtime_of(self).load_state_dict(self, state)
+        # Older releases of timm start the endless loop only in their constructor.
+        vars(self)["iterator"] = runtime_of(self).iterate(self)
         steps = state["batches"] if state.get("steps") is None else state["steps"]
         return itertools.islice(batches, len(self) - steps % len(self))
 
