@@ -39,21 +39,26 @@ def sft(collator: Any, rows: Kernel, context: Context) -> Kernel:
             raise Unsupported(f"the collator has {name}={getattr(collator, name)!r}")
     if "seq_lengths" in contents:
         raise Unsupported("the rows are packed")
+    # Before 0.19, which added this field, the rows' own labels and assistant masks are ignored.
+    reads_labels = "padding_free" in fields
+    multiple = collator.pad_to_multiple_of if "pad_to_multiple_of" in fields else None
     masks = []  # The releases that have the field apply these. Later ones have them in the labels.
     if "completion_only_loss" in fields:
-        wanted = ["assistant_masks", *["completion_mask"] * bool(collator.completion_only_loss)]
+        wanted = ["assistant_masks"] if reads_labels else []
+        wanted += ["completion_mask"] if collator.completion_only_loss else []
         masks = [name for name in wanted if name in contents]
 
     def start_batch(read: dict[str, Any]) -> MakeKey:
         ids = read["input_ids"]
-        padding = Padding(ids, None, collator.pad_to_multiple_of, is_left=False)
+        padding = Padding(ids, None, multiple, is_left=False)
 
         def make(key: str, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
             if key == "attention_mask":
                 return padding.mask(dtype, allocate)
             if key == "input_ids":
                 return padding.pad(ids, collator.pad_token_id, dtype, allocate)
-            labels = padding.pad(read.get(key, ids), _IGNORED_LABEL, dtype, allocate)
+            source = read.get(key, ids) if reads_labels else ids
+            labels = padding.pad(source, _IGNORED_LABEL, dtype, allocate)
             for name in masks:
                 labels[padding.pad(read[name], 0, torch.int64, no_memory) == 0] = _IGNORED_LABEL
             return labels
@@ -67,4 +72,6 @@ def sft(collator: Any, rows: Kernel, context: Context) -> Kernel:
 def examples() -> Iterator[Example]:
     tokens = [[2] * length for length in range(1, 11)]
     dataset = importlib.import_module("datasets").Dataset.from_dict({"input_ids": tokens})
-    yield dataset, getattr(importlib.import_module(_MODULE), _NAME)(0, pad_to_multiple_of=4)
+    collator = getattr(importlib.import_module(_MODULE), _NAME)(0)
+    collator.pad_to_multiple_of = 4
+    yield dataset, collator

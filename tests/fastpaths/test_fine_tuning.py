@@ -35,7 +35,9 @@ def t5():
 
 def sft(tokenizer, **arguments):
     trl = pytest.importorskip("trl.trainer.sft_trainer")
-    return trl.DataCollatorForLanguageModeling(tokenizer.pad_token_id, **arguments)
+    collator = trl.DataCollatorForLanguageModeling(tokenizer.pad_token_id)
+    vars(collator).update(arguments)  # An older release lacks some, and ignores them.
+    return collator
 
 
 COLLATORS = {
@@ -102,7 +104,10 @@ def test_any_columns_give_torchs_batches_errors_and_draws():
     lengths=st.lists(st.sampled_from([3, 3, 3, 1, 2, 5, 7, 0]), min_size=6, max_size=9),
     others=st.dictionaries(
         st.sampled_from(
-            ["attention_mask", "special_tokens_mask", "token_type_ids", "labels", "label", "extra"]
+            [
+                *("attention_mask", "special_tokens_mask", "token_type_ids", "assistant_masks"),
+                *("completion_mask", "labels", "label", "extra"),
+            ]
         ),
         st.sampled_from(["same", "same", "same", "reversed", "last differs", "number", "float"]),
         max_size=3,
