@@ -1,6 +1,7 @@
 """Resizing and gathering pixels: in C where that was built, and else with Pillow and NumPy."""
 
 import functools
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -67,6 +68,10 @@ def can_resize(resize: Resize) -> bool:
 
 def resized(pixels: Array, resize: Resize, rows: range, columns: range) -> Array:
     """Just these `rows` and `columns` of Pillow's result. Pixels have four bytes."""
+    if not is_faster_than_pillow(USE_AVX2):
+        return _resized_by_pillow(pixels, resize)[
+            rows.start : rows.stop, columns.start : columns.stop
+        ]
     order = pass_order()
     assert order is not None
     return _resized(pixels, resize, rows, columns, order(resize))
@@ -95,6 +100,27 @@ def _resized(
         USE_AVX2,
     )
     return out
+
+
+def _resized_by_pillow(pixels: Array, resize: Resize) -> Array:
+    box = pixels[resize.rows.start : resize.rows.stop, resize.columns.start : resize.columns.stop]
+    size = len(resize.columns), len(resize.rows)
+    # As RGBX it would need no copy, but Pillow would then resize the fourth byte too.
+    image = Image.new("RGB", size, None)
+    image.frombytes(np.ascontiguousarray(box).data, "raw", "RGBX")
+    data = image.resize((resize.width, resize.height), resize.filter).tobytes("raw", "RGBX")
+    return np.frombuffer(data, np.uint8).reshape(resize.height, resize.width, 4)
+
+
+@functools.cache
+def is_faster_than_pillow(use_avx2: bool) -> bool:
+    """Both give the same bytes, so the clock chooses. It takes a few milliseconds."""
+    pixels = np.zeros((160, 160, 4), np.uint8)
+    kept = range(96)
+    resize = Resize(range(160), range(160), len(kept), len(kept), _FILTERS[0])
+    ours = timeit.repeat(lambda: _resized(pixels, resize, kept, kept, False), number=1)
+    pillows = timeit.repeat(lambda: _resized_by_pillow(pixels, resize), number=1)
+    return min(ours) < min(pillows)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ def folder(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("images"))
 
 
-@pytest.fixture(params=["avx2", "portable", "no compiler"])
+@pytest.fixture(params=["avx2", "portable", "Pillow is faster", "no compiler"])
 def each_build(request, monkeypatch):
     from shim.fastpaths.images import kernels
 
@@ -17,4 +17,6 @@ def each_build(request, monkeypatch):
         pytest.skip("this CPU has no AVX2")
     monkeypatch.setattr(kernels, "USE_AVX2", request.param == "avx2")
     monkeypatch.setattr(kernels, "IS_BUILT", request.param != "no compiler")
+    is_faster = request.param != "Pillow is faster"
+    monkeypatch.setattr(kernels, "is_faster_than_pillow", lambda use_avx2: is_faster)
     return request.param
