@@ -9,7 +9,6 @@ from collections.abc import Callable
 import numpy as np
 
 _STATE_BYTES = 624 * 4 + 4  # The Mersenne Twister's words, and its position.
-_ANY_WORDS = {"key": [0] * 624, "pos": 0}
 
 
 def snapshot() -> Callable[[], object] | None:
@@ -25,17 +24,15 @@ def snapshot() -> Callable[[], object] | None:
     # Normal draws come in pairs. The second waits outside those words, and only a draw shows it.
     gauss = np.random.standard_normal()
     has_gauss = ctypes.string_at(address, _STATE_BYTES) == words
-    state = {
-        "bit_generator": "MT19937",
-        "state": _ANY_WORDS,
-        "has_gauss": has_gauss,
-        "gauss": gauss * has_gauss or 0.0,
-    }
 
     def put_back() -> None:
-        np.random.set_bit_generator(bits)  # type: ignore[attr-defined, unused-ignore]
-        np.random.set_state(state)
+        # An interrupt may come between any two of these steps, so each leaves a valid state.
         ctypes.memmove(address, words, _STATE_BYTES)
+        # This also clears the waiting draw.
+        np.random.set_bit_generator(bits)  # type: ignore[attr-defined, unused-ignore]
+        if has_gauss:
+            *key, position = np.frombuffer(words, np.uint32).tolist()
+            np.random.set_state(("MT19937", key, position, 1, gauss))
 
     put_back()
     return put_back

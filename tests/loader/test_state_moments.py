@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -18,7 +19,7 @@ import shim
 from tests.engines.process.test_restarts import kill
 from tests.loader.test_state import endless, take
 from tests.loader.test_stream_state import Passes
-from tests.support import Calls, Stream, flat, make, through_a_file
+from tests.support import Calls, Noisy, Stream, flat, make, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:(DataLoader worker|The sample at index)")
 SEEDED = {"seed": 0}
@@ -97,6 +98,17 @@ def test_after_an_interrupt_anywhere_the_state_resumes_with_the_next_batch(name)
         resumed = LOADERS[name]()
         resumed.load_state_dict(loader.state_dict())
         assert (seen + flat(take(endless(resumed), 9)))[:18] == expected[:18], moment
+
+
+@pytest.mark.parametrize("normals", [0, 1])
+def test_an_interrupt_anywhere_leaves_numpys_generator_working(normals):
+    def still_works():
+        assert np.random.get_state()[1].any(), "From all zeros, a normal draw never ends."
+
+    np.random.seed(0)
+    np.random.standard_normal(normals)
+    with at_every_call(still_works):
+        list(make(Noisy(2), options={"seed": 0}))
 
 
 class Preempted(Exception):
