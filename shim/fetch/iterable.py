@@ -127,12 +127,14 @@ class IterableFetcher(Fetcher):
         dataset = self._config.dataset
         epoch_targets = list(epochs.dataset_targets(dataset))
         before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in epoch_targets]
+        marked = epoch_marks.marked_among(epoch_targets)
         self._load(snapshot)
         if snapshot.is_cut and self._has_state:
             self._reading("open", self._leave_pass, snapshot)
         for target, epoch in zip(epoch_targets, before, strict=True):
             if isinstance(epoch, int):
                 target.set_epoch(epoch)
+        epoch_marks.mark_again(marked)
         if self._worker is not None:
             generators.set_states(generators.GLOBALS, snapshot.draws or {})
 
