@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from shim.patches import originals
+from shim.patches import originals, versions
 
 # torch has no tensor for the upper half of uint64, and pyarrow's releases differ on float16.
 _NUMBERS = (
@@ -33,6 +33,8 @@ def node_shard(dataset: object) -> tuple[int, int] | None:
 
 
 def has_complete_state(stream: Any) -> bool:
+    if versions.of("datasets") < (5, 0):  # Several of those steps lost or repeated rows then.
+        return False
     steps = [stream._ex_iterable]
     for step in steps:
         if type(step).__name__ not in _RESUME_EXACTLY:

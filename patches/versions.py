@@ -7,10 +7,19 @@ import warnings
 from shim.errors import TakeoverError
 
 
+def of(package: str) -> tuple[int, ...]:
+    """The major and minor version of a package that has been imported."""
+    return tuple(map(int, re.findall(r"\d+", _text_of(package))[:2]))
+
+
+def _text_of(package: str) -> str:
+    return str(getattr(sys.modules[package], "__version__", ""))
+
+
 def require(package: str, oldest: tuple[int, int], next_major: int) -> None:
     """Raise if the imported `package` is too old. Warn if it is newer than any that we know."""
-    text = str(getattr(sys.modules[package], "__version__", ""))
-    found = tuple(map(int, re.findall(r"\d+", text)[:2]))
+    text = _text_of(package)
+    found = of(package)
     supported = f"{package}>={oldest[0]}.{oldest[1]},<{next_major}"
     if found < oldest:
         raise TakeoverError(f"{package} {text} is too old: install '{supported}'")

@@ -1,6 +1,7 @@
 """Datasets and checks that several test files share. Spawned workers import them from here."""
 
 import dataclasses
+import importlib.metadata
 import io
 import os
 import random
@@ -216,3 +217,9 @@ def through_a_file(state):
     torch.save(state, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+def is_before(package, *release):
+    """Whether the installed `package` is older than `release`. `make test-older` has such ones."""
+    installed = importlib.metadata.version(package).split(".")[: len(release)]
+    return tuple(map(int, installed)) < release

@@ -27,6 +27,7 @@ from tests.support import (
     assert_same,
     draws,
     flat,
+    is_before,
     make,
     rng_state,
     seed_all,
@@ -273,7 +274,7 @@ def test_a_hugging_face_stream_resumes_from_its_own_state():
     iterator = iter(first)
     take(iterator, 3)
     state = through_a_file(first.state_dict())
-    assert state["stream"] is not None
+    assert (state["stream"] is None) == is_before("datasets", 5)
     second.load_state_dict(state)
     assert_same(list(second), list(iterator))
     assert sum(len(batch["row"]) for batch in second) == 30
