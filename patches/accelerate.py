@@ -37,6 +37,7 @@ class Rebuild(NamedTuple):
     shard: tuple[int, int] | None = None  # The data-parallel rank and size.
     device: Any = None  # Where the wrapper is going to put batches.
     has_made_generator: bool = False  # It has just given the sampler one.
+    sources_epoch: int = 0  # If the source has been prepared, the epoch that it is at.
 
 
 def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
@@ -55,7 +56,9 @@ def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
             device = given.get("device") if given.get("put_on_device") else None
             shard = size and (given["process_index"], size)
             # It sets this variable only when it draws a seed for a generator of its own.
-            return Rebuild(wrapper, source, shard, device, "seed" in frame.f_locals)
+            has_made_generator = "seed" in frame.f_locals
+            epoch = attribute(given.get("dataloader"), "iteration") or 0
+            return Rebuild(wrapper, source, shard, device, has_made_generator, int(epoch))
         break
     return Rebuild(wrapper)
 

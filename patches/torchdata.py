@@ -11,6 +11,10 @@ from shim.patches import call_stack
 MODULE = "torchdata.stateful_dataloader"
 LAST_ATTRIBUTE = "_initial_iter_for_state_dict"  # Its constructor ends by setting this.
 FINISHED = "_iterator_finished"
+# On several processes, older releases of accelerate adjust these counters in any loader's state.
+# So a loader with this tag has them too, though it never reads them.
+NEEDS_COUNTERS = "its states need torchdata's counters"
+COUNTERS = {"_sampler_iter_yielded": 0, "_num_yielded": 0, "_index_sampler_state": None}
 _ADVICE = (
     "dataloader-shim wrote this state, and torchdata cannot read it. Build the loader in "
     "`with shim.to_device_dataloader():`, with the options that it had."

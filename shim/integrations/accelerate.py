@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 from shim.engines.streams.inline import Snapshots
 from shim.loader.adapter import FrameworkAdapter
 from shim.loader.runtime import Runtime
-from shim.patches import accelerate, hf_datasets, torch_data
+from shim.patches import accelerate, hf_datasets, torch_data, torchdata
 from shim.reporting.report import LoaderReport
 from shim.sampling import sharding, traits
 from shim.sampling.sharding import Shard
@@ -28,6 +28,8 @@ class AccelerateAdapter(FrameworkAdapter):
 
     def __init__(self, prepared: object, shard: Shard | None, device: Any = None) -> None:
         self._prepared, self._shard, self._device = weakref.ref(prepared), shard, device
+        # A copy that skips batches is at its source's epoch. Older releases start it at 0.
+        self.sources_epoch = 0
 
     def __bool__(self) -> bool:
         return self._prepared() is not None
@@ -37,9 +39,11 @@ class AccelerateAdapter(FrameworkAdapter):
 
     @property
     def epoch(self) -> object:
-        return self._get("iteration") if self._is_built else 0
+        iteration = self._get("iteration") if self._is_built else 0
+        return self.sources_epoch if self.sources_epoch and not iteration else iteration
 
     def set_epoch(self, epoch: int) -> None:
+        self.sources_epoch = 0
         accelerate.set_epoch(self._prepared(), epoch)
 
     def epoch_target(self) -> object:
@@ -85,11 +89,14 @@ class AccelerateAdapter(FrameworkAdapter):
 
 def attach(
     runtime: Runtime, prepared: object, shard: tuple[int, int] | None = None, device: Any = None
-) -> None:
+) -> AccelerateAdapter:
     """Tie a loader to the prepared one that iterates over it."""
-    runtime.adapter = AccelerateAdapter(
+    adapter = AccelerateAdapter(
         prepared, Shard(*shard) if shard else runtime.adapter.shard(), device
     )
+    runtime.adapter = adapter
+    runtime.tags.add(torchdata.NEEDS_COUNTERS)
+    return adapter
 
 
 def _on_construct(request: TakeoverRequest) -> None:
@@ -98,7 +105,9 @@ def _on_construct(request: TakeoverRequest) -> None:
 
     def then(runtime: Runtime, report: LoaderReport) -> None:
         if rebuild.wrapper is not None:
-            attach(runtime, rebuild.wrapper, rebuild.shard, rebuild.device)
+            adapter = attach(runtime, rebuild.wrapper, rebuild.shard, rebuild.device)
+            if runtime.options.seed is not None:
+                adapter.sources_epoch = rebuild.sources_epoch
             _warn_of_losses(rebuild)
 
     request.then.append(then)

@@ -13,7 +13,7 @@ from shim.loader.call_site import construction_site
 from shim.loader.runtime import Runtime
 from shim.loader.spec import combined_size
 from shim.options import Options, OptionsWithRole, from_arguments, integer
-from shim.patches import torch_data, torch_iterators
+from shim.patches import torch_data, torch_iterators, torchdata
 from shim.pickling import stored_as
 from shim.reporting.report import LoaderReport
 from shim.stats import Stats
@@ -90,7 +90,8 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, as small, plain data."""
         runtime = runtime_of(self)
-        return runtime.tracker.state_dict(runtime.spec(self))
+        state = runtime.tracker.state_dict(runtime.spec(self))
+        return state | torchdata.COUNTERS if torchdata.NEEDS_COUNTERS in runtime.tags else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next loop go on from a saved position. If this raises, nothing has changed."""
