@@ -4,6 +4,11 @@ BIN = $(VENV)/bin
 # Users need only torch>=2.4. The pin keeps development on one known build.
 INSTALL = $(BIN)/python -m pip install --quiet torch==2.14.1
 VENDOR_TOOLS = numpy threadpoolctl wrapt cloudpickle pytest pytest-timeout hypothesis psutil
+# Releases that many people still have installed.
+OLDER = torch==2.6.0 torchvision==0.21.* numpy==1.26.* pillow==10.4.* pandas==2.2.* pyarrow==20.* \
+	transformers==4.51.* accelerate==1.6.* datasets==3.5.* lightning==2.5.* timm==1.0.15 trl==0.17.*
+OLDER_TOOLS = cloudpickle hypothesis ipykernel opencv-python-headless psutil pytest pytest-timeout \
+	pytest-xdist tensorboard torchdata webdataset
 CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
 QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_rules.py \
 	engines/test_scheduler.py loader/test_drop_in.py loader/test_loader.py memory/test_pool_machine.py
@@ -11,7 +16,7 @@ QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_ru
 OFFLINE = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	$(shell unshare -rn true 2>/dev/null && echo unshare -rn $(PYTHON) tests/vendors/offline.py)
 
-.PHONY: demo quick test test-asan test-ecosystem test-py314 test-vendors lint bench clean
+.PHONY: demo quick test test-asan test-ecosystem test-older test-py314 test-vendors lint bench clean
 
 demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
@@ -41,6 +46,10 @@ test-asan: $(VENV)/.dev
 test-py314: .venv-314/.done
 	.venv-314/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS) $(ARGS)
 
+# The tests on older releases of torch and of the libraries that we work with.
+test-older: .venv-older/.done
+	.venv-older/bin/python -m pytest -q -n 2 --dist loadfile $(CORE_TESTS) $(ARGS)
+
 # Other libraries' own jobs, stock and in a scope. It prints the table in docs/frameworks.md.
 test-ecosystem: $(VENV)/.dev
 	$(INSTALL) monai pytorch-ignite sentence-transformers torch_geometric
@@ -56,7 +65,7 @@ test-vendors: .venv-csx/.done .venv-xla/.done
 	$(OFFLINE) .venv-csx/bin/python -m pytest -q $(CORE_TESTS) $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-314 .venv-csx .venv-xla build dist *.egg-info shim/fastpaths/images/*.so
+	rm -rf $(VENV) .venv-314 .venv-older .venv-csx .venv-xla build dist *.egg-info shim/fastpaths/images/*.so
 
 $(VENV)/.core: setup.cfg setup.py shim/fastpaths/images/_kernels.c
 	$(PYTHON) -m venv $(VENV)
@@ -70,6 +79,11 @@ $(VENV)/.dev: $(VENV)/.core
 .venv-314/.done:
 	micromamba create --quiet --yes --prefix ./.venv-314 --channel conda-forge python=3.14 pip
 	.venv-314/bin/python -m pip install --quiet torch==2.14.1 pytest-xdist $(VENDOR_TOOLS)
+	touch $@
+
+.venv-older/.done: setup.cfg setup.py shim/fastpaths/images/_kernels.c
+	$(PYTHON) -m venv .venv-older
+	.venv-older/bin/python -m pip install --quiet $(OLDER) $(OLDER_TOOLS) --editable .
 	touch $@
 
 .venv-csx/.done:

@@ -1,4 +1,4 @@
-"""The collators of transformers that have a fast path. transformers >= 4.57, < 6."""
+"""The collators of transformers that have a fast path. transformers >= 4.51, < 6."""
 
 import os
 import sys

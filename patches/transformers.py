@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer. transformers >= 4.57, < 6."""
+"""The Hugging Face Trainer. transformers >= 4.51, < 6."""
 
 import contextlib
 import sys
@@ -28,7 +28,7 @@ class Trainer(Protocol):
 
 
 def check_version() -> None:
-    versions.require("transformers", (4, 57), 6)
+    versions.require("transformers", (4, 51), 6)
 
 
 def is_trainer(obj: object) -> TypeGuard[Trainer]:

@@ -8,7 +8,7 @@ import pytest
 
 import shim
 from tests import stored
-from tests.support import ROOT, Noisy
+from tests.support import ROOT, Noisy, is_before
 
 FOLDERS = sorted((ROOT / "tests/fixtures").glob("*/runs.json"))
 
@@ -49,6 +49,8 @@ def test_a_state_from_the_middle_of_an_epoch_resumes(runs, name):
 @pytest.mark.parametrize(("moment", "skipped"), [("after an epoch", 0), ("resumed", 3)])
 @pytest.mark.parametrize("name", stored.LOADERS)
 def test_a_pickled_loader_goes_on_where_it_was(runs, pickles, name, moment, skipped):
+    if name == "held generators" and is_before("numpy", 2):
+        pytest.skip("NumPy 1 cannot open NumPy 2's pickle of the dataset's generator.")
     loader, (_, second, third) = pickle.loads(pickles[name][moment]), runs[name]["epochs"]
     assert loader.state_dict()["epoch"] == 1
     assert stored.values(loader) == second[skipped:]

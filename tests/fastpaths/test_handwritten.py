@@ -15,7 +15,7 @@ from torch.utils import data
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tests.fastpaths.bodies import dataset_of, outcome, path_if_same
-from tests.support import START_METHODS, flat, make
+from tests.support import START_METHODS, flat, is_before, make
 
 pd = pytest.importorskip("pandas")
 
@@ -239,7 +239,9 @@ def test_inside_torchs_wrappers_the_dataset_gets_the_type_of_index_that_it_would
         )
         return data.StackDataset(data.ConcatDataset([part, part]), data.Subset(Derived(), range(6)))
 
-    assert ", columnar ->" in path_if_same(build, 4, True)
+    # In NumPy 1, the dtype that comes of dividing a scalar depends on its value.
+    is_refused = is_before("numpy", 2) and isinstance(kind([0]), np.ndarray)
+    assert (", columnar ->" in path_if_same(build, 4, True)) != is_refused
     sampler = data.SubsetRandomSampler(kind([7, 1, 4]))
     path_if_same(lambda: dataset_of("return i, i / 2"), 2, sampler=sampler)
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 
 import shim
-from tests.support import Calls, Stream, assert_same, checks_in, gathered
+from tests.support import Calls, Stream, assert_same, checks_in, gathered, is_before
 
 transformers = pytest.importorskip("transformers")
 FORMS = ["adopt", "decorator", "with"]
@@ -193,7 +193,14 @@ def check_seq2seq_generation_is_padded_and_trimmed(folder):
         np.testing.assert_array_equal(results[-1].label_ids[:10], results[0].label_ids[:10])
 
 
+def can_resume():
+    """On several CPU ranks, an older stock Trainer cannot load its own optimizer's state."""
+    return len(gathered(None)) == 1 or not is_before("transformers", 5)
+
+
 def check_a_resumed_run_gets_the_unbroken_runs_batches(folder):
+    if not can_resume():
+        return
     per_epoch = 8 // len(gathered(None))
     for form, workers in zip(FORMS, (0, 2, 0), strict=True):
         loads = multiprocessing.Value("i", 0)
@@ -224,6 +231,8 @@ def check_a_resumed_run_gets_the_unbroken_runs_batches(folder):
 
 
 def check_a_resumed_stream_gets_the_unbroken_runs_batches(folder):
+    if not can_resume():
+        return
     arguments = {"train": Unsized(80, augmented), "max_steps": 8}
     with trainer_for(
         folder, "adopt", {"seed": 1}, save_strategy="steps", save_steps=3, **arguments
@@ -238,6 +247,8 @@ def check_a_resumed_stream_gets_the_unbroken_runs_batches(folder):
 def check_a_stream_resumes_in_a_later_pass_without_being_read_again(folder):
     import datasets
 
+    if is_before("transformers", 5):
+        return  # Its Trainer has no method through which a stream's state could be loaded.
     ranks = len(gathered(None))
 
     def run(checkpoint=None):
@@ -342,7 +353,7 @@ def test_evaluations_share_a_cache(tmp_path):
 def test_an_unsupported_version_gets_a_clear_message(tmp_path, monkeypatch):
     with trainer_for(tmp_path, None) as trainer:
         monkeypatch.setattr("transformers.__version__", "4.30.0")
-        with pytest.raises(shim.ShimError, match=r"install 'transformers>=4.57,<6'"):
+        with pytest.raises(shim.ShimError, match=r"install 'transformers>=4.51,<6'"):
             shim.adopt(trainer)
 
 

@@ -4,7 +4,7 @@ import pytest
 from torch.utils.data import DistributedSampler
 
 import shim
-from tests.support import lists
+from tests.support import is_before, lists
 
 loaders = pytest.importorskip("timm.data.loader")
 
@@ -12,6 +12,9 @@ loaders = pytest.importorskip("timm.data.loader")
 @pytest.mark.parametrize("steps", [2, 5])
 @pytest.mark.parametrize("is_distributed", [False, True])
 def test_a_multi_epochs_loader_resumes_within_its_epoch(is_distributed, steps):
+    if is_distributed and is_before("timm", 1, 0, 16):
+        pytest.skip("Which pass the script's set_epoch reaches depends on the prefetching.")
+
     def new():
         order = (
             {"sampler": DistributedSampler(range(10), 1, 0)}

@@ -288,10 +288,11 @@ def test_the_seed_reaches_a_generator_that_hides_another_or_is_made_on_first_use
     assert len(values.unique()) == values.numel()
 
 
-def test_a_masking_collator_with_its_own_seed_does_not_depend_on_the_workers():
+def test_a_masking_collator_with_its_own_seed_does_not_depend_on_the_workers(tmp_path):
     transformers = pytest.importorskip("transformers")
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefgh"]
-    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(vocabulary)})
+    (tmp_path / "vocab.txt").write_text("\n".join(vocabulary))
+    tokenizer = transformers.BertTokenizer.from_pretrained(tmp_path)
 
     def run(workers):
         collate = transformers.DataCollatorForLanguageModeling(tokenizer, seed=5)

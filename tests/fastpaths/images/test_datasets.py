@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 from shim.fastpaths.images import kernels
 from tests.fastpaths.images.support import compare, noise, outcome, stored, write_folder
-from tests.support import make, run_script
+from tests.support import is_before, make, run_script
 
 FAST = ", images -> "
 
@@ -188,11 +188,17 @@ def test_images_among_several_datasets_keep_their_order_of_draws(folder):
     assert "general" in compare(StackDataset(one, one))
 
 
+IS_OLD_TIMM = is_before("timm", 1, 0, 16)
+
+
 @pytest.mark.parametrize(
     ("arguments", "path"),
     [
         ({}, FAST),
-        ({"use_prefetcher": True, "interpolation": "bicubic"}, FAST),
+        (
+            {"use_prefetcher": True, "interpolation": "bicubic"},
+            "gives an image to ToNumpy" if IS_OLD_TIMM else FAST,
+        ),
         ({"is_training": True, "color_jitter": None, "interpolation": "random"}, FAST),
         ({"is_training": True}, "gives an image to ColorJitter"),
         (
@@ -212,6 +218,8 @@ def test_timms_pipelines_take_the_path_if_every_step_is_known(arguments, path, f
 def test_timms_own_dataset_takes_the_path_and_still_passes_over_a_bad_file(
     use_prefetcher, damage, tmp_path, caplog
 ):
+    if IS_OLD_TIMM and damage:
+        pytest.skip("The old class does not pass over a file that is cut short.")
     bad = write_folder(tmp_path) / "class0/2.jpg"
     bad.write_bytes(bad.read_bytes()[:damage])
     transform = timm.data.create_transform(
@@ -220,7 +228,8 @@ def test_timms_own_dataset_takes_the_path_and_still_passes_over_a_bad_file(
     dataset = timm.data.ImageDataset(str(tmp_path), transform=transform)
     collate_fn = timm.data.loader.fast_collate if use_prefetcher else None
     path = compare(dataset, 3, False, collate_fn=collate_fn)
-    assert ", images" in path
+    # The old class counts its errors in an attribute, so it changes as it loads.
+    assert ("changes a value of type ImageDataset" if IS_OLD_TIMM else ", images") in path
     assert caplog.text.count("Skipped sample") == (0 if damage is None else 4)
 
 
