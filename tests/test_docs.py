@@ -20,7 +20,10 @@ PRINTS = {
 
 def test_the_image_script_ends_with_the_same_weights_under_shim_run(tmp_path):
     source, command = (EXAMPLES / "train_images.py").read_text(), "-m shim run --backend cpu"
-    stock, ours = (run_script(tmp_path, source, *each) for each in ((), command.split()))
+    # On a busy machine, torch's threads spin while they wait for each other, for minutes.
+    stock, ours = (
+        run_script(tmp_path, source, *each, OMP_NUM_THREADS="1") for each in ((), command.split())
+    )
     assert ours.stdout.partition("weights ")[2] == stock.stdout.partition("weights ")[2] != ""
     assert "inline, images -> cpu" in ours.stderr
 
