@@ -1,15 +1,17 @@
 """What users may have stored, and how each fixture was made.
 
 `python -m tests.stored FOLDER` writes a set with the code that is checked out. A committed set is
-never written again: tests/fixtures/0ad4d8c is from that commit, and state-N has loader state N and
-pickle format 1.
+never written again: tests/fixtures/0ad4d8c and fef2716 are from those commits, and state-N has
+loader state N and pickle format 1. An earlier set lacks the loaders that were added later.
 """
 
 import itertools
 import json
 import pickle
 import random
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -53,6 +55,54 @@ class Counting(data.IterableDataset):
 
     def load_state_dict(self, state):
         self.at = state["at"]
+
+
+class Rotating(data.Sampler):
+    """Each epoch starts one row later than the last."""
+
+    first = 0
+
+    def __iter__(self):
+        yield from ((self.first + step) % 12 for step in range(12))
+        self.first += 1
+
+    def state_dict(self):
+        return {"first": self.first}
+
+    def load_state_dict(self, state):
+        self.first = state["first"]
+
+
+class Remembering(Noisy):
+    """Each row says how many rows this copy of the dataset has given."""
+
+    given = 0
+
+    def __getitem__(self, index):
+        self.given += 1
+        return torch.tensor([index, self.given])
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.given = state["given"]
+
+
+class Cursor(Counting):
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.at == 9:
+            raise StopIteration
+        self.at += 1
+        return torch.tensor(self.at)
+
+
+class WithCursor(data.IterableDataset):
+    def __iter__(self):
+        return Cursor()
 
 
 class Subclass(DataLoader):
@@ -104,7 +154,11 @@ LOADERS = {
     "first shuffled": lambda: in_a_scope(lambda: DataLoader(Noisy(4)), shuffled),
     "first unshuffled": lambda: in_a_scope(shuffled, lambda: DataLoader(Noisy(12), 2)),
     "second shuffled": lambda: in_a_scope(lambda: DataLoader(Noisy(4), 2, True), shuffled),
+    "iterator with a state": lambda: make(WithCursor(), 2, num_workers=2, options=SEEDED),
+    "sampler with a state": lambda: make(Noisy(12), 2, sampler=Rotating(), options=SEEDED),
+    "dataset with a state": lambda: make(Remembering(12), 2, True, num_workers=2, options=SEEDED),
 }
+TRAINERS_FILE = "shim_loader_0_of_1.pt"
 
 OPTIONS = {
     "seed": 7,
@@ -157,6 +211,33 @@ def lightning_run(folder, steps, checkpoint=None):
     return seen
 
 
+def trainer_run(folder, checkpoint=None):
+    """Train on a stream for 12 steps, with a checkpoint at step 7. Return the batches."""
+    import transformers
+
+    seen = []
+
+    class Model(torch.nn.Linear):
+        def forward(self, rows):
+            seen.append(rows.tolist())
+            return {"loss": self.weight.sum()}
+
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=2,
+        max_steps=12,
+        save_steps=7,
+        report_to=[],
+        use_cpu=True,
+        remove_unused_columns=False,
+    )
+    trainer = transformers.Trainer(
+        Model(1, 1), arguments, lambda rows: {"rows": torch.stack(rows)}, Counting()
+    )
+    shim.adopt(trainer, **SEEDED).train(checkpoint)
+    return seen
+
+
 def write(folder):
     folder.mkdir(parents=True)
     runs, pickles = {}, {}
@@ -182,6 +263,9 @@ def write(folder):
         }
     pickles |= {name: pickle.dumps(value) for name, value in others.items()}
     runs["lightning"] = lightning_run(folder, 15)
+    with tempfile.TemporaryDirectory() as output:
+        runs["trainer"] = trainer_run(output)
+        shutil.copy(Path(output, "checkpoint-7", TRAINERS_FILE), folder)
     lines = (f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())
     (folder / "runs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     (folder / "pickles.pkl").write_bytes(pickle.dumps(pickles))

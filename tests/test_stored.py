@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import shutil
 
 import pytest
 
@@ -28,10 +29,16 @@ def pickles(folder):
     return pickle.loads((folder / "pickles.pkl").read_bytes())
 
 
+@pytest.fixture(params=stored.LOADERS)
+def name(request, runs):
+    if request.param not in runs:
+        pytest.skip("This set is from before that loader could be resumed.")
+    return request.param
+
+
 pytestmark = pytest.mark.filterwarnings("error:The (sampler|stream)")
 
 
-@pytest.mark.parametrize("name", stored.LOADERS)
 def test_a_seed_gives_the_batches_that_it_gave(folder, runs, name):
     if (folder.name, name) == ("0ad4d8c", "second shuffled"):
         pytest.skip("It had the first loader's draws, which its states and pickles keep.")
@@ -39,7 +46,6 @@ def test_a_seed_gives_the_batches_that_it_gave(folder, runs, name):
     assert [stored.values(loader) for _ in range(3)] == runs[name]["epochs"]
 
 
-@pytest.mark.parametrize("name", stored.LOADERS)
 def test_a_state_from_the_middle_of_an_epoch_resumes(runs, name):
     loader, (_, second, third) = stored.LOADERS[name](), runs[name]["epochs"]
     loader.load_state_dict(runs[name]["state"])
@@ -47,7 +53,6 @@ def test_a_state_from_the_middle_of_an_epoch_resumes(runs, name):
 
 
 @pytest.mark.parametrize(("moment", "skipped"), [("after an epoch", 0), ("resumed", 3)])
-@pytest.mark.parametrize("name", stored.LOADERS)
 def test_a_pickled_loader_goes_on_where_it_was(runs, pickles, name, moment, skipped):
     if name == "held generators" and is_before("numpy", 2):
         pytest.skip("NumPy 1 cannot open NumPy 2's pickle of the dataset's generator.")
@@ -72,6 +77,16 @@ def test_a_lightning_checkpoint_resumes_in_the_middle_of_its_epoch(folder, runs,
     assert stored.lightning_run(tmp_path, 15, folder / "lightning.ckpt") == runs["lightning"][8:]
 
 
+def test_the_trainers_stream_file_resumes_in_a_later_pass(folder, runs, tmp_path):
+    pytest.importorskip("transformers", "5")
+    if "trainer" not in runs:
+        pytest.skip("This set has no such file.")
+    stored.trainer_run(tmp_path)
+    checkpoint = tmp_path / "checkpoint-7"
+    shutil.copy(folder / stored.TRAINERS_FILE, checkpoint)
+    assert stored.trainer_run(tmp_path, checkpoint) == runs["trainer"][7:]
+
+
 def test_a_new_pickle_names_no_private_module(runs):
     class Recording(pickle.Unpickler):
         def find_class(self, module, name):
@@ -84,7 +99,7 @@ def test_a_new_pickle_names_no_private_module(runs):
     for name, build in stored.LOADERS.items():
         loader = build()
         next(iter(loader))
-        loader.load_state_dict(runs[name]["state"])
+        loader.load_state_dict(runs[name]["state"] if name in runs else loader.state_dict())
         values += [loader, type(loader), loader.stats]
     Recording(io.BytesIO(pickle.dumps(values))).load()
     assert {module for module in modules if module.startswith("shim")} == {"shim"}
