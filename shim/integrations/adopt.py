@@ -50,9 +50,9 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
 
 def _adopt_loader(loader: DataLoader[Any], prepared: object, settings: OptionsWithRole) -> None:
     runtime = take_over(loader, settings)
-    if settings.options.seed is not None and runtime.tracker.counter.substream:
-        runtime.tracker.counter.leave_numbering()
+    if settings.options.seed is not None and runtime.numbering.substream:
+        runtime.numbering.leave()
         take_over(loader, settings)  # Its class has the number too.
     if prepared is not None:
         attach(runtime, prepared)
-        runtime.adapter.on_state_loaded(lambda: runtime.tracker.state_dict(runtime.spec(loader)))
+        runtime.adapter.on_state_loaded(lambda: runtime.state_dict(runtime.spec(loader)))

@@ -1,8 +1,6 @@
 """torchdata's StatefulDataLoader: which classes it concerns, and resuming from its states."""
 
 import collections
-import dataclasses
-import functools
 import itertools
 import sys
 from collections.abc import Iterator
@@ -42,17 +40,17 @@ def checked(state: dict[str, Any], spec: LoaderSpec) -> torchdata.Saved:
 
 def resume(loader: DataLoader[Any], state: dict[str, Any]) -> Iterator[Any]:
     runtime = runtime_of(loader)
-    spec, tracker = runtime.spec(loader), runtime.tracker
+    spec = runtime.spec(loader)
     saved = checked(state, spec)
     earlier = _at_snapshot(saved, spec)
-    tracker.foreign = functools.partial(_position, earlier or saved)
-    iterator = runtime.iterate(loader, rolls_over=False)
+    iterator = runtime.iterate(loader, rolls_over=False, place=_place(earlier or saved, spec))
     if earlier is None:
         return iterator
     collections.deque(itertools.islice(iterator, None if saved.is_finished else saved.since), 0)
     if not saved.is_finished:
         return iterator
-    tracker.counter.upcoming -= 1  # That pass was of an epoch before the one that is due.
+    # That pass was of an epoch before the one that is due.
+    runtime.repeat_epoch()
     return runtime.iterate(loader)
 
 
@@ -72,19 +70,23 @@ def _is_carried(saved: torchdata.Saved, spec: LoaderSpec) -> bool:
     return spec.keeps_dataset and len(saved.readers) == (spec.num_workers or 1)
 
 
-def _position(saved: torchdata.Saved, start: Position, spec: LoaderSpec) -> Position:
-    """A tracker's `foreign`. Their state has no epoch, so it is the one that is due."""
-    if spec.is_stream:
-        start = dataclasses.replace(start, stream=_stream(saved, spec))
-    else:
-        start = dataclasses.replace(start, own=_own(saved, spec))
-    if saved.is_finished:
-        if not spec.is_stream:  # That leaves the sampler and its generator as the epoch did.
-            rest = iter(torchdata.RestOfEpoch(spec.sampler, None, saved.sampler))
-            collections.deque(rest if saved.workers else (), 0)
-        return dataclasses.replace(start, base_seed=saved.base_seed)
-    begun = {"draws": {"first": {}}, "base_seed": saved.base_seed or 0, "workers": saved.workers}
-    return dataclasses.replace(start, batches=saved.batches, **begun)  # type: ignore[arg-type]
+def _place(saved: torchdata.Saved, spec: LoaderSpec) -> Position:
+    """Their state has no epoch, so this is a place within whichever epoch is due."""
+    stream = _stream(saved, spec) if spec.is_stream else None
+    own = {} if spec.is_stream else _own(saved, spec)
+    if not saved.is_finished:
+        return Position(
+            batches=saved.batches,
+            draws={"first": {}},
+            base_seed=saved.base_seed or 0,
+            workers=saved.workers,
+            stream=stream,
+            own=own,
+        )
+    if not spec.is_stream:  # This leaves the sampler and its generator as the epoch did.
+        rest = iter(torchdata.RestOfEpoch(spec.sampler, None, saved.sampler))
+        collections.deque(rest if saved.workers else (), 0)
+    return Position(base_seed=saved.base_seed, stream=stream, own=own)
 
 
 def _own(saved: torchdata.Saved, spec: LoaderSpec) -> dict[str, Any]:

@@ -8,10 +8,13 @@ from torchdata.stateful_dataloader import StatefulDataLoader as _Theirs
 from shim.integrations import torchdata as states
 from shim.loader import checkpoint
 from shim.loader.dataloader import DeviceDataLoader, runtime_of
+from shim.loader.runtime import Runtime
 from shim.patches import torchdata
 from shim.pickling import stored_as
 
-_THEIR_STATE, _EARLY, _ROLLS = "_shim_their_state", "_shim_early_iterator", "_shim_rolls_over"
+# These are the names of attributes, which pickled loaders hold.
+_THEIR_STATE = "_shim_their_state"
+_ROLLS = "_shim_rolls_over"
 
 
 @stored_as("_StatefulDataLoader")
@@ -24,7 +27,6 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
     def __shim_before_takeover__(self) -> None:
         if (state := torchdata.take_pending_state(self)) is not None:
             self.__dict__[_THEIR_STATE] = state
-        self.__dict__.pop(_EARLY, None)
 
     def __shim_iter__(self) -> Iterator[Any]:
         iterator = self.__start()
@@ -32,12 +34,7 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         return iterator
 
     def __start(self) -> Iterator[Any]:
-        runtime = runtime_of(self)
-        early, progress = self.__dict__.pop(_EARLY, None) or (None, None)
-        if progress is not None and runtime.tracker.take_up(progress, runtime.spec(self)):
-            return early  # type: ignore[return-value]
-        runtime.tracker.passes.saves_states = True
-        runtime.snapshot_steps = self.snapshot_every_n_steps or 0
+        runtime = self.__prepared_runtime()
         rolls_over = self.__dict__.pop(_ROLLS, False)
         if (state := self.__dict__.get(_THEIR_STATE)) is None:
             return runtime.iterate(self, rolls_over)
@@ -45,13 +42,20 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         del self.__dict__[_THEIR_STATE]
         return iterator
 
+    def __prepared_runtime(self) -> Runtime:
+        """A program that uses this class is going to save states, as often as it has said."""
+        runtime = runtime_of(self)
+        runtime.passes(runtime.spec(self)).saves_states = True
+        runtime.snapshot_steps = self.snapshot_every_n_steps or 0
+        return runtime
+
     def state_dict(self) -> dict[str, Any]:
         if (state := self.__dict__.get(_THEIR_STATE)) is not None:
             return state  # type: ignore[no-any-return]
         runtime = runtime_of(self)
         # Theirs starts its first epoch now, and the draws that this takes must come now too.
         if runtime.options.seed is None and runtime.tracker.is_unused:
-            self.__dict__[_EARLY] = self.__start(), runtime.tracker.latest
+            self.__prepared_runtime().start_early(self)
         return torchdata.with_their_keys(
             checkpoint.with_fixed_keys(DeviceDataLoader.state_dict(self))
         )
@@ -62,14 +66,10 @@ class StatefulDataLoader(_Theirs, DeviceDataLoader[Any]):  # type: ignore[misc]
         runtime = runtime_of(self)
         if is_theirs := torchdata.is_theirs(state_dict):
             states.checked(dict(state_dict), runtime.spec(self))
-            runtime.forget_position()
+            runtime.rewind()
             self.__dict__[_THEIR_STATE] = state_dict
             runtime.adapter.on_state_loaded(self.state_dict)
         else:
             DeviceDataLoader.load_state_dict(self, state_dict)
             self.__dict__.pop(_THEIR_STATE, None)
-        self.__dict__.pop(_EARLY, None)
         self.__dict__[_ROLLS] = not is_theirs and bool(state_dict.get(torchdata.FINISHED))
-
-    def __getstate__(self) -> Any:
-        return super().__getstate__() | {_EARLY: None}

@@ -1,17 +1,16 @@
 """All that the core knows of frameworks. integrations/ has the implementations."""
 
+import dataclasses
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
 
 from shim.engines.streams.inline import Snapshots
+from shim.sampling.position import Position
 from shim.sampling.sharding import Shard
-
-if TYPE_CHECKING:
-    from shim.loader.tracker import PositionTracker
 
 # Each is asked, as a loop starts, whether its framework is what reads the loader.
 DETECTORS: "list[Callable[[], FrameworkAdapter | None]]" = []
@@ -25,6 +24,25 @@ class Start(enum.Enum):
     NOW = enum.auto()
     WHEN_READ = enum.auto()
     NEVER = enum.auto()  # It is empty.
+
+
+class Outlook(NamedTuple):
+    """Where a loader's next loop would start. An iterator that was never read does not count."""
+
+    epoch: int
+    resume: Position | None  # This has been loaded, and no loop has read from it yet.
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """What a framework wants of the loop that is starting. The default changes nothing."""
+
+    resume: Position | None = None  # This position is to be loaded first.
+    epoch: int | None = None  # The loop is to be the whole of this epoch.
+    when: Start = Start.NOW
+
+
+NO_CHANGE = Decision()
 
 
 class FrameworkAdapter:
@@ -60,9 +78,8 @@ class FrameworkAdapter:
         """How many batches it has in hand, which its loop has not had yet."""
         return 0
 
-    def before_epoch(self, loader: DataLoader[Any], tracker: "PositionTracker") -> Start:
-        """It may load a state now, or move the epoch on."""
-        return Start.NOW
+    def before_epoch(self, loader: DataLoader[Any], outlook: Outlook) -> Decision:
+        return NO_CHANGE
 
     def on_state_loaded(self, state_dict: Callable[[], dict[str, Any]]) -> None:
         """The loader's state has changed, though no batch was read."""

@@ -90,7 +90,7 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, as small, plain data."""
         runtime = runtime_of(self)
-        state = runtime.tracker.state_dict(runtime.spec(self))
+        state = runtime.state_dict(runtime.spec(self))
         return state | torchdata.COUNTERS if torchdata.NEEDS_COUNTERS in runtime.tags else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -186,9 +186,7 @@ def take_over(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime:
     attributes = overrides.applied(asked, settings.resolved())
 
     try:
-        cls = subclass.subclass_for(
-            bases_of(type(loader)), settings, runtime.tracker.counter.substream
-        )
+        cls = subclass.subclass_for(bases_of(type(loader)), settings, runtime.numbering.substream)
         torch_data.become(loader, cls)
     except TypeError as error:
         raise TakeoverError(f"its class cannot be extended ({error})") from error

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader
@@ -17,9 +17,10 @@ from shim.engines.streams import distributed
 from shim.engines.streams.rebatch import ReplayedSource
 from shim.fetch.config import FetchConfig
 from shim.loader import resume
+from shim.loader.passes import Passes
+from shim.loader.progress import Progress
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec
-from shim.loader.tracker import PositionTracker
 from shim.memory import arena
 from shim.options import LastBatch, OnError
 from shim.patches import torch_data
@@ -29,35 +30,45 @@ from shim.sampling.base_seed import BaseSeed
 from shim.sampling.position import OrderDraws, Position
 from shim.sampling.seeds import EpochSeed
 
+P = TypeVar("P", bound=Passes)
+
 
 @dataclasses.dataclass
-class Epoch(abc.ABC):
+class Epoch(abc.ABC, Generic[P]):
     """Opening one draws from the generators just as making torch's iterator would."""
 
     loader: DataLoader[Any]
     spec: LoaderSpec
     start: Position
-    tracker: PositionTracker
+    passes: P
     recorder: EpochRecorder
     site: str | None  # None for a dry run, which other ranks know nothing of.
     snapshot_steps: int | None = None  # 0: never. None: as time allows.
     order: OrderDraws | None = None
 
     def __post_init__(self) -> None:
-        spec, start, seed = self.spec, self.start, self.spec.options.seed
+        spec = self.spec
+        start = self.start
+        seed = spec.options.seed
         if seed is None and spec.stream_is_partitioned:
             seed = 0  # Ranks can only split a stream if they all draw the same one.
         self.seed: EpochSeed | None = None
         # It names this epoch to the other ranks, whose hosts may have the script in other folders.
         self._key = f"{(self.site or '').rpartition('/')[2]}/{start.epoch}"
         if seed is not None:
-            rank, reshards = spec.data_parallel_rank, len(start.earlier)
+            rank = spec.data_parallel_rank
+            reshards = len(start.earlier)
             self.seed = EpochSeed(seed, start.epoch, rank, reshards, start.substream)
             if spec.stream_is_read_by_all or spec.synchronized_generator:
                 self._order_check()([hex(seed), start.substream])
 
     @abc.abstractmethod
-    def open(self, resources: Resources, worker_epoch: int | None) -> Source: ...
+    def open(self, resources: Resources, worker_epoch: int | None) -> Source:
+        """Start the sampler or the stream. `worker_epoch` is for the workers' `set_epoch`."""
+
+    @abc.abstractmethod
+    def new_progress(self) -> Progress:
+        """Return the record of the loop over this epoch, which has been opened."""
 
     def _order_check(self) -> Callable[[object], None]:
         shard = self.spec.shard
@@ -70,14 +81,15 @@ class Epoch(abc.ABC):
         """Make torch's draw, if torch would make it now."""
         generator = self.loader.generator
         if self.seed is None:
-            return self.tracker.choose_base_seed(self.start, self.spec, generator)
+            return self.passes.choose_base_seed(self.start, self.spec, generator)
         # The draw moves the caller's generator, so that it gives the order it gives torch.
         if generator not in (None, torch.default_generator):
             torch_data.draw_base_seed(generator)
         return False
 
     def _fetch_config(self, resources: Resources, fallback_reason: str | None) -> FetchConfig:
-        spec, options = self.spec, self.spec.options
+        spec = self.spec
+        options = spec.options
         return FetchConfig(
             spec.dataset,
             self.loader.collate_fn,
@@ -120,7 +132,7 @@ class Epoch(abc.ABC):
             WorkerConfig(fetch, init_fn, self.spec.is_tuned),
             epoch,
             loader.multiprocessing_context or cast(ProcessContext, torch.multiprocessing),
-            self.tracker.base_seed or BaseSeed(0),
+            self.passes.base_seed or BaseSeed(0),
             resources.new_blocks,
             resources.workers if self.spec.persistent_workers else None,
             self.spec.options.max_restarts,
@@ -138,7 +150,8 @@ class Epoch(abc.ABC):
         return scheduler
 
     def _replayed(self, source: Source) -> Source:
-        spec, start = self.spec, self.start
+        spec = self.spec
+        start = self.start
         if not resume.is_replayed(start, spec):
             return source
         in_steps = start.rank != spec.rank

@@ -18,6 +18,7 @@ from shim.fetch.result import FetchResult, ResultKind
 from shim.loader.epoch import Epoch
 from shim.loader.progress import Progress
 from shim.loader.resources import Resources
+from shim.loader.tracker import PositionTracker
 from shim.patches.torch_iterators import LoaderIterator
 from shim.patches.torch_profiler import is_recording
 from shim.sampling import generators, orders
@@ -28,38 +29,36 @@ class BatchIterator(LoaderIterator):
     """One epoch. After an error in one batch, the next call goes on with the following batch."""
 
     def __init__(
-        self, source: Source, resources: Resources, epoch: Epoch, progress: Progress
+        self, source: Source, resources: Resources, epoch: Epoch[Any], tracker: PositionTracker
     ) -> None:
-        spec, seed, placer = epoch.spec, epoch.seed, resources.placer.for_epoch()
-        self._source, self._placer, self._seed, self._recorder = (
-            source,
-            placer,
-            seed,
-            epoch.recorder,
-        )
-        self._progress, self._tracker, self._on_close = (
-            progress,
-            epoch.tracker,
-            resources.begin_epoch(),
-        )
-        self._length = functools.partial(spec.length, epoch.tracker.passes.is_sharded)
-        options = spec.options
-        self._transform = options.device_transform
+        spec = epoch.spec
+        seed = epoch.seed
+        placer = resources.placer.for_epoch()
+        self.progress = epoch.new_progress()
+        self._source = source
+        self._placer = placer
+        self._seed = seed
+        self._recorder = epoch.recorder
+        self._tracker = tracker
+        self._on_close = resources.begin_epoch()
+        self._length = functools.partial(spec.length, epoch.passes.is_sharded)
+        self._transform = spec.options.device_transform
         # How early a batch is ready is a matter of timing, which must not order unseeded draws.
         may_run_early = seed is not None or self._transform is None
-        self._ahead = options.prefetch if placer.overlaps and may_run_early else 0
+        self._ahead = spec.options.prefetch if placer.overlaps and may_run_early else 0
         self._lock = threading.RLock()  # Threads may share an iterator.
-        # It waits here until it is given: a warning that was made an error may come first.
+        # A result waits here until it is given: a warning that was made an error may come first.
         self._ready: FetchResult | None = None
         self._staged: deque[FetchResult] = deque()
-        self._sent = progress.reached.batches
-        self._closed = self._is_handing_over = False
+        self._sent = self.progress.reached.batches
+        self._is_handing_over = False
+        self._closed = False
         self._random: RandomState | None = None
         if seed is not None and self._transform is not None:
             held = generators.reachable(self._transform, "device_transform")
             self._random = RandomState(held | placer.generators())
         self._last_returned: float | None = None
-        self._is_order_known = spec.is_stream or orders.is_known(spec.sampler) if seed else True
+        self._is_order_known = seed is None or spec.is_stream or orders.is_known(spec.sampler)
         self._is_placed = type(placer) is not Placer or self._transform is not None
         self._recorder.on_device(placer.describe())
 
@@ -67,7 +66,8 @@ class BatchIterator(LoaderIterator):
         return self._length()
 
     def __next__(self) -> Any:
-        progress, result = self._progress, None
+        progress = self.progress
+        result = None
         try:
             with self._lock:
                 if self._ready is None and is_recording():
@@ -77,7 +77,11 @@ class BatchIterator(LoaderIterator):
                     self._prepare()
                 if self._recorder.unsent_warnings:
                     self._recorder.flush_warnings()
-                result, self._ready, given = self._ready, None, progress.reached
+                if self._ready is not None and self._ready.counts:
+                    self._tracker.give_batch(progress)
+                given = progress.reached
+                result = self._ready
+                self._ready = None
         except BaseException:
             self._ready = self._ready or result
             raise
@@ -85,7 +89,7 @@ class BatchIterator(LoaderIterator):
         if result is None:
             raise StopIteration
         if result.counts:
-            progress.given, self._tracker.latest = (given, progress.given[0]), progress
+            progress.given = (given, progress.given[0])
         if result.kind is ResultKind.BATCH:
             return result.value
         try:
@@ -95,18 +99,21 @@ class BatchIterator(LoaderIterator):
 
     def _prepare(self) -> None:
         """Have the next batch or error ready, or else finish the epoch."""
-        recorder, progress = self._recorder, self._progress
+        recorder = self._recorder
+        progress = self.progress
         if progress.is_finished:
             return
         if self._closed or self._is_handing_over:
             what = "The loader was closed" if self._closed else "A batch was lost to an interrupt"
             raise LoadingError(f"{what} in the middle of this epoch. Start a new loop.")
-        progress.was_read, started = True, time.perf_counter()
+        progress.was_read = True
+        started = time.perf_counter()
         try:
             while (result := self._next_result()).kind is ResultKind.EMPTY:
                 self._is_handing_over = False
         finally:
-            now, stats = time.perf_counter(), recorder.stats
+            now = time.perf_counter()
+            stats = recorder.stats
             stats.wait_seconds += now - started
             if self._last_returned is None:
                 stats.profile.epochs += 1
@@ -119,7 +126,8 @@ class BatchIterator(LoaderIterator):
             self.close()
             recorder.finish()
             return
-        self._ready, self._is_handing_over = result, False
+        self._ready = result
+        self._is_handing_over = False
         if result.kind is ResultKind.BATCH:
             recorder.deliver(result)
             if self._seed is not None and threading.current_thread() is not threading.main_thread():
@@ -143,7 +151,7 @@ class BatchIterator(LoaderIterator):
         if result.kind is not ResultKind.END:
             result = self._send(result) if self._is_placed and not is_staged else result
             if result.counts or result.task is None:
-                self._progress.advance(result)
+                self.progress.advance(result)
             self._source.delivered()
         try:
             # A placer must get back all that it was sent, in order.
@@ -194,7 +202,7 @@ class BatchIterator(LoaderIterator):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._tracker.close(self._progress)
+            self._tracker.close(self.progress)
             self._staged.clear()
             self._source.close()
             self._placer.close()

@@ -20,10 +20,9 @@ _sources: weakref.WeakValueDictionary[tuple[int, int], Series] = weakref.WeakVal
 
 def start(loader: DataLoader[Any], runtime: Runtime) -> None:
     """For any new loader, before its class is changed. It may be a copy."""
-    counter = runtime.tracker.counter
-    counter.set_substream(subclass.substream_of(type(loader)))
+    runtime.numbering.set_substream(subclass.substream_of(type(loader)))
     if (source := _sources.get((id(type(loader)), id(loader.dataset)))) is not None:
-        counter.series.origin = source
+        runtime.numbering.series.origin = source
 
 
 def join(
@@ -38,28 +37,26 @@ def join(
 
     `is_new` is False if it has brought a seed along, and so is not numbered by the scope.
     """
-    sampler, options, counter = (
-        torch_data.index_sampler(loader),
-        runtime.options,
-        runtime.tracker.counter,
-    )
+    sampler = torch_data.index_sampler(loader)
+    options = runtime.options
+    numbering = runtime.numbering
+    is_seeded = options.seed is not None
     sharders = list(filter(sharding.declared_shard, epochs.epoch_targets(sampler, None)))
-    if sharders and options.seed is not None:
-        counter.watch(sharders)
     group = Group(_order_of(sampler), _shard_of(loader, runtime))
     # One helper often builds both the training and the evaluation loader.
     key = (runtime.site, name, samplers.is_sequential(sampler), group.shard)
     # One rank's look at the dataset must not put it an epoch ahead of the others.
     is_sharded = sharders or options.partition or group.shard.world > 1
-    origin = counter.series.origin if source is None else source.tracker.counter.series
+    origin = numbering.series.origin if source is None else source.numbering.series
     series = scope_epochs.join(key, None if is_sharded else loader.dataset, group, origin)
     if source is not None:
-        counter.set_substream(source.tracker.counter.substream)
-        is_new = source.tracker.counter.is_numbered
-    counter.join(series, group if is_new and options.seed is not None else None)
+        numbering.set_substream(source.numbering.substream)
+        is_new = source.numbering.is_numbered
+    numbering.join(series, group if is_new and is_seeded else None)
+    runtime.tracker.join_series(series.next_epoch, sharders if is_seeded else [])
 
     bases, settings, _ = subclass.arguments_of(type(loader))
-    torch_data.become(loader, subclass.subclass_for(bases, settings, counter.substream))
+    torch_data.become(loader, subclass.subclass_for(bases, settings, numbering.substream))
     _sources[id(type(loader)), id(loader.dataset)] = series
     return key
 

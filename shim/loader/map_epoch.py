@@ -22,9 +22,10 @@ from shim.fetch.map import MapFetcher
 from shim.loader import own_state, resume
 from shim.loader.adapter import SEEDING_PACKAGES
 from shim.loader.epoch import Epoch
+from shim.loader.map_passes import MapPasses
+from shim.loader.progress import Progress
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec, length_of
-from shim.loader.tracker import PositionTracker
 from shim.memory.cache import SharedCache, safe_share
 from shim.options import DataLoaderMode, LastBatch
 from shim.patches import torch_data, torchdata
@@ -37,7 +38,7 @@ from shim.sampling.traits import ShardTail, traits_of
 from shim.stats import Stats
 
 
-class MapEpoch(Epoch):
+class MapEpoch(Epoch[MapPasses]):
     def open(self, resources: Resources, worker_epoch: int | None) -> Source:
         spec, seed, pool = self.spec, self.seed, resources.pool
         profile = self.recorder.stats.profile
@@ -45,14 +46,14 @@ class MapEpoch(Epoch):
         fetch = self._fetch_config(
             resources, reason if spec.options.fast_paths else "fast_paths=False"
         )
-        sends_state = self.tracker.asks_workers(spec)
+        sends_state = self.passes.asks_workers(spec)
         fetch = dataclasses.replace(fetch, cache=self._cache(resources), sends_state=sends_state)
 
         def inline(epoch: StartEpoch) -> InlineEngine:
             return InlineEngine(MapFetcher(fetch, seed, cache_version=epoch.cache_version), pool)
 
         tasks = MapTasks(self.tasks())
-        epoch = StartEpoch(seed, worker_epoch, dataset_states=self.tracker.for_workers)
+        epoch = StartEpoch(seed, worker_epoch, dataset_states=self.passes.for_workers)
         if epoch.dataset_states:
             tasks.turn = self.start.batches % spec.num_workers
         engines = self._engines(resources, fetch, epoch, inline)
@@ -71,6 +72,15 @@ class MapEpoch(Epoch):
         tuner = resources.tuner = resources.tuner or Tuner(spec.num_workers, least)
         tuner.batches_to_a_start = None if spec.persistent_workers else length_of(spec.sampler)
         return self._replayed(AutoSource(scheduler, tuner, engines, self.recorder.on_engine))
+
+    def new_progress(self) -> Progress:
+        spec = self.spec
+        start = dataclasses.replace(self.passes.with_base_seed(self.start), workers=None)
+        first = resume.first_cursor(start, spec)
+        first = first._replace(dataset_states=self.passes.first_worker_states(spec))
+        progress = Progress(start, first, spec.rank, self.order, None, spec.adapter.read_ahead)
+        self.passes.note_loop(progress)
+        return progress
 
     def _let_work_go_to_any_worker(self, scheduler: Scheduler, config: WorkerConfig) -> None:
         spec, is_seeded = self.spec, self.seed is not None
@@ -123,7 +133,7 @@ class MapEpoch(Epoch):
             begin = functools.partial(plan.lazily, begin)
 
         held = spec.sampler_generators()
-        if self.tracker.has_loaded_sampler:
+        if self.passes.has_loaded_sampler:
             expected = start.own.get("first_indices")
             begin = functools.partial(own_state.from_the_start, begin, expected, held)
 
@@ -191,7 +201,7 @@ def _dry_run(
         with generators.preserved(held):
             for sampler in epochs.epoch_targets(spec.sampler, None):
                 sampler.set_epoch(start.epoch)
-            epoch = MapEpoch(loader, spec, start, PositionTracker(), unused, None)
+            epoch = MapEpoch(loader, spec, start, MapPasses(), unused, None)
             return epoch.seed and (epoch.seed, list(itertools.islice(epoch.tasks(), count)))
     except Exception:
         interrupts.pass_on()

@@ -8,6 +8,7 @@ epoch's. They show it by a wrong first batch, or by none, and are started a seco
 """
 
 import copy
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,21 +29,23 @@ def state_of(part: Any) -> Any:
         return None
 
 
+def stateful_samplers(spec: LoaderSpec) -> list[Any]:
+    return list(filter(has_state_methods, samplers.layers(spec.sampler)))
+
+
 def of_samplers(spec: LoaderSpec) -> dict[str, Any]:
-    layers = [] if spec.is_stream else filter(has_state_methods, samplers.layers(spec.sampler))
-    states = list(map(state_of, layers))
+    states = list(map(state_of, stateful_samplers(spec)))
     return {"samplers": states} if any(state is not None for state in states) else {}
 
 
-def load_samplers(own: dict[str, Any], spec: LoaderSpec) -> bool:
-    layers = list(filter(has_state_methods, samplers.layers(spec.sampler)))
+def load_samplers(own: dict[str, Any], spec: LoaderSpec) -> None:
+    layers = stateful_samplers(spec)
     states = own.get("samplers", [])
-    if not layers or len(layers) != len(states):
-        return False
+    if len(layers) != len(states):
+        return
     for layer, state in zip(layers, states, strict=True):
         if state is not None:
             layer.load_state_dict(copy.deepcopy(state))
-    return True
 
 
 def from_the_start(
@@ -66,6 +69,10 @@ def from_the_start(
 
 def of_dataset(spec: LoaderSpec) -> dict[str, Any]:
     return {} if (state := state_of(spec.dataset)) is None else {"dataset": state}
+
+
+def of_workers(states: tuple[bytes | None, ...]) -> dict[str, Any]:
+    return {"workers": [each and pickle.loads(each) for each in states]} if any(states) else {}
 
 
 def for_workers(own: dict[str, Any]) -> tuple[bytes | None, ...]:

@@ -1,4 +1,4 @@
-"""How far one epoch has got, counted in what the caller has been given.
+"""How far one loop has got, counted in what the caller has been given.
 
 Note [The position is always whole]
 A signal handler may ask for the state between any two steps of ours, and an interrupt may end them
@@ -7,16 +7,17 @@ returns a batch. Python runs no handler between a store and a return.
 """
 
 import dataclasses
-import pickle
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.stream_state import StreamState
-from shim.loader.passes import StoreStream
+from shim.loader import own_state
 from shim.sampling.plan import BatchTask, digest
 from shim.sampling.position import OrderDraws, Position
+
+# It turns the place of a stream's readers into the form that a loader's state holds.
+StoreStream = Callable[[StreamState | None], dict[str, Any] | None]
 
 
 class Cursor(NamedTuple):
@@ -28,17 +29,13 @@ class Cursor(NamedTuple):
     task: BatchTask | None = None
     stream_state: StreamState | None = None
     fingerprint: str | None = None
-    dataset_states: tuple[bytes | None, ...] = ()  # Each worker's, of a map-style dataset.
-
-
-def workers_own(states: tuple[bytes | None, ...]) -> dict[str, Any]:
-    """As a position's `own` holds them."""
-    return {"workers": [each and pickle.loads(each) for each in states]} if any(states) else {}
+    # These are the states of the workers' copies of a map-style dataset.
+    dataset_states: tuple[bytes | None, ...] = ()
 
 
 @dataclasses.dataclass(eq=False)
 class Progress:
-    """One epoch's."""
+    """How far the training loop has got in one epoch. The loop's iterator keeps it up to date."""
 
     start: Position
     reached: Cursor  # It includes results that the caller has not been given.
@@ -46,18 +43,34 @@ class Progress:
     order: OrderDraws | None
     store_stream: StoreStream | None
     read_ahead: Callable[[], int]  # See FrameworkAdapter.
-    given: tuple[Cursor | None, Cursor | None] = (None, None)  # The latest, and the one before.
-    outer: "weakref.ref[Progress] | None" = None  # The loop that this one was started in.
+    # These are the places after the latest batch that was given, and after the one before it.
+    given: tuple[Cursor | None, Cursor | None] = (None, None)
     was_read: bool = False
     is_finished: bool = False
-    is_open: bool = True
 
     def __post_init__(self) -> None:
         self._first = self.reached
         self._last_step: Position | None = None
 
+    def can_be_renumbered(self, start: Position, num_workers: int) -> bool:
+        """With workers, a sampler has been read already, and a later `set_epoch` came too late."""
+        has_read_sampler = num_workers > 0 and self.order is not None
+        return start.target_epochs == self.start.target_epochs or not has_read_sampler
+
+    def with_same_draws(self, start: Position) -> Position:
+        """Return `start` for a loop that takes the place of this unread one."""
+        assert self.order is not None
+        return dataclasses.replace(start, draws=self.order.saved(), base_seed=self.start.base_seed)
+
+    def renumber(self, start: Position) -> None:
+        """Take the epoch of `start`. This loop was made before the caller could choose one."""
+        self.start = dataclasses.replace(
+            self.start, epoch=start.epoch, target_epochs=start.target_epochs
+        )
+
     def advance(self, result: FetchResult) -> None:
-        (count, steps, ahead), task = self.reached[:3], result.task
+        count, steps, ahead, _, _, _, states = self.reached
+        task = result.task
         if task is None or task.position == count:
             count += 1
             while count in ahead:
@@ -65,8 +78,8 @@ class Progress:
                 count += 1
         elif task.position > count:
             ahead |= {task.position}
-        steps += result.kind is not ResultKind.EMPTY or result.was_step
-        states = self.reached.dataset_states
+        if result.kind is not ResultKind.EMPTY or result.was_step:
+            steps += 1
         if states and result.diagnostics and (state := result.diagnostics.get("dataset_state")):
             states = (*states[: result.worker], state, *states[result.worker + 1 :])
         stream = result.stream_state
@@ -74,40 +87,59 @@ class Progress:
 
     @property
     def steps_given(self) -> int:
-        return self.given[0].steps if self.given[0] else 0
+        latest = self.given[0]
+        return 0 if latest is None else latest.steps
+
+    @property
+    def has_seen_the_end(self) -> bool:
+        """A framework that reads ahead sees the epoch's end before its training loop does."""
+        return self.is_finished and not (self.given[0] and self.read_ahead())
 
     def position(self, batches_per_step: int) -> Position | None:
         """Return None once the caller has seen the epoch end."""
-        cursor, last = self.given[0], self._last_step
-        # A framework may also ask within a step, having asked at the step's start.
-        is_within = last and cursor and 0 < cursor.batches - last.batches < batches_per_step
-        if self.is_finished or not is_within:
-            last = self._last_step = self._position(batches_per_step)
-        return last
+        if self.is_finished or not self._is_within_a_step(batches_per_step):
+            self._last_step = self._position(batches_per_step)
+        return self._last_step
+
+    def _is_within_a_step(self, batches_per_step: int) -> bool:
+        """A framework may ask for the state within a step, having asked at the step's start."""
+        latest = self.given[0]
+        if latest is None or self._last_step is None:
+            return False
+        return 0 < latest.batches - self._last_step.batches < batches_per_step
 
     def _position(self, batches_per_step: int) -> Position | None:
-        given = self.given
-        lag = min(self.read_ahead(), 1) if given[0] else 0
-        if self.is_finished and not lag:
+        if self.has_seen_the_end:
             return None
-        start = dataclasses.replace(self.start, draws=self.order.saved() if self.order else {})
-        own = start.own | workers_own((given[lag] or self._first).dataset_states)
-        if "samplers" in own and self.order and self.order.first:
-            own["first_indices"] = digest(self.order.first.indices)
-        start = dataclasses.replace(start, own=own)
-        if (cursor := given[lag]) is None:
-            stored = self.store_stream(None) if self.store_stream else None
+        latest, previous = self.given
+        cursor = previous if latest is not None and self.read_ahead() else latest
+        start = self._start_with_states(cursor or self._first)
+        if cursor is None:
             batches = max(self._first.batches, start.batches)  # A framework may skip some.
-            return dataclasses.replace(start, batches=batches, stream=stored)
+            return dataclasses.replace(start, batches=batches, stream=self._stored(None))
         if spare := cursor.batches % batches_per_step:
             cursor = Cursor(cursor.batches - spare, max(cursor.steps - spare, 0), cursor.ahead)
-        count, steps, ahead, task, stream, last, _ = cursor
+        last_indices = cursor.fingerprint
+        if cursor.task is not None and cursor.task.position == cursor.batches - 1:
+            last_indices = digest(cursor.task.indices)
         return dataclasses.replace(
             start,
             rank=self.rank,
-            batches=count,
-            steps=None if steps == count else steps,
-            ahead=sorted(ahead),
-            last_indices=digest(task.indices) if task and task.position == count - 1 else last,
-            stream=self.store_stream(stream) if self.store_stream else None,
+            batches=cursor.batches,
+            steps=None if cursor.steps == cursor.batches else cursor.steps,
+            ahead=sorted(cursor.ahead),
+            last_indices=last_indices,
+            stream=self._stored(cursor.stream_state),
         )
+
+    def _start_with_states(self, cursor: Cursor) -> Position:
+        """Return the epoch's start, with its order's draws and the workers' states at `cursor`."""
+        own = self.start.own | own_state.of_workers(cursor.dataset_states)
+        if self.order is None:
+            return dataclasses.replace(self.start, draws={}, own=own)
+        if "samplers" in own and self.order.first is not None:
+            own["first_indices"] = digest(self.order.first.indices)
+        return dataclasses.replace(self.start, draws=self.order.saved(), own=own)
+
+    def _stored(self, stream: StreamState | None) -> dict[str, Any] | None:
+        return None if self.store_stream is None else self.store_stream(stream)

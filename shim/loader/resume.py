@@ -29,6 +29,24 @@ def _may_leave_batches_out(spec: LoaderSpec) -> bool:
     return spec.options.on_error is OnError.SKIP and not is_filled
 
 
+def position_in(state: object, spec: LoaderSpec) -> Position:
+    """Check a saved `state` in full, and return its position as this process sees it."""
+    return fitted(checkpoint.decode(state, spec.identity), spec)
+
+
+def in_epoch_of(start: Position, place: Position) -> Position:
+    """Return `place`, which says nothing of its epoch, within the epoch that `start` begins."""
+    return dataclasses.replace(
+        place,
+        epoch=start.epoch,
+        world_size=start.world_size,
+        rank=start.rank,
+        presharded=start.presharded,
+        target_epochs=start.target_epochs,
+        substream=start.substream,
+    )
+
+
 def fitted(position: Position, spec: LoaderSpec) -> Position:
     """Return `position` as this process sees it, or raise if it cannot go on from there."""
     shard = spec.shard._replace(rank=spec.rank)

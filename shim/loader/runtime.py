@@ -15,26 +15,27 @@ from shim.backends import registry
 from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
 from shim.fetch.cached import LoaderCache
-from shim.loader import checkpoint
+from shim.loader import checkpoint, recording, resume
 from shim.loader.adapter import DETECTORS, NO_FRAMEWORK, Start
+from shim.loader.epoch import Epoch
 from shim.loader.iterator import BatchIterator, RollingIterator
 from shim.loader.map_epoch import MapEpoch
+from shim.loader.map_passes import MapPasses
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec
 from shim.loader.stream_epoch import StreamEpoch
+from shim.loader.stream_passes import StreamPasses
 from shim.loader.tracker import PositionTracker
-from shim.options import LastBatch, Options, OptionsWithRole, batch_factor
+from shim.options import Options, OptionsWithRole, batch_factor
 from shim.patches import torch_data
 from shim.pickling import stored_as
-from shim.reporting.recorder import EpochRecorder
-from shim.sampling import epoch_marks, epochs, samplers, sharding
+from shim.sampling import epoch_marks, epochs, sharding
 from shim.sampling.position import Position
-from shim.sampling.sharding import SINGLE_PROCESS
+from shim.sampling.series import Numbering
 from shim.stats import Stats
 
 _PICKLE_FORMAT = 1
 _PICKLED = ("site", "stats", "settings", "options", "changed", "tags", "warned", "marked_targets")
-_PICKLED_OF_COUNTER = ("upcoming", "is_chosen", "substream")
 
 
 @stored_as("_Runtime")
@@ -44,7 +45,8 @@ class Runtime:
     def __init__(self, site: str) -> None:
         self.site = site
         self.stats = Stats()
-        self.tracker = PositionTracker()
+        self.numbering = Numbering()
+        self.tracker = PositionTracker(self.numbering)
         self.settings = OptionsWithRole(Options())
         self.options = Options()
         # For each attribute that the options changed: the caller's value, and ours.
@@ -57,6 +59,9 @@ class Runtime:
         self.snapshot_steps: int | None = None  # The loop's steps between a stream's snapshots.
         self.inherited_cache: LoaderCache | None = None  # That of a loader which this replaces.
         self._is_compared = False
+        self._passes: MapPasses | StreamPasses | None = None
+        self._identity: checkpoint.Identity | None = None
+        self._early: BatchIterator | None = None  # See `start_early`.
         self._resources: Resources | None = None
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
 
@@ -70,33 +75,47 @@ class Runtime:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickled loaders hold this. docs/internals.md has the rule for changing it."""
-        counter, loaded = self.tracker.counter, self.tracker.loaded
-        state = {"format": _PICKLE_FORMAT, "loaded": loaded and checkpoint.stored(loaded)}
-        state |= {name: getattr(self, name) for name in _PICKLED}
-        return state | {name: getattr(counter, name) for name in _PICKLED_OF_COUNTER}
+        tracker = self.tracker
+        return {
+            "format": _PICKLE_FORMAT,
+            "loaded": None if tracker.loaded is None else checkpoint.stored(tracker.loaded),
+            **{name: getattr(self, name) for name in _PICKLED},
+            "upcoming": tracker.next_epoch,
+            "is_chosen": tracker.is_next_epoch_chosen,
+            "substream": self.numbering.substream,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _PICKLE_FORMAT:
             raise StateError("This loader was pickled by a later release. Upgrade dataloader-shim.")
         vars(self).update(vars(Runtime("")), **{name: state[name] for name in _PICKLED})
-        counter = self.tracker.counter
-        counter.upcoming, counter.is_chosen = state["upcoming"], state["is_chosen"]
-        counter.set_substream(state["substream"])
-        self.tracker.loaded = state["loaded"] and checkpoint.position_from(state["loaded"])
+        self.numbering.set_substream(state["substream"])
+        loaded = checkpoint.position_from(state["loaded"]) if state["loaded"] else None
+        self.tracker = PositionTracker(
+            self.numbering, state["upcoming"], state["is_chosen"], loaded
+        )
         epoch_marks.mark_again(self.marked_targets)
         self.marked_targets = []
 
     def configure(self, settings: OptionsWithRole, changed: dict[str, tuple[Any, Any]]) -> None:
-        self.settings, self.options, self.changed = settings, settings.resolved(), changed
-        self._resources = self.tracker.base_seed = None
+        self.settings = settings
+        self.options = settings.resolved()
+        self.changed = changed
+        self._early = None
+        self._resources = None
+        self._forget_base_seed()
         self.stats.profile.is_fast = False
 
     def inherit_from(self, source: "Runtime") -> None:
         """Count as the same loader as `source`, of which a framework has made this copy."""
-        self.site, self.stats, self.tags = source.site, source.stats, source.tags
-        self.adapter, self.warned = source.adapter, source.warned
+        self.site = source.site
+        self.stats = source.stats
+        self.tags = source.tags
+        self.adapter = source.adapter
+        self.warned = source.warned
 
     def close(self) -> None:
+        self._early = None
         for iterator in list(self._iterators):
             iterator.close()
         self.end_idle_workers()
@@ -106,113 +125,178 @@ class Runtime:
         """As when torch's persistent iterator is shut down, so the next one draws a new seed."""
         if self._resources is not None:
             self._resources.workers.stop()
-        self.tracker.base_seed = None
+        self._forget_base_seed()
+
+    def _forget_base_seed(self) -> None:
+        if self._passes is not None:
+            self._passes.base_seed = None
 
     @property
     def cache(self) -> LoaderCache | None:
         return self._resources.cache if self._resources else None
 
-    def forget_position(self) -> None:
-        """For a state that is to be loaded when the next loop starts."""
-        self.tracker.forget()
-        self.end_idle_workers()
-
     def spec(self, loader: DataLoader[Any]) -> LoaderSpec:
         return LoaderSpec.of(loader, self.options, self.adapter or NO_FRAMEWORK, self.tags)
 
+    def passes(self, spec: LoaderSpec) -> MapPasses | StreamPasses:
+        if self._passes is None:
+            self._passes = StreamPasses() if spec.is_stream else MapPasses()
+        return self._passes
+
     def length(self, loader: DataLoader[Any]) -> int:
-        spec, rows = self.spec(loader), None
+        spec = self.spec(loader)
+        rows = None
         if spec.is_stream:
-            torch_data.promise_length(loader, rows := len(spec.dataset))
-        return spec.length(self.tracker.passes.is_sharded, rows)
+            rows = len(spec.dataset)
+            torch_data.promise_length(loader, rows)
+        return spec.length(self.passes(spec).is_sharded, rows)
+
+    def state_dict(self, spec: LoaderSpec) -> dict[str, Any]:
+        passes = self.passes(spec)
+        passes.saves_states = True
+        position = self.tracker.loaded
+        if position is None:
+            within = self.tracker.within_an_epoch(spec.adapter.batches_per_step())
+            position = within or self.tracker.start_of_next_epoch(spec)
+            position = passes.get_state(position, spec, is_between_epochs=within is None)
+        # A framework may ask for the state at every batch, and a length can be slow to find.
+        may_be_slow = spec.is_stream or spec.adapter is not NO_FRAMEWORK
+        if self._identity is None or not may_be_slow:
+            self._identity = spec.identity
+        return checkpoint.encode(self._identity, position)
 
     def load_state_dict(self, loader: DataLoader[Any], state: object) -> None:
-        self.tracker.load_state_dict(state, spec := self.spec(loader))
+        spec = self.spec(loader)
+        self._load(resume.position_in(state, spec), spec)
+
+    def _load(self, position: Position, spec: LoaderSpec) -> None:
+        self.passes(spec).reset(position, spec, lambda: self.tracker.load(position, spec))
+        self._identity = None
+        self._early = None
         if (spec.is_stream or spec.has_map_state) and self._resources is not None:
             self._resources.workers.stop()  # Their copies of the dataset have moved on.
-        spec.adapter.on_state_loaded(functools.partial(self.tracker.state_dict, spec))
+        spec.adapter.on_state_loaded(functools.partial(self.state_dict, spec))
 
-    def iterate(self, loader: DataLoader[Any], rolls_over: bool = True) -> Iterator[Any]:
-        """With `rolls_over`, a resumed epoch that has nothing left gives way to the next."""
+    def rewind(self) -> None:
+        """Give up any resume or unread iterator, for another library's state that is to follow."""
+        self.tracker.start_at(self.tracker.outlook().epoch)
+        self._early = None
+        self.end_idle_workers()
+
+    def repeat_epoch(self) -> None:
+        """The latest loop only brought the dataset up to date, so it does not count as an epoch."""
+        self.tracker.start_at(self.tracker.next_epoch - 1)
+
+    def start_early(self, loader: DataLoader[Any]) -> None:
+        """Make the first epoch's iterator now, with its draws. The first loop will get it."""
+        iterator = self.iterate(loader, rolls_over=False)
+        self._early = iterator if isinstance(iterator, BatchIterator) else None
+
+    def iterate(
+        self, loader: DataLoader[Any], rolls_over: bool = True, place: Position | None = None
+    ) -> Iterator[Any]:
+        """Start a loop.
+
+        Args:
+            loader: The loader that has this runtime.
+            rolls_over: Whether a resumed epoch that has nothing left gives way to the next.
+            place: Where to start within the epoch that is due, from another library's state.
+        """
         _check_arguments(loader)
         interrupts.note_handlers()
-        spec, tracker = self.spec(loader), self.tracker
-        for detect in DETECTORS if spec.adapter is NO_FRAMEWORK else ():
-            spec = dataclasses.replace(spec, adapter=detect() or spec.adapter)
+        spec = self._spec_with_framework(loader)
         self._compare_with_other_ranks(spec)
+        self._identity = None
+        if self._early is not None:
+            self.tracker.start_at(self.tracker.outlook().epoch)
         next_epoch = functools.partial(self.iterate, loader)
-        if (when := spec.adapter.before_epoch(loader, tracker)) is not Start.NOW:
-            length = functools.partial(spec.length, tracker.passes.is_sharded)
-            return RollingIterator(
-                iter(()), length, next_epoch if when is Start.WHEN_READ else None
-            )
+        when = self._follow_framework(loader, spec)
+        if when is not Start.NOW:
+            length = functools.partial(spec.length, self.passes(spec).is_sharded)
+            later = next_epoch if when is Start.WHEN_READ else None
+            return RollingIterator(iter(()), length, later)
+
         resources = self._resources_for(loader, spec.adapter.device())
-        start, choice = tracker.begin(spec)
-        recorder = self._recorder(loader, spec, start)
-        recorder.audits = resources.audits
-        kind = StreamEpoch if spec.is_stream else MapEpoch
-        epoch = kind(loader, spec, start, tracker, recorder, self.site, self.snapshot_steps)
-        source = epoch.open(resources, choice.worker_epoch)
-        progress = tracker.new_progress(start, spec, epoch.order)
-        iterator = BatchIterator(source, resources, epoch, progress)
-        self._iterators.add(iterator)
-        tracker.follow(progress)
+        start, choice = self.tracker.choose_start(spec)
+        if place is not None:
+            start = resume.fitted(resume.in_epoch_of(start, place), spec)
+            self.passes(spec).reset(start, spec, set_epochs=lambda: None)
+        early = self._early
+        self._early = None
+        if early is not None and early.progress.can_be_renumbered(start, spec.num_workers):
+            early.progress.renumber(start)
+            self.tracker.run(early.progress)
+            return early
+        if early is not None:
+            start = early.progress.with_same_draws(start)
+            early.close()
+
+        iterator = self._open(loader, spec, start, resources, choice.worker_epoch)
         if start.is_mid_epoch and rolls_over and not choice.is_callers:
-            return RollingIterator(iterator, iterator.__len__, next_epoch, progress)
+            return RollingIterator(iterator, iterator.__len__, next_epoch, iterator.progress)
+        return iterator
+
+    def _spec_with_framework(self, loader: DataLoader[Any]) -> LoaderSpec:
+        spec = self.spec(loader)
+        if spec.adapter is NO_FRAMEWORK:
+            for detect in DETECTORS:
+                if (adapter := detect()) is not None:
+                    return dataclasses.replace(spec, adapter=adapter)
+        return spec
+
+    def _follow_framework(self, loader: DataLoader[Any], spec: LoaderSpec) -> Start:
+        """Carry out the framework's decision, and return when the epoch is to start."""
+        decision = spec.adapter.before_epoch(loader, self.tracker.outlook())
+        if decision.resume is not None:
+            self._load(decision.resume, spec)
+        if decision.epoch is not None:
+            self.tracker.start_at(decision.epoch)
+        return decision.when
+
+    def _open(
+        self,
+        loader: DataLoader[Any],
+        spec: LoaderSpec,
+        start: Position,
+        resources: Resources,
+        worker_epoch: int | None,
+    ) -> BatchIterator:
+        passes = self.passes(spec)
+        start = passes.next(start, spec)
+        self.tracker.begin(start)
+        warning = None
+        if self.settings.forces_drop:
+            callers_sampler = self.changed.get("batch_sampler", (spec.sampler,))[0]
+            warning = recording.drop_warning(spec, callers_sampler, self.site)
+        recorder = recording.new_recorder(loader, spec, start, self.stats, self.warned, warning)
+        recorder.audits = resources.audits
+        kind: type[Epoch[Any]] = StreamEpoch if spec.is_stream else MapEpoch
+        epoch = kind(loader, spec, start, passes, recorder, self.site, self.snapshot_steps)
+        source = epoch.open(resources, worker_epoch)
+        iterator = BatchIterator(source, resources, epoch, self.tracker)
+        self._iterators.add(iterator)
+        self.tracker.run(iterator.progress)
         return iterator
 
     def _compare_with_other_ranks(self, spec: LoaderSpec) -> None:
         shard = spec.shard
-        if not self._is_compared and shard.world > 1 and shard == sharding.process_group():
-            self._is_compared, options = True, self.options
-            policy = f"last_batch='{spec.last_batch}' and a batch factor of {batch_factor(options)}"
-            # Hosts may have the script in different folders.
-            key = f"{self.site.rpartition('/')[2]}/{spec.identity.dataset_length}"
-            distributed.check_same_options(key, policy)
+        if self._is_compared or shard.world == 1 or shard != sharding.process_group():
+            return
+        self._is_compared = True
+        factor = batch_factor(self.options)
+        policy = f"last_batch='{spec.last_batch}' and a batch factor of {factor}"
+        # Hosts may have the script in different folders.
+        key = f"{self.site.rpartition('/')[2]}/{spec.identity.dataset_length}"
+        distributed.check_same_options(key, policy)
 
     def _resources_for(self, loader: DataLoader[Any], frameworks: torch.device | None) -> Resources:
         device = registry.current_device(self.options, frameworks)
         needs = (device, loader.num_workers, loader.pin_memory)
         if self._resources is None or not self._resources.suit(*needs):
             self._resources = Resources(*needs, self.options)
-            self._resources.cache, self.inherited_cache = self.inherited_cache, None
+            self._resources.cache = self.inherited_cache
+            self.inherited_cache = None
         return self._resources
-
-    def _recorder(
-        self, loader: DataLoader[Any], spec: LoaderSpec, start: Position
-    ) -> EpochRecorder:
-        options = self.options
-        must_yield = options.last_batch is LastBatch.DROP or batch_factor(options) > 1
-        must_yield = must_yield and not (start.is_mid_epoch or spec.skipped)
-        callers_sampler = self.changed.get("batch_sampler", (spec.sampler,))[0]
-        warning = None
-        if (
-            self.settings.forces_drop
-            and not getattr(callers_sampler, "drop_last", False)
-            and (spec.is_stream or samplers.is_sequential(spec.sampler))
-        ):
-            warning = (
-                f"in each epoch of the unshuffled loader built at {self.site}. If it is for "
-                "evaluation, build it with for_training=False. If not, pass last_batch='drop'."
-            )
-        profile = self.stats.profile
-        profile.is_persistent, profile.is_stream = spec.persistent_workers, spec.is_stream
-        profile.threads, profile.is_seeded = options.threads, options.seed is not None
-        recorder = EpochRecorder(
-            self.stats,
-            spec.batch_size,
-            must_yield,
-            warning,
-            self.warned,
-            options.max_skipped,
-            torch_data.promised_length(loader),
-        )
-        if options.partition and spec.given_shard == SINGLE_PROCESS:
-            recorder.notify(
-                "partition=True does nothing here: the DistributedSampler has num_replicas=1, so "
-                "all ranks get the same rows. To split them, pass process_id and num_processes."
-            )
-        return recorder
 
 
 def _check_arguments(loader: DataLoader[Any]) -> None:

@@ -14,19 +14,25 @@ from shim.engines.streams.rebatch import RebatchedSource
 from shim.engines.streams.tasks import StreamTasks
 from shim.fetch.iterable import IterableFetcher
 from shim.fetch.result import ResultKind
+from shim.loader import resume
 from shim.loader.epoch import Epoch
-from shim.loader.passes import StreamPasses
+from shim.loader.progress import Progress
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec
+from shim.loader.stream_passes import StreamPasses
 from shim.options import DataLoaderMode
 from shim.patches import webdataset
 from shim.sampling.plan import PROBE, BatchTask
 
 
-class StreamEpoch(Epoch):
+class StreamEpoch(Epoch[StreamPasses]):
     def open(self, resources: Resources, worker_epoch: int | None) -> Source:
-        spec, seed, pool, passes = self.spec, self.seed, resources.pool, self.tracker.passes
-        tasks, saved = passes.tasks, self.start.stream if self.start.is_mid_epoch else None
+        spec = self.spec
+        seed = self.seed
+        pool = resources.pool
+        passes = self.passes
+        tasks = passes.tasks
+        saved = self.start.stream if self.start.is_mid_epoch else None
         assert tasks is not None
         self._draw_base_seed()
         if spec.options.seed is not None and webdataset.is_shuffled_after(self.loader):
@@ -61,6 +67,14 @@ class StreamEpoch(Epoch):
                 source, decide, fetch.last_batch, fetch.mask_key, self.recorder
             )
         return self._replayed(source)
+
+    def new_progress(self) -> Progress:
+        spec = self.spec
+        start = self.passes.with_base_seed(self.start)
+        start = dataclasses.replace(start, workers=spec.num_workers)
+        first = resume.first_cursor(start, spec)
+        store = self.passes.state_store(spec)
+        return Progress(start, first, spec.rank, None, store, spec.adapter.read_ahead)
 
 
 def _decide(

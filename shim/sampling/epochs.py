@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from torch.utils.data import Dataset
 
 from shim.sampling import epoch_marks, samplers
-from shim.sampling.series import Group, ScopeEpochs, Series
 
 
 def dataset_targets(dataset: object) -> Iterator[Any]:
@@ -55,47 +54,25 @@ class EpochChoice(NamedTuple):
 class EpochCounter:
     """Counts one loader's epochs."""
 
-    def __init__(self) -> None:
-        self.upcoming = 0
-        self.is_chosen = False
+    def __init__(self, upcoming: int, is_chosen: bool) -> None:
+        self.upcoming = upcoming
+        self.is_chosen = is_chosen
         self._for_workers: int | None = None
-        # By each target's id: the epoch that we left it at, and whether that was marked.
+        # By each target's id, this has the epoch that we left it at, and whether that was marked.
         self._left: dict[int, tuple[int, bool]] = {}
-        self.series = Series(ScopeEpochs())
-        self._substream = 0
-        self._group: Group | None = None  # Set if the substream is the series' own.
-
-    def join(self, series: Series, group: Group | None) -> None:
-        """Go on where `series` left off. With a `group`, its substream becomes this loader's."""
-        self.series, self._group, self.upcoming = series, group, series.next_epoch
-
-    @property
-    def substream(self) -> int:
-        return self._substream if self._group is None else self.series.substream(self._group)
-
-    @property
-    def is_numbered(self) -> bool:
-        return self._group is not None
-
-    def leave_numbering(self) -> None:
-        """For a loader that has been given a seed of its own."""
-        self._substream, self._group = 0, None
-
-    def set_substream(self, number: int) -> None:
-        """For this loader, and those that replace it."""
-        self._substream = number
-        if self._group is not None:
-            self.series.root.substreams[self._group], self.series.root.is_settled = number, True
 
     def choose(self, epoch: int, targets: list[Any]) -> None:
-        """The caller's `set_epoch`."""
-        self.upcoming, self.is_chosen, self._for_workers = epoch, True, epoch
+        """Follow the caller's `set_epoch`."""
+        self.upcoming = epoch
+        self.is_chosen = True
+        self._for_workers = epoch
         self._set_epochs(targets, [epoch] * len(targets))
 
     def resume(self, epoch: int, targets: list[Any], values: list[int | None] | None) -> None:
         """Go to a saved `epoch`. Without a seed, the targets have saved `values` of their own."""
-        self.upcoming, self.is_chosen = epoch, False
         self._set_epochs(targets, values or [epoch] * len(targets))
+        self.upcoming = epoch
+        self.is_chosen = False
 
     def watch(self, samplers: list[Any]) -> None:
         """Make even the caller's `set_epoch(0)` show on these."""
@@ -112,15 +89,19 @@ class EpochCounter:
             for each, value in zip(targets, target_epochs(targets), strict=True)
             if value is not None and (each is authoritative or self._set_by_caller(each))
         ]
-        epoch = self.upcoming = theirs[0] if theirs else self.upcoming
-        self.is_chosen |= bool(theirs)
+        if theirs:
+            self.upcoming = theirs[0]
+            self.is_chosen = True
+        epoch = self.upcoming
         # Without a seed, torch's behaviour stands: only the caller moves the sampler.
         self._set_epochs(targets, [epoch if seeded else None] * len(targets))
         return EpochChoice(epoch, epoch if seeded else self._for_workers, self.is_chosen)
 
     def count(self, following: int) -> None:
-        self.upcoming, self.is_chosen, self._for_workers = following, False, None
-        self.series.count(following)
+        """A loop has begun, and `following` is the epoch after it."""
+        self.upcoming = following
+        self.is_chosen = False
+        self._for_workers = None
 
     def _set_by_caller(self, target: Any) -> bool:
         if epoch_marks.is_marked(target) or target.epoch < 0:

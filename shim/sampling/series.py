@@ -58,9 +58,11 @@ class Series:
             series.next_epoch = following
             series.scope_epochs.looped[series] = None
             # It was not replaced after all, so the later loaders need substreams of their own.
-            later, series.successor = series.successor, None
+            later = series.successor
+            series.successor = None
             while later is not None and not later.is_settled:
-                later.substreams, later = {}, later.successor
+                later.substreams = {}
+                later = later.successor
 
 
 class ScopeEpochs:
@@ -86,9 +88,11 @@ class ScopeEpochs:
         series = Series(self)
         if (earlier := self._replaced(key, dataset, group)) is not None:
             vars(series).update(vars(earlier), substreams=dict(earlier.root.substreams))
-            series.is_settled, earlier.successor = False, series
+            series.is_settled = False
+            earlier.successor = series
         series.origin = origin and origin.root
-        series.groups, series.keys = series.groups | {group}, series.keys | {key}
+        series.groups = series.groups | {group}
+        series.keys = series.keys | {key}
         series.datasets = [ref for ref in series.datasets if _is_another(ref(), dataset)]
         with contextlib.suppress(TypeError):  # A plain list cannot be watched.
             series.datasets.append(weakref.ref(dataset))
@@ -107,6 +111,40 @@ class ScopeEpochs:
             return None
         del self.looped[series]
         return series
+
+
+class Numbering:
+    """Which of its scope's loaders one loader is. That decides the substream of its seed."""
+
+    def __init__(self) -> None:
+        self.series = Series(ScopeEpochs())
+        self._substream = 0
+        self._group: Group | None = None  # It is set if the substream is the series' own.
+
+    def join(self, series: Series, group: Group | None) -> None:
+        """With a `group`, the series' substream becomes this loader's."""
+        self.series = series
+        self._group = group
+
+    @property
+    def substream(self) -> int:
+        return self._substream if self._group is None else self.series.substream(self._group)
+
+    @property
+    def is_numbered(self) -> bool:
+        return self._group is not None
+
+    def leave(self) -> None:
+        """The loader has been given a seed of its own, so it needs no substream."""
+        self._substream = 0
+        self._group = None
+
+    def set_substream(self, number: int) -> None:
+        """Set it for this loader, and for those that replace it."""
+        self._substream = number
+        if self._group is not None:
+            self.series.root.substreams[self._group] = number
+            self.series.root.is_settled = True
 
 
 def _is_another(held: object, dataset: object) -> bool:

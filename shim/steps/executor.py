@@ -196,7 +196,7 @@ class _Loop:
 def _advance_epoch(loader: Any) -> None:
     """The executor owns the loop over epochs, so it is for it to call `set_epoch`."""
     if is_ours(loader):
-        DeviceDataLoader.set_epoch(loader, runtime_of(loader).tracker.counter.upcoming)
+        DeviceDataLoader.set_epoch(loader, runtime_of(loader).tracker.next_epoch)
         return
     targets = epochs.epoch_targets(loader, None)  # It holds a batch_sampler, or else a sampler.
     for sampler, epoch in zip(targets, epochs.target_epochs(targets), strict=True):

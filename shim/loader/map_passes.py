@@ -1,0 +1,93 @@
+"""What the sampler and a map-style dataset carry from one epoch to the next, and into a state."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+
+from shim.loader import own_state
+from shim.loader.passes import Passes
+from shim.loader.progress import Progress
+from shim.loader.spec import LoaderSpec
+from shim.sampling import generators
+from shim.sampling.position import Position
+
+
+class MapPasses(Passes):
+    def __init__(self) -> None:
+        super().__init__()
+        # Whether the sampler has been given a state since it last began an epoch.
+        self.has_loaded_sampler = False
+        # The next epoch's workers are to load these states into their copies of the dataset.
+        self.for_workers: tuple[bytes | None, ...] = ()
+        self._latest_loop: Progress | None = None
+
+    def reset(self, position: Position, spec: LoaderSpec, set_epochs: Callable[[], None]) -> None:
+        own_state.load_samplers(position.own, spec)
+        own_state.load_dataset(position.own, spec)
+        set_epochs()
+        if not position.is_mid_epoch:
+            generators.restore(spec.sampler_generators(), position.draws.get("before", {}))
+        self.has_loaded_sampler = bool(own_state.stateful_samplers(spec))
+        self.for_workers = own_state.for_workers(position.own)
+        self._latest_loop = None
+        self._load_base_seed(position, spec)
+
+    def next(self, start: Position, spec: LoaderSpec) -> Position:
+        if start.has_begun:
+            own_state.load_samplers(start.own, spec)
+            self.has_loaded_sampler = "samplers" in start.own
+            self.for_workers = own_state.for_workers(start.own)
+            if self.has_loaded_sampler or start.is_mid_epoch:
+                return start
+            return dataclasses.replace(start, own=start.own | own_state.of_samplers(spec))
+        latest = self._latest_loop
+        if latest is not None and latest.start.own.get("workers") and latest.given[0] is None:
+            # A resumed epoch with nothing left has started no worker.
+            self.for_workers = self._states_in_workers(spec)
+        return self._with_samplers_state(start, spec)
+
+    def get_state(self, position: Position, spec: LoaderSpec, is_between_epochs: bool) -> Position:
+        own = {}
+        if is_between_epochs:
+            position = self.with_base_seed(self._with_samplers_state(position, spec))
+            own = own_state.of_workers(self._states_in_workers(spec))
+        if spec.has_map_state:
+            own |= own_state.of_dataset(spec)
+        position = dataclasses.replace(position, own=position.own | own)
+        lacks_workers = "dataset" in position.own and "workers" not in position.own
+        if lacks_workers and position.is_mid_epoch and spec.num_workers:
+            warnings.warn(
+                "This state lacks the dataset's own from the workers, so after a resume they "
+                "start from the training process's. Give a fixed number of workers, and pass a "
+                "seed or call state_dict() once before training.",
+                stacklevel=4,
+            )
+        return position
+
+    def asks_workers(self, spec: LoaderSpec) -> bool:
+        """Whether the workers send the states of their copies of the dataset."""
+        is_fixed = spec.num_workers > 0 and not spec.is_tuned
+        return spec.has_map_state and is_fixed and self.may_take_states(spec)
+
+    def first_worker_states(self, spec: LoaderSpec) -> tuple[bytes | None, ...]:
+        """Return the workers' states at the start of the next epoch, as far as they are known."""
+        if not self.asks_workers(spec):
+            return ()
+        return self.for_workers or self._states_in_workers(spec) or (None,) * spec.num_workers
+
+    def note_loop(self, loop: Progress) -> None:
+        """The epoch has its iterator, so what was loaded for it has been used."""
+        self.has_loaded_sampler = False
+        self.for_workers = ()
+        self._latest_loop = loop
+
+    def _states_in_workers(self, spec: LoaderSpec) -> tuple[bytes | None, ...]:
+        """Only persistent workers keep their states for another epoch."""
+        if self._latest_loop is None or not spec.keeps_dataset:
+            return ()
+        return self._latest_loop.reached.dataset_states
+
+    def _with_samplers_state(self, start: Position, spec: LoaderSpec) -> Position:
+        before = generators.encoded(generators.states(spec.sampler_generators()))
+        own = start.own | own_state.of_samplers(spec)
+        return dataclasses.replace(start, draws={"before": before}, own=own)
