@@ -15,13 +15,14 @@ from shim.backends import registry
 from shim.cli.ranks import Ranks
 from shim.engines.auto import main_guard
 from shim.errors import OptionsError
+from shim.loader import framework
 from shim.options import DataLoaderMode, Options, OptionsWithRole
 from shim.patches import stdlib_children
 from shim.reporting.report import ScopeReport
 from shim.sampling import sharding
 from shim.sampling.series import ScopeEpochs
 from shim.scopes import on_construct, stack
-from shim.scopes.on_construct import TakeoverRequest
+from shim.scopes.on_construct import ScopedFramework, TakeoverRequest
 
 # A launcher that starts every rank sets one of these first.
 _LAUNCHED = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -40,7 +41,7 @@ def open_scope(options: Options, path: Path | None, ranks: Ranks) -> Callable[[]
     registry.check(options)
     ranks.follow(functools.partial(_in_a_rank, options, path))
     if not any(name in os.environ for name in _LAUNCHED):
-        on_construct.HOOKS.append(functools.partial(_warn_of_other_ranks, ranks))
+        framework.register(_UnseenRanks(ranks))
     return _cover(options, path, ranks).report
 
 
@@ -54,7 +55,7 @@ def _cover(options: Options, path: Path | None, ranks: Ranks) -> "_Run":
         # A forked rank has inherited the scope. It starts afresh, as a spawned one does.
         _entry.report = run.scope_report
         _entry.scope_epochs = ScopeEpochs()
-    on_construct.HOOKS.extend([_refuse_to_run_the_script_twice, run.note_rank])
+    framework.register(run)
     return run
 
 
@@ -70,9 +71,8 @@ def _in_a_rank(
         run.report()
 
 
-def _refuse_to_run_the_script_twice(request: TakeoverRequest) -> None:
+def _refuse_to_run_the_script_twice(options: Options) -> None:
     """A worker is outside the scope, so nothing would stop it from doing the whole training."""
-    options = request.settings.options
     adds_workers = options.num_workers not in (None, 0, "auto")
     adds_workers |= options.mode is not DataLoaderMode.SYNC
     if adds_workers and main_guard.workers_would_run_the_script(None):
@@ -82,18 +82,25 @@ def _refuse_to_run_the_script_twice(request: TakeoverRequest) -> None:
         )
 
 
-def _warn_of_other_ranks(ranks: Ranks, request: TakeoverRequest) -> None:
-    if sharding.this_process().world > 1 and not ranks.has_started_any:
-        warnings.warn(
-            "There are other ranks, which this script has not been seen to start. Unless they are "
-            f"under `shim run` too, their batches do not follow your options. {_USE_TORCHRUN}",
-            stacklevel=1,
-        )
+@dataclasses.dataclass
+class _UnseenRanks(ScopedFramework):
+    """It warns of ranks that something other than the script has started."""
+
+    ranks: Ranks
+
+    def on_construct(self, request: TakeoverRequest) -> None:
+        if sharding.this_process().world > 1 and not self.ranks.has_started_any:
+            warnings.warn(
+                "There are other ranks, which this script has not been seen to start. Unless they "
+                "are under `shim run` too, their batches do not follow your options. "
+                f"{_USE_TORCHRUN}",
+                stacklevel=1,
+            )
 
 
 @dataclasses.dataclass
-class _Run:
-    """One process's."""
+class _Run(ScopedFramework):
+    """The run of the script in one process."""
 
     scope_report: ScopeReport
     path: Path | None
@@ -101,7 +108,11 @@ class _Run:
     process: sharding.Shard = sharding.SINGLE_PROCESS
     pid: int = dataclasses.field(default_factory=os.getpid)
 
-    def note_rank(self, request: TakeoverRequest | None = None) -> None:
+    def on_construct(self, request: TakeoverRequest) -> None:
+        _refuse_to_run_the_script_twice(request.settings.options)
+        self.note_rank()
+
+    def note_rank(self) -> None:
         """By the end, the script may have destroyed its process group."""
         if (process := sharding.this_process()).world > 1:
             self.process = process

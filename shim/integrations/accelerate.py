@@ -2,22 +2,24 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Sized
-from typing import Any
+from collections.abc import Callable, Mapping, Sized
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from shim.engines.streams.inline import Snapshots
+from shim.loader import framework
 from shim.loader.adapter import FrameworkAdapter
 from shim.loader.runtime import Runtime
 from shim.patches import accelerate, hf_datasets, torch_data, torchdata
 from shim.reporting.report import LoaderReport
-from shim.sampling import sharding, traits
+from shim.sampling import sharding
 from shim.sampling.sharding import Shard
 from shim.sampling.traits import ShardTail, Traits
-from shim.scopes import on_construct
-from shim.scopes.on_construct import TakeoverRequest
+from shim.scopes.on_construct import ScopedFramework, TakeoverRequest
+
+_MODULE = "accelerate.data_loader"
 
 
 class AccelerateAdapter(FrameworkAdapter):
@@ -99,20 +101,6 @@ def attach(
     return adapter
 
 
-def _on_construct(request: TakeoverRequest) -> None:
-    rebuild = accelerate.rebuild_of(request.loader)
-    request.source = rebuild.source
-
-    def then(runtime: Runtime, report: LoaderReport) -> None:
-        if rebuild.wrapper is not None:
-            adapter = attach(runtime, rebuild.wrapper, rebuild.shard, rebuild.device)
-            if runtime.options.seed is not None:
-                adapter.sources_epoch = rebuild.sources_epoch
-            _warn_of_losses(rebuild)
-
-    request.then.append(then)
-
-
 def _warn_of_losses(rebuild: accelerate.Rebuild) -> None:
     source = rebuild.source
     if not isinstance(source, DataLoader) or rebuild.shard is None:
@@ -158,10 +146,26 @@ def _shard_tail(sampler: Any) -> ShardTail | None:
     return ShardTail(position, tail, own, sampler.drop_last) if tail else None
 
 
-on_construct.HOOKS.append(_on_construct)
-traits.KNOWN |= {
-    "accelerate.data_loader.SeedableRandomSampler": Traits(can_dry_run=True, reseeds_itself=True),
-    "accelerate.data_loader.BatchSamplerShard": Traits(can_dry_run=True, shard_tail=_shard_tail),
-    "accelerate.data_loader.SkipBatchSampler": Traits(skipped=lambda each: each.skip_batches),
-    "accelerate.data_loader.IterableDatasetShard": Traits(is_stream_shard=True),
-}
+class Accelerate(ScopedFramework):
+    known_classes: ClassVar[Mapping[str, Traits]] = {
+        f"{_MODULE}.SeedableRandomSampler": Traits(can_dry_run=True, reseeds_itself=True),
+        f"{_MODULE}.BatchSamplerShard": Traits(can_dry_run=True, shard_tail=_shard_tail),
+        f"{_MODULE}.SkipBatchSampler": Traits(skipped=lambda each: each.skip_batches),
+        f"{_MODULE}.IterableDatasetShard": Traits(is_stream_shard=True),
+    }
+
+    def on_construct(self, request: TakeoverRequest) -> None:
+        rebuild = accelerate.rebuild_of(request.loader)
+        request.source = rebuild.source
+
+        def then(runtime: Runtime, report: LoaderReport) -> None:
+            if rebuild.wrapper is not None:
+                adapter = attach(runtime, rebuild.wrapper, rebuild.shard, rebuild.device)
+                if runtime.options.seed is not None:
+                    adapter.sources_epoch = rebuild.sources_epoch
+                _warn_of_losses(rebuild)
+
+        request.then.append(then)
+
+
+framework.register(Accelerate())

@@ -7,7 +7,8 @@ from torch.utils.data import DataLoader
 
 from shim.backends import csx, registry
 from shim.errors import OptionsError, TargetError
-from shim.loader.dataloader import TAKEOVER_RULES, DeviceDataLoader, is_ours, runtime_of, take_over
+from shim.loader import framework
+from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of, take_over
 from shim.options import LastBatch, Options, OptionsWithRole
 from shim.options.backend_names import BackendType
 
@@ -70,18 +71,22 @@ class _Restartable:
         return states[self._streamer % len(states)]
 
 
-def _with_static_shapes(loader: DataLoader[Any], settings: OptionsWithRole) -> OptionsWithRole:
-    if registry.type_of(settings.options) is not BackendType.CSX:
-        return settings
-    policy = settings.options.last_batch
-    if policy is LastBatch.KEEP:
-        raise OptionsError(
-            "last_batch='keep' gives a short batch, which backend='csx' cannot run. "
-            "Use 'drop' or 'pad'."
-        )
-    if policy is None and settings.for_training is False:
-        return OptionsWithRole(settings.options.replace(last_batch="pad"), False)
-    return settings._replace(for_training=True) if policy is None else settings
+class Cerebras(framework.Framework):
+    def before_takeover(
+        self, loader: DataLoader[Any], settings: OptionsWithRole
+    ) -> OptionsWithRole:
+        """Its shapes must be static, which decides the last-batch policy."""
+        if registry.type_of(settings.options) is not BackendType.CSX:
+            return settings
+        policy = settings.options.last_batch
+        if policy is LastBatch.KEEP:
+            raise OptionsError(
+                "last_batch='keep' gives a short batch, which backend='csx' cannot run. "
+                "Use 'drop' or 'pad'."
+            )
+        if policy is None and settings.for_training is False:
+            return OptionsWithRole(settings.options.replace(last_batch="pad"), False)
+        return settings._replace(for_training=True) if policy is None else settings
 
 
-TAKEOVER_RULES.append(_with_static_shapes)
+framework.register(Cerebras())

@@ -10,23 +10,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from shim.loader import framework
 from shim.loader.dataloader import is_ours
 from shim.patches import accelerate, torch_data, torchdata
 from shim.sampling import generators, samplers
-from shim.scopes import on_construct
-from shim.scopes.on_construct import TakeoverRequest
+from shim.scopes.on_construct import ScopedFramework, TakeoverRequest
 
 # A later loader may find a library's generator in one of these samplers.
 _without_callers_generator: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-
-
-def _on_construct(request: TakeoverRequest) -> None:
-    rebuild = accelerate.rebuild_of(request.loader)
-    if is_ours(rebuild.source):
-        return  # The copy gets the tags of its source.
-    is_made_here = rebuild.has_made_generator or torchdata.is_making_sampler_of(request.loader)
-    if _has_callers_generator(request.loader, is_made_here):
-        request.then.append(lambda runtime, _: runtime.tags.add(generators.GIVEN_BY_CALLER))
 
 
 def _has_callers_generator(loader: DataLoader[Any], is_made_here: bool) -> bool:
@@ -38,4 +29,14 @@ def _has_callers_generator(loader: DataLoader[Any], is_made_here: bool) -> bool:
     return False
 
 
-on_construct.HOOKS.append(_on_construct)
+class GeneratorOrigin(ScopedFramework):
+    def on_construct(self, request: TakeoverRequest) -> None:
+        rebuild = accelerate.rebuild_of(request.loader)
+        if is_ours(rebuild.source):
+            return  # The copy gets the tags of its source.
+        is_made_here = rebuild.has_made_generator or torchdata.is_making_sampler_of(request.loader)
+        if _has_callers_generator(request.loader, is_made_here):
+            request.then.append(lambda runtime, _: runtime.tags.add(generators.GIVEN_BY_CALLER))
+
+
+framework.register(GeneratorOrigin())

@@ -19,7 +19,7 @@ from typing import Any
 from shim.backends import current
 from shim.fetch.cached import LoaderCache
 from shim.integrations import hf_checkpoints, hf_evaluation
-from shim.loader import adapter
+from shim.loader import framework
 from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
 from shim.loader.runtime import Runtime
 from shim.options import LastBatch, Options, OptionsWithRole, batch_factor
@@ -27,8 +27,8 @@ from shim.patches import accelerate
 from shim.patches import transformers as hf
 from shim.reporting.report import LoaderReport, ScopeReport
 from shim.sampling.series import ScopeEpochs
-from shim.scopes import on_construct, stack
-from shim.scopes.on_construct import TakeoverRequest
+from shim.scopes import stack
+from shim.scopes.on_construct import ScopedFramework, TakeoverRequest
 from shim.scopes.scope import Scope
 from shim.stats import Stats
 
@@ -129,37 +129,6 @@ def _detach(trainer: hf.Trainer, entry: stack.ScopeEntry) -> None:
     state.undo_resuming, state.is_temporary = None, None
 
 
-def _on_construct(request: TakeoverRequest) -> None:
-    """See Note [Meeting a Trainer]."""
-    if (found := _building.get() or hf.building()) is None:
-        return
-    hf.check_version()
-    trainer, method = found
-    state = _state_of(trainer)
-    if state.is_temporary is None:
-        state.is_temporary = True
-        _attach(trainer, state)
-        request.entries[-1].cleanups.append(functools.partial(_detach, trainer))
-
-    is_training = method in hf.TRAINING_METHODS
-    settings, pads = _for_role(request, is_training)
-    request.settings = settings
-    own_name, request.name = request.name, _NAMES[is_training]
-    request.reports.append(state.report)
-    # The Trainer says which training epoch it is. Every evaluation should see the same rows.
-    request.scope_epochs = ScopeEpochs()
-
-    def then(runtime: Runtime, report: LoaderReport) -> None:
-        if pads:
-            runtime.tags.add(_PAD)
-        if is_training and state.training is not runtime.stats:
-            state.logged_at = time.perf_counter()
-        state.built[is_training].append((report, own_name))
-        state.give_role(is_training, runtime.stats)  # Until the result is known, the latest has it.
-
-    request.then.append(then)
-
-
 def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[OptionsWithRole, bool]:
     """Return the loader's settings, and whether evaluation batches are to be padded."""
     options, role = request.settings
@@ -181,8 +150,43 @@ def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[OptionsWithR
     return OptionsWithRole(options.replace(last_batch=policy), False), pads
 
 
-on_construct.HOOKS.append(_on_construct)
-adapter.SEEDING_PACKAGES.add("transformers")
+class HuggingFaceTrainer(ScopedFramework):
+    seeding_packages = ("transformers",)
+
+    def on_construct(self, request: TakeoverRequest) -> None:
+        """See Note [Meeting a Trainer]."""
+        if (found := _building.get() or hf.building()) is None:
+            return
+        hf.check_version()
+        trainer, method = found
+        state = _state_of(trainer)
+        if state.is_temporary is None:
+            state.is_temporary = True
+            _attach(trainer, state)
+            request.entries[-1].cleanups.append(functools.partial(_detach, trainer))
+
+        is_training = method in hf.TRAINING_METHODS
+        settings, pads = _for_role(request, is_training)
+        request.settings = settings
+        own_name, request.name = request.name, _NAMES[is_training]
+        request.reports.append(state.report)
+        # The Trainer says which training epoch it is. Every evaluation should see the same rows.
+        request.scope_epochs = ScopeEpochs()
+
+        def then(runtime: Runtime, report: LoaderReport) -> None:
+            if pads:
+                runtime.tags.add(_PAD)
+            if is_training and state.training is not runtime.stats:
+                state.logged_at = time.perf_counter()
+            state.built[is_training].append((report, own_name))
+            state.give_role(
+                is_training, runtime.stats
+            )  # Until the result is known, the latest has it.
+
+        request.then.append(then)
+
+
+framework.register(HuggingFaceTrainer())
 
 
 def _build(

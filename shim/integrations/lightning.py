@@ -2,8 +2,8 @@
 
 import dataclasses
 import weakref
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -11,12 +11,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from shim.backends import current
 from shim.engines.streams.inline import Snapshots
 from shim.errors import StateError
-from shim.loader import adapter, checkpoint, resume
+from shim.loader import checkpoint, framework, resume
 from shim.loader.adapter import NO_CHANGE, Decision, FrameworkAdapter, Outlook, Start
 from shim.loader.dataloader import DeviceDataLoader, runtime_of
 from shim.loader.spec import length_of
 from shim.patches import lightning
-from shim.sampling import traits
 from shim.sampling.position import Position
 from shim.sampling.traits import Traits
 
@@ -141,15 +140,20 @@ def _has_only_our_state(loader: object) -> bool:
     return getattr(type(loader), "state_dict", None) is DeviceDataLoader.state_dict
 
 
-def _detect() -> FrameworkAdapter | None:
-    if (caller := lightning.caller()) is None:
-        return None
-    device, loop = caller
-    return LightningAdapter(device) if loop is None else FitLoopAdapter(device, loop)
+class Lightning(framework.Framework):
+    seeding_packages = ("lightning", "lightning_fabric")
+    known_classes: ClassVar[Mapping[str, Traits]] = {
+        f"{package}.utilities.distributed.DistributedSamplerWrapper": Traits(is_distributed=True)
+        for package in ("lightning.fabric", "lightning_fabric")
+    }
+
+    def adapter_for_caller(self) -> FrameworkAdapter | None:
+        caller = lightning.caller()
+        if caller is None:
+            return None
+        if caller.fit_loop is None:
+            return LightningAdapter(caller.device)
+        return FitLoopAdapter(caller.device, caller.fit_loop)
 
 
-adapter.DETECTORS.append(_detect)
-adapter.SEEDING_PACKAGES |= {"lightning", "lightning_fabric"}
-for _package in ("lightning.fabric", "lightning_fabric"):
-    _name = f"{_package}.utilities.distributed.DistributedSamplerWrapper"
-    traits.KNOWN[_name] = Traits(is_distributed=True)
+framework.register(Lightning())

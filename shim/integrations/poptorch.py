@@ -9,9 +9,8 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 
 from shim.backends import ipu, registry
 from shim.errors import OptionsError, OptionsTypeError, TakeoverError
-from shim.loader import subclass
-from shim.loader.dataloader import RUNTIME, TAKEOVER_RULES, DeviceDataLoader, bases_of, runtime_of
-from shim.loader.runtime import Runtime
+from shim.loader import framework, subclass
+from shim.loader.dataloader import RUNTIME, DeviceDataLoader, bases_of
 from shim.options import DataLoaderMode, LastBatch, Options, OptionsWithRole
 from shim.options.backend_names import BackendType
 from shim.patches import torch_data
@@ -29,16 +28,21 @@ _LEFT_TO_POPTORCH = Options(
 )
 
 
-def _takeover_rule(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime | OptionsWithRole:
-    if not ipu.is_poptorch(loader, "DataLoader"):
-        is_for_ipu = registry.type_of(settings.options) is BackendType.IPU
-        return _rebuild(loader, settings) if is_for_ipu else settings
-    if not subclass.is_generated(type(loader)):
-        raise TakeoverError("a poptorch.DataLoader applies its own options")
-    return settings
+class Poptorch(framework.Framework):
+    def before_takeover(
+        self, loader: DataLoader[Any], settings: OptionsWithRole
+    ) -> OptionsWithRole | None:
+        if ipu.is_poptorch(loader, "DataLoader"):
+            if not subclass.is_generated(type(loader)):
+                raise TakeoverError("a poptorch.DataLoader applies its own options")
+            return settings
+        if registry.type_of(settings.options) is not BackendType.IPU:
+            return settings
+        _rebuild(loader, settings)
+        return None
 
 
-def _rebuild(loader: Any, settings: OptionsWithRole) -> Runtime:
+def _rebuild(loader: Any, settings: OptionsWithRole) -> None:
     """Run poptorch's constructor on `loader`. Its call to torch's reaches ours on the way."""
     from shim.integrations.poptorch_loader import IpuDataLoader
 
@@ -64,7 +68,6 @@ def _rebuild(loader: Any, settings: OptionsWithRole) -> Runtime:
         vars(loader).clear()
         vars(loader).update(before)
         raise
-    return runtime_of(loader)
 
 
 def _arguments(loader: Any, options: Options) -> dict[str, Any]:
@@ -128,4 +131,4 @@ def _vendor_options(poptorch: Any, options: Options) -> Any:
     return theirs
 
 
-TAKEOVER_RULES.append(_takeover_rule)
+framework.register(Poptorch())

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from shim.loader.dataloader import BASES_RULES, DeviceDataLoader, runtime_of
+from shim.loader import framework
+from shim.loader.dataloader import DeviceDataLoader, runtime_of
 from shim.pickling import stored_as
 
 _NAME, _STATE = "timm.data.loader.MultiEpochsDataLoader", "_shim_state_to_resume"
@@ -32,9 +33,10 @@ class MultiEpochsDataLoader(DataLoader[Any]):
         return itertools.islice(batches, len(self) - steps % len(self))
 
 
-def _bases(cls: type) -> tuple[type, ...] | None:
-    is_timms = any(f"{base.__module__}.{base.__qualname__}" == _NAME for base in cls.__mro__)
-    return (MultiEpochsDataLoader, cls, DeviceDataLoader) if is_timms else None
+class Timm(framework.Framework):
+    def bases_for(self, cls: type) -> tuple[type, ...] | None:
+        is_timms = any(f"{base.__module__}.{base.__qualname__}" == _NAME for base in cls.__mro__)
+        return (MultiEpochsDataLoader, cls, DeviceDataLoader) if is_timms else None
 
 
-BASES_RULES.append(_bases)
+framework.register(Timm())

@@ -3,21 +3,20 @@
 import collections
 import itertools
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from torch.utils.data import DataLoader
 
 from shim.errors import StateError
 from shim.fetch import stream_state
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
-from shim.loader import checkpoint
-from shim.loader.dataloader import BASES_RULES, runtime_of
+from shim.loader import checkpoint, framework
+from shim.loader.dataloader import runtime_of
 from shim.loader.spec import LoaderSpec
 from shim.memory.serialization import dumps
 from shim.options import batch_factor
 from shim.patches import torchdata
-from shim.sampling import traits
 from shim.sampling.position import Position
 from shim.sampling.traits import Traits
 
@@ -120,15 +119,18 @@ def _stream(saved: torchdata.Saved, spec: LoaderSpec) -> dict[str, Any] | None:
     return stream_state.stored(StreamState(states, 0 if saved.is_finished else saved.turn))
 
 
-def _bases(cls: type) -> tuple[type, ...] | None:
-    if not issubclass(cls, theirs := torchdata.loader_class()):
-        return None
-    ours: type = sys.modules["shim"]._StatefulDataLoader  # noqa: SLF001
-    return (ours,) if cls is theirs else (cls, ours)
+class Torchdata(framework.Framework):
+    known_classes: ClassVar[Mapping[str, Traits]] = {
+        f"{torchdata.MODULE}.sampler.BatchSampler": Traits(is_regular=True, starts_at_once=True),
+        f"{torchdata.MODULE}.sampler.RandomSampler": Traits(can_dry_run=True, starts_at_once=True),
+    }
+
+    def bases_for(self, cls: type) -> tuple[type, ...] | None:
+        theirs = torchdata.loader_class()
+        if not issubclass(cls, theirs):
+            return None
+        ours: type = sys.modules["shim"]._StatefulDataLoader  # noqa: SLF001
+        return (ours,) if cls is theirs else (cls, ours)
 
 
-BASES_RULES.append(_bases)
-traits.KNOWN |= {
-    f"{torchdata.MODULE}.sampler.BatchSampler": Traits(is_regular=True, starts_at_once=True),
-    f"{torchdata.MODULE}.sampler.RandomSampler": Traits(can_dry_run=True, starts_at_once=True),
-}
+framework.register(Torchdata())

@@ -1,4 +1,4 @@
-"""All that the core knows of frameworks. integrations/ has the implementations."""
+"""How a framework that reads a loader steers it. integrations/ has the implementations."""
 
 import dataclasses
 import enum
@@ -11,11 +11,6 @@ from torch.utils.data import DataLoader
 from shim.engines.streams.inline import Snapshots
 from shim.sampling.position import Position
 from shim.sampling.sharding import Shard
-
-# Each is asked, as a loop starts, whether its framework is what reads the loader.
-DETECTORS: "list[Callable[[], FrameworkAdapter | None]]" = []
-# Packages whose `worker_init_fn` does nothing but seed.
-SEEDING_PACKAGES: set[str] = set()
 
 
 class Start(enum.Enum):

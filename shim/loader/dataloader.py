@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from shim.backends import registry
 from shim.errors import TakeoverError
-from shim.loader import lineage, overrides, subclass
+from shim.loader import framework, lineage, overrides, subclass
 from shim.loader.call_site import construction_site
 from shim.loader.runtime import Runtime
 from shim.loader.spec import combined_size
@@ -22,11 +22,6 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 RUNTIME = "_shim_runtime"
 _OWN_SEED = "_shim_has_own_seed"
-# For vendors. Each refuses a loader, takes it over, or returns the settings to go on with.
-TAKEOVER_RULES: list[Callable[[DataLoader[Any], OptionsWithRole], Runtime | OptionsWithRole]] = []
-
-# For a class whose own methods need help. Each gives the bases of its subclass, or None.
-BASES_RULES: list[Callable[[type], tuple[type, ...] | None]] = []
 
 
 class _soft_property(Generic[T]):
@@ -170,10 +165,11 @@ def take_over(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime:
         raise TakeoverError(reason)
     settings = subclass.settings_of(type(loader)).merged_with(settings)
     registry.check(settings.options)
-    for rule in TAKEOVER_RULES:
-        if isinstance(outcome := rule(loader, settings), Runtime):
-            return outcome
-        settings = outcome
+    for each in framework.REGISTERED:
+        changed_settings = each.before_takeover(loader, settings)
+        if changed_settings is None:
+            return runtime_of(loader)
+        settings = changed_settings
     runtime: Runtime | None
     if (runtime := vars(loader).get(RUNTIME)) is None:
         runtime = Runtime(construction_site(type(loader)))
@@ -200,8 +196,8 @@ def take_over(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime:
 def bases_of(cls: type) -> tuple[type, ...]:
     if subclass.is_generated(cls):
         return cls.__bases__
-    for rule in BASES_RULES:
-        if bases := rule(cls):
+    for each in framework.REGISTERED:
+        if bases := each.bases_for(cls):
             return bases
     if issubclass(cls, DeviceDataLoader):
         return (cls,)

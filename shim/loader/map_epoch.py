@@ -19,8 +19,7 @@ from shim.engines.process.messages import StartEpoch, WorkerConfig
 from shim.engines.scheduler import Scheduler
 from shim.fetch.cached import LoaderCache
 from shim.fetch.map import MapFetcher
-from shim.loader import own_state, resume
-from shim.loader.adapter import SEEDING_PACKAGES
+from shim.loader import framework, own_state, resume
 from shim.loader.epoch import Epoch
 from shim.loader.map_passes import MapPasses
 from shim.loader.progress import Progress
@@ -229,8 +228,10 @@ def _are_alike(config: WorkerConfig) -> bool:
 def _only_seeds(init_fn: object) -> bool:
     """Whether the dataset can do without this `worker_init_fn`."""
     function = init_fn.func if isinstance(init_fn, functools.partial) else init_fn
+    if init_fn is None or type(function) is WorkerInit:
+        return True
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    return init_fn is None or type(function) is WorkerInit or package in SEEDING_PACKAGES
+    return any(package in each.seeding_packages for each in framework.REGISTERED)
 
 
 def _with_shard_tail(

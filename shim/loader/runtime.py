@@ -15,8 +15,8 @@ from shim.backends import registry
 from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
 from shim.fetch.cached import LoaderCache
-from shim.loader import checkpoint, recording, resume
-from shim.loader.adapter import DETECTORS, NO_FRAMEWORK, Start
+from shim.loader import checkpoint, framework, recording, resume
+from shim.loader.adapter import NO_FRAMEWORK, Start
 from shim.loader.epoch import Epoch
 from shim.loader.iterator import BatchIterator, RollingIterator
 from shim.loader.map_epoch import MapEpoch
@@ -239,8 +239,8 @@ class Runtime:
     def _spec_with_framework(self, loader: DataLoader[Any]) -> LoaderSpec:
         spec = self.spec(loader)
         if spec.adapter is NO_FRAMEWORK:
-            for detect in DETECTORS:
-                if (adapter := detect()) is not None:
+            for each in framework.REGISTERED:
+                if (adapter := each.adapter_for_caller()) is not None:
                     return dataclasses.replace(spec, adapter=adapter)
         return spec
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shim.errors import TakeoverError
-from shim.loader import lineage, subclass
+from shim.loader import framework, lineage, subclass
 from shim.loader.call_site import construction_site
 from shim.loader.dataloader import brings_its_seed, is_ours, runtime_of, take_over
 from shim.loader.runtime import Runtime
@@ -40,7 +40,13 @@ class TakeoverRequest:
     then: list[Callable[[Runtime, LoaderReport], None]] = dataclasses.field(default_factory=list)
 
 
-HOOKS: list[Callable[[TakeoverRequest], None]] = []
+class ScopedFramework(framework.Framework):
+    """A framework that has a say in how a scope takes over a new loader."""
+
+    def on_construct(self, request: TakeoverRequest) -> None:
+        """It may change the request, or raise `TakeoverError` to leave the loader alone."""
+
+
 # The keys of both are loaders. The second has the reports that name one from outside a scope.
 _refused = WeakIdKeyDictionary()
 _from_outside = WeakIdKeyDictionary()
@@ -73,12 +79,15 @@ def _note_wait(stats: Stats, waited: float, passed: float, has_batch: bool) -> N
 def _built(loader: DataLoader[Any]) -> None:
     if not (entries := list(open_entries())):
         return
-    reports, name, entry = [entry.report for entry in entries], type(loader).__name__, entries[0]
+    reports = [entry.report for entry in entries]
+    name = type(loader).__name__
+    entry = entries[0]
     request = TakeoverRequest(loader, entries, entry.settings, name, reports, entry.scope_epochs)
     is_new = not brings_its_seed(loader)
     try:
-        for hook in HOOKS:
-            hook(request)
+        for each in framework.REGISTERED:
+            if isinstance(each, ScopedFramework):
+                each.on_construct(request)
         source = runtime_of(request.source) if is_ours(request.source) else None
         # A rebuild of one of ours keeps its own settings, whatever scope it happens in.
         own = (
@@ -95,8 +104,8 @@ def _built(loader: DataLoader[Any]) -> None:
     for callback in request.then:
         callback(runtime, report)
     key = lineage.join(loader, runtime, request.scope_epochs, request.name, source, is_new)
-    for each in request.reports:
-        each.add(report, loader, key, runtime.options)
+    for scope_report in request.reports:
+        scope_report.add(report, loader, key, runtime.options)
 
 
 def _bypassed(loader: object) -> None:
