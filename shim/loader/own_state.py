@@ -7,6 +7,7 @@ a loaded state to say how many indices to leave out, just once, and that count i
 epoch's. They show it by a wrong first batch, or by none, and are started a second time.
 """
 
+import contextlib
 import copy
 import pickle
 from collections.abc import Callable, Iterator
@@ -46,6 +47,35 @@ def load_samplers(own: dict[str, Any], spec: LoaderSpec) -> None:
     for layer, state in zip(layers, states, strict=True):
         if state is not None:
             layer.load_state_dict(copy.deepcopy(state))
+
+
+@contextlib.contextmanager
+def undone_on_error(spec: LoaderSpec) -> Iterator[None]:
+    """If the block raises, put the samplers and the dataset back as they were."""
+    stateful = [] if spec.is_stream else stateful_samplers(spec)
+    if spec.has_map_state:
+        stateful.append(spec.dataset)
+    states = [state_of(part) for part in stateful]
+    parts = [part for part in (*stateful, *spec.targets()) if hasattr(part, "__dict__")]
+    attributes = [dict(vars(part)) for part in parts]
+    held = {} if spec.is_stream else spec.sampler_generators()
+    put_backs = list(map(generators.snapshot, held.values()))
+    try:
+        yield
+    except BaseException:
+        for part, state in zip(stateful, states, strict=True):
+            try:
+                if state is not None:
+                    part.load_state_dict(state)
+            except Exception:  # The first error is the one to report.
+                interrupts.pass_on()
+        # Loading may have left a note in an attribute, such as how many indices to skip.
+        for part, before in zip(parts, attributes, strict=True):
+            vars(part).clear()
+            vars(part).update(before)
+        for put_back in put_backs:
+            put_back()
+        raise
 
 
 def from_the_start(

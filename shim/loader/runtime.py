@@ -15,7 +15,7 @@ from shim.backends import registry
 from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
 from shim.fetch.cached import LoaderCache
-from shim.loader import checkpoint, framework, recording, resume
+from shim.loader import checkpoint, framework, own_state, recording, resume
 from shim.loader.adapter import NO_FRAMEWORK, Start
 from shim.loader.epoch import Epoch
 from shim.loader.iterator import BatchIterator, RollingIterator
@@ -170,7 +170,8 @@ class Runtime:
         self._load(resume.position_in(state, spec), spec)
 
     def _load(self, position: Position, spec: LoaderSpec) -> None:
-        self.passes(spec).reset(position, spec, lambda: self.tracker.load(position, spec))
+        with own_state.undone_on_error(spec):
+            self.passes(spec).reset(position, spec, lambda: self.tracker.load(position, spec))
         self._identity = None
         self._early = None
         if (spec.is_stream or spec.has_map_state) and self._resources is not None:
