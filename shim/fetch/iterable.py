@@ -16,7 +16,7 @@ from shim.batches.padding import filler
 from shim.batches.walk import map_leaves, rows_in
 from shim.fetch import skipping
 from shim.fetch.base import Fetcher
-from shim.fetch.result import FetchResult, ResultKind, StreamInfo
+from shim.fetch.result import FetchResult, ResultKind, StreamInfo, state_error
 from shim.fetch.seeding import call_watching_entropy, is_watched
 from shim.fetch.stream_state import Snapshot
 from shim.introspection import find_reachable
@@ -50,6 +50,11 @@ class IterableFetcher(Fetcher):
     _settled_at: int | None = None  # The tasks done, unless rows have been read beyond them.
     _snapshot_due = float("-inf")
 
+    @functools.cached_property
+    def state_errors(self) -> list[str]:
+        """It says why the latest attempt at a snapshot failed, if it did."""
+        return []
+
     def open(self, snapshot: Snapshot | None) -> None:
         """Start iterating over the dataset, from `snapshot` if there is one.
 
@@ -61,7 +66,8 @@ class IterableFetcher(Fetcher):
         seeded once and left to run: the stream may seed them itself. Only a stream that can resume
         from a state of its own needs them seeded for each batch.
         """
-        config, dataset = self._config, self._config.dataset
+        config = self._config
+        dataset = config.dataset
         self._has_state = has_state_methods(dataset) and not config.worker_chunk_size
         is_torchs = config.collate_fn is default_collate and torch_data.collates_as_released()
         self._collate_may_draw, self._is_resuming = not is_torchs, snapshot is not None
@@ -165,14 +171,19 @@ class IterableFetcher(Fetcher):
             return None
         # With a seed, only a dataset that has a state of its own is seeded for each batch.
         draws_run_on = not self._has_state if self._seed else self._worker is not None
+        owner = dataset
+        own = None
         try:
-            state, own = dumps(dataset.state_dict() if self._has_state else None), None
+            state = dumps(dataset.state_dict() if self._has_state else None)
             if self._stateful_iterator is not None:
-                own = dumps(self._stateful_iterator.state_dict())
-        except Exception:
+                owner = self._stateful_iterator
+                own = dumps(owner.state_dict())
+        except Exception as error:
             interrupts.pass_on()
-            return None  # It only means that a resume has more to replay.
+            self.state_errors[:] = [state_error(owner, error)]
+            return None
         else:
+            self.state_errors.clear()
             draws = (
                 self._reading(taken, generators.states, generators.GLOBALS)
                 if draws_run_on

@@ -1,6 +1,5 @@
 """Making batches from a map-style dataset."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from shim.fetch import native_pools, phases, skipping
 from shim.fetch.base import Fetcher
 from shim.fetch.cached import CachedReader
 from shim.fetch.config import FetchConfig
-from shim.fetch.result import FetchResult, ResultKind
+from shim.fetch.result import FetchResult, ResultKind, state_error
 from shim.fetch.samples import SampleReader
 from shim.fetch.seeding import SelfChanges
 from shim.memory.cache import SharedCache
@@ -69,8 +68,10 @@ class MapFetcher(Fetcher):
         if self._config.cache is not None:
             self._report_cache(self._config.cache.memory)
         if self._config.sends_state:
-            with contextlib.suppress(Exception):  # It may need arguments, or not be implemented.
+            try:
                 self.diagnostics["dataset_state"] = dumps(self._config.dataset.state_dict())
+            except Exception as error:
+                self.diagnostics["state_error"] = state_error(self._config.dataset, error)
 
     def _report_cache(self, memory: SharedCache) -> None:
         self.diagnostics["cache_use"] = memory.hits, memory.misses, memory.used_bytes

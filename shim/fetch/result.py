@@ -31,6 +31,7 @@ class StreamInfo:
     dropped_by_all: int = 0
     checksum: int = 0  # See Note [Replaying a stream].
     snapshot: Snapshot | None = None  # From just after these rows.
+    state_errors: tuple[str, ...] = ()  # These say why the latest attempt gave no snapshot.
 
 
 class Diagnostics(TypedDict, total=False):
@@ -45,6 +46,7 @@ class Diagnostics(TypedDict, total=False):
     worker_growth_bytes: int
     cache_use: tuple[int, int, int]  # This batch's hits and misses, and the bytes held.
     dataset_state: bytes  # A map-style dataset's own, from a worker.
+    state_error: str  # This says why there is no such state.
     notes: dict[str, str]  # For the report, by subject.
     can_cache: bool  # Whether those options would apply to this path.
     can_use_threads: bool
@@ -82,6 +84,11 @@ class FetchResult:
 
 
 _FROM_A_WORKER = operator.attrgetter(*FetchResult.__slots__[: FetchResult.__slots__.index("task")])
+
+
+def state_error(owner: object, error: Exception) -> str:
+    """Say why there is no state of `owner`. We ask before the user does, so this must not raise."""
+    return f"Taking {type(owner).__name__}.state_dict() raised {error!r}"
 
 
 def state_after(before: ReaderState, result: FetchResult) -> ReaderState:

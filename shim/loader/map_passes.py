@@ -20,6 +20,8 @@ class MapPasses(Passes):
         # The next epoch's workers are to load these states into their copies of the dataset.
         self.for_workers: tuple[bytes | None, ...] = ()
         self._latest_loop: Progress | None = None
+        # These say why a sampler gave no state at the start of the latest epoch.
+        self._sampler_errors: list[str] = []
 
     def reset(self, position: Position, spec: LoaderSpec, set_epochs: Callable[[], None]) -> None:
         own_state.load_samplers(position.own, spec)
@@ -33,29 +35,35 @@ class MapPasses(Passes):
         self._load_base_seed(position, spec)
 
     def next(self, start: Position, spec: LoaderSpec) -> Position:
+        errors = self._sampler_errors
+        errors.clear()
         if start.has_begun:
             own_state.load_samplers(start.own, spec)
             self.has_loaded_sampler = "samplers" in start.own
             self.for_workers = own_state.for_workers(start.own)
             if self.has_loaded_sampler or start.is_mid_epoch:
                 return start
-            return dataclasses.replace(start, own=start.own | own_state.of_samplers(spec))
+            return dataclasses.replace(start, own=start.own | own_state.of_samplers(spec, errors))
         latest = self._latest_loop
         if latest is not None and latest.start.own.get("workers") and latest.given[0] is None:
             # A resumed epoch with nothing left has started no worker.
             self.for_workers = self._states_in_workers(spec)
-        return self._with_samplers_state(start, spec)
+        return self._with_samplers_state(start, spec, errors)
 
     def get_state(self, position: Position, spec: LoaderSpec, is_between_epochs: bool) -> Position:
         own = {}
+        errors = [] if is_between_epochs else list(self._sampler_errors)
+        if self._latest_loop is not None and self._latest_loop.state_error is not None:
+            errors.append(self._latest_loop.state_error)
         if is_between_epochs:
-            position = self.with_base_seed(self._with_samplers_state(position, spec))
+            position = self.with_base_seed(self._with_samplers_state(position, spec, errors))
             own = own_state.of_workers(self._states_in_workers(spec))
         if spec.has_map_state:
-            own |= own_state.of_dataset(spec)
+            own |= own_state.of_dataset(spec, errors)
+        self._warn_of(errors)
         position = dataclasses.replace(position, own=position.own | own)
         lacks_workers = "dataset" in position.own and "workers" not in position.own
-        if lacks_workers and position.is_mid_epoch and spec.num_workers:
+        if lacks_workers and position.is_mid_epoch and spec.num_workers and not errors:
             warnings.warn(
                 "This state lacks the dataset's own from the workers, so after a resume they "
                 "start from the training process's. Give a fixed number of workers, and pass a "
@@ -87,7 +95,9 @@ class MapPasses(Passes):
             return ()
         return self._latest_loop.reached.dataset_states
 
-    def _with_samplers_state(self, start: Position, spec: LoaderSpec) -> Position:
+    def _with_samplers_state(
+        self, start: Position, spec: LoaderSpec, errors: list[str]
+    ) -> Position:
         before = generators.encoded(generators.states(spec.sampler_generators()))
-        own = start.own | own_state.of_samplers(spec)
+        own = start.own | own_state.of_samplers(spec, errors)
         return dataclasses.replace(start, draws={"before": before}, own=own)

@@ -15,18 +15,20 @@ from typing import Any
 
 from shim import interrupts
 from shim.fetch.iterable import has_state_methods
+from shim.fetch.result import state_error
 from shim.loader.spec import LoaderSpec
 from shim.memory.serialization import dumps
 from shim.sampling import generators, samplers
 from shim.sampling.plan import BatchTask, digest
 
 
-def state_of(part: Any) -> Any:
-    """None if it has none to give: not yet, say, or not without arguments."""
+def state_of(part: Any, errors: list[str]) -> Any:
+    """Return None if it has none to give, and add the reason to `errors`."""
     try:
         return copy.deepcopy(part.state_dict())
-    except Exception:
+    except Exception as error:
         interrupts.pass_on()
+        errors.append(state_error(part, error))
         return None
 
 
@@ -34,8 +36,8 @@ def stateful_samplers(spec: LoaderSpec) -> list[Any]:
     return list(filter(has_state_methods, samplers.layers(spec.sampler)))
 
 
-def of_samplers(spec: LoaderSpec) -> dict[str, Any]:
-    states = list(map(state_of, stateful_samplers(spec)))
+def of_samplers(spec: LoaderSpec, errors: list[str]) -> dict[str, Any]:
+    states = [state_of(sampler, errors) for sampler in stateful_samplers(spec)]
     return {"samplers": states} if any(state is not None for state in states) else {}
 
 
@@ -55,7 +57,7 @@ def undone_on_error(spec: LoaderSpec) -> Iterator[None]:
     stateful = [] if spec.is_stream else stateful_samplers(spec)
     if spec.has_map_state:
         stateful.append(spec.dataset)
-    states = [state_of(part) for part in stateful]
+    states = [state_of(part, errors=[]) for part in stateful]
     parts = [part for part in (*stateful, *spec.targets()) if hasattr(part, "__dict__")]
     attributes = [dict(vars(part)) for part in parts]
     held = {} if spec.is_stream else spec.sampler_generators()
@@ -97,8 +99,9 @@ def from_the_start(
     return checked(begin())
 
 
-def of_dataset(spec: LoaderSpec) -> dict[str, Any]:
-    return {} if (state := state_of(spec.dataset)) is None else {"dataset": state}
+def of_dataset(spec: LoaderSpec, errors: list[str]) -> dict[str, Any]:
+    state = state_of(spec.dataset, errors)
+    return {} if state is None else {"dataset": state}
 
 
 def of_workers(states: tuple[bytes | None, ...]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ on to the next: the workers' base seed, and the states that the sampler and the 
 
 import abc
 import dataclasses
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -64,6 +65,13 @@ class Passes(abc.ABC):
     def with_base_seed(self, position: Position) -> Position:
         value = None if self.base_seed is None else self.base_seed.value
         return dataclasses.replace(position, base_seed=value)
+
+    def _warn_of(self, state_errors: list[str]) -> None:
+        for text in dict.fromkeys(state_errors):
+            warnings.warn(
+                f"{text}, so the loader's state lacks that one. A resume may give other rows.",
+                stacklevel=5,
+            )
 
     def _load_base_seed(self, position: Position, spec: LoaderSpec) -> None:
         if spec.draws_one_base_seed and position.base_seed is not None:

@@ -47,6 +47,7 @@ class Progress:
     given: tuple[Cursor | None, Cursor | None] = (None, None)
     was_read: bool = False
     is_finished: bool = False
+    state_error: str | None = None  # This says why a worker could not send its dataset's state.
 
     def __post_init__(self) -> None:
         self._first = self.reached
@@ -82,6 +83,8 @@ class Progress:
             steps += 1
         if states and result.diagnostics and (state := result.diagnostics.get("dataset_state")):
             states = (*states[: result.worker], state, *states[result.worker + 1 :])
+        if states and result.diagnostics:
+            self.state_error = result.diagnostics.get("state_error", self.state_error)
         stream = result.stream_state
         self.reached = Cursor(count, steps, ahead, task, stream, result.fingerprint, states)
 

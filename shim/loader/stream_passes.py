@@ -1,16 +1,17 @@
 """What a stream's own state carries from one pass to the next, and into a loader's state."""
 
-import contextlib
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+from shim import interrupts
 from shim.engines.streams.inline import Snapshots
 from shim.engines.streams.tasks import StreamTasks
 from shim.fetch import stream_state
 from shim.fetch.iterable import has_complete_state, has_state_methods
+from shim.fetch.result import state_error
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
 from shim.loader.passes import Passes
 from shim.loader.progress import StoreStream
@@ -59,10 +60,25 @@ class StreamPasses(Passes):
         return start
 
     def get_state(self, position: Position, spec: LoaderSpec, is_between_epochs: bool) -> Position:
-        if not is_between_epochs:
-            return position
-        stream = self._stored_between_passes(spec)
-        return dataclasses.replace(self.with_base_seed(position), stream=stream)
+        errors: list[str] = []
+        if is_between_epochs:
+            self._keep_first_state(spec, errors)
+            stream = self._stored_between_passes(spec)
+            position = dataclasses.replace(self.with_base_seed(position), stream=stream)
+        self._warn_of(errors if self.tasks is None else self.tasks.state_errors)
+        return position
+
+    def _keep_first_state(self, spec: LoaderSpec, errors: list[str]) -> None:
+        """Take the state of a dataset that has not been read, as if a pass had just ended."""
+        if self.tasks is not None or spec.num_workers or not _needs_snapshots(spec):
+            return
+        try:
+            first = Snapshot(dumps(spec.dataset.state_dict()), is_final=True)
+        except Exception as error:
+            interrupts.pass_on()
+            errors.append(state_error(spec.dataset, error))
+            return
+        self.tasks = StreamTasks(StreamState((ReaderState(snapshot=first),)))
 
     def _pass_that_carries_over(self, spec: LoaderSpec) -> StreamTasks | None:
         """Return the latest pass, if the next one may depend on it."""
@@ -88,10 +104,6 @@ class StreamPasses(Passes):
         return functools.partial(_stored, self.tasks, is_needed) if self.tasks else None
 
     def _stored_between_passes(self, spec: LoaderSpec) -> dict[str, Any] | None:
-        if self.tasks is None and not spec.num_workers and _needs_snapshots(spec):
-            with contextlib.suppress(Exception):  # It may have no state until it is iterated.
-                first = Snapshot(dumps(spec.dataset.state_dict()), is_final=True)
-                self.tasks = StreamTasks(StreamState((ReaderState(snapshot=first),)))
         if (last := self._pass_that_carries_over(spec)) is None:
             return None
         state, _ = last.next_start(may_ask=True)

@@ -192,6 +192,7 @@ class _Worker:
             result.info.checksum = self._checksum = checksum(self._checksum, serialized)
             if isinstance(fetcher, IterableFetcher) and fetcher.takes_snapshots:
                 result.info.snapshot = fetcher.snapshot_if_due(task.position + 1, self._checksum)
+                result.info.state_errors = tuple(fetcher.state_errors)
         parts = writer.write(serialized)
         written_at = time.perf_counter()
         parts = parts or self._write_elsewhere(serialized)

@@ -36,6 +36,7 @@ class InlineStreamEngine(InlineEngine):
             reader.open(start.snapshot)
         self._when = when if reader.takes_snapshots else Snapshots.WHEN_ASKED
         if reader.takes_snapshots:
+            tasks.state_errors = reader.state_errors
             is_polled = when is Snapshots.WHEN_ASKED_IF_DUE
             tasks.take_snapshot = reader.snapshot_if_due if is_polled else reader.snapshot
 

@@ -22,6 +22,7 @@ class StreamTasks:
         self.finished = {index for index, reader in enumerate(self.readers) if not reader.active}
         # Without workers: gives a snapshot from after so many tasks, if the dataset is just there.
         self.take_snapshot: Callable[[int], Snapshot | None] | None = None
+        self.state_errors: list[str] = []  # These say why a reader has no recent snapshot.
         self._sent = [reader.taken for reader in start.readers]
         self._digests: dict[int, str | None] = {}
 
@@ -42,6 +43,8 @@ class StreamTasks:
         readers[worker] = reader = state_after(readers[worker], result)
         self.turn = (worker + 1) % len(readers)
         result.stream_state = StreamState(tuple(readers), self.turn, self.shard is not None)
+        if info is not None and info.state_errors:
+            self.state_errors = list(info.state_errors)
         if info is not None and info.checksum:
             result.fingerprint = f"crc:{info.checksum:x}"
         if not reader.active:
