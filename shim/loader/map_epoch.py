@@ -131,7 +131,7 @@ class MapEpoch(Epoch[MapPasses]):
         elif spec.skipped:
             begin = functools.partial(plan.lazily, begin)
 
-        held = spec.sampler_generators()
+        held = self.passes.order_generators(spec)
         if self.passes.has_loaded_sampler:
             expected = start.own.get("first_indices")
             begin = functools.partial(own_state.from_the_start, begin, expected, held)

@@ -3,6 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 from shim.loader import own_state
 from shim.loader.passes import Passes
@@ -22,13 +23,15 @@ class MapPasses(Passes):
         self._latest_loop: Progress | None = None
         # These say why a sampler gave no state at the start of the latest epoch.
         self._sampler_errors: list[str] = []
+        self._set_by_sampler: set[str] = set()  # See `own_state.load_samplers`.
 
     def reset(self, position: Position, spec: LoaderSpec, set_epochs: Callable[[], None]) -> None:
-        own_state.load_samplers(position.own, spec)
+        set_by_sampler = own_state.load_samplers(position, spec)
         own_state.load_dataset(position.own, spec)
         set_epochs()
         if not position.is_mid_epoch:
-            generators.restore(spec.sampler_generators(), position.draws.get("before", {}))
+            held = _without(spec.sampler_generators(), set_by_sampler)
+            generators.restore(held, position.draws.get("before", {}))
         self.has_loaded_sampler = bool(own_state.stateful_samplers(spec))
         self.for_workers = own_state.for_workers(position.own)
         self._latest_loop = None
@@ -37,8 +40,9 @@ class MapPasses(Passes):
     def next(self, start: Position, spec: LoaderSpec) -> Position:
         errors = self._sampler_errors
         errors.clear()
+        self._set_by_sampler = set()
         if start.has_begun:
-            own_state.load_samplers(start.own, spec)
+            self._set_by_sampler = own_state.load_samplers(start, spec)
             self.has_loaded_sampler = "samplers" in start.own
             self.for_workers = own_state.for_workers(start.own)
             if self.has_loaded_sampler or start.is_mid_epoch:
@@ -72,6 +76,10 @@ class MapPasses(Passes):
             )
         return position
 
+    def order_generators(self, spec: LoaderSpec) -> dict[str, Any]:
+        """Return the sampler's generators that are ours to record, or to put back for a resume."""
+        return _without(spec.sampler_generators(), self._set_by_sampler)
+
     def asks_workers(self, spec: LoaderSpec) -> bool:
         """Whether the workers send the states of their copies of the dataset."""
         is_fixed = spec.num_workers > 0 and not spec.is_tuned
@@ -101,3 +109,7 @@ class MapPasses(Passes):
         before = generators.encoded(generators.states(spec.sampler_generators()))
         own = start.own | own_state.of_samplers(spec, errors)
         return dataclasses.replace(start, draws={"before": before}, own=own)
+
+
+def _without(held: dict[str, Any], paths: set[str]) -> dict[str, Any]:
+    return {path: generator for path, generator in held.items() if path not in paths}

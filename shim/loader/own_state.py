@@ -18,8 +18,9 @@ from shim.fetch.iterable import has_state_methods
 from shim.fetch.result import state_error
 from shim.loader.spec import LoaderSpec
 from shim.memory.serialization import dumps
-from shim.sampling import generators, samplers
+from shim.sampling import epoch_marks, generators, samplers
 from shim.sampling.plan import BatchTask, digest
+from shim.sampling.position import Position
 
 
 def state_of(part: Any, errors: list[str]) -> Any:
@@ -41,14 +42,27 @@ def of_samplers(spec: LoaderSpec, errors: list[str]) -> dict[str, Any]:
     return {"samplers": states} if any(state is not None for state in states) else {}
 
 
-def load_samplers(own: dict[str, Any], spec: LoaderSpec) -> None:
+def load_samplers(position: Position, spec: LoaderSpec) -> set[str]:
+    """Return the paths of the generators that the samplers' own states have set.
+
+    Those are left to the sampler. It may make one anew for each epoch, so that the state which we
+    saved at the epoch's start is that of the last epoch's.
+    """
     layers = stateful_samplers(spec)
-    states = own.get("samplers", [])
-    if len(layers) != len(states):
-        return
+    states = position.own.get("samplers", [])
+    if not states or len(layers) != len(states):
+        return set()
+    held = spec.sampler_generators()
+    generators.restore(held, position.draws.get("before", {}))
+    before = generators.states(held)
+    marked = epoch_marks.marked_among(layers)
     for layer, state in zip(layers, states, strict=True):
         if state is not None:
             layer.load_state_dict(copy.deepcopy(state))
+    # An epoch that comes back with the state must not pass for the caller's `set_epoch`.
+    epoch_marks.mark_again(marked)
+    after = generators.states(spec.sampler_generators())
+    return {path for path, state in after.items() if state != before.get(path)}
 
 
 @contextlib.contextmanager

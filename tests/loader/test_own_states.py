@@ -1,11 +1,15 @@
 """The states that samplers and map-style datasets keep themselves, when things go wrong."""
 
+import itertools
+import random
 import signal
+from types import SimpleNamespace
 
 import pytest
+from torch.utils import data
 
 from tests.stored import Remembering, Rotating
-from tests.support import lists, make
+from tests.support import Calls, lists, make, through_a_file
 
 SEEDED = {"seed": 0}
 
@@ -73,3 +77,55 @@ def test_a_signal_handlers_exception_in_a_users_state_dict_is_raised(cls):
             make(dataset, 2).state_dict()
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+class Buckets(data.Sampler):
+    """As lhotse's do, it makes its generator as it starts, and loading a state starts it."""
+
+    epoch = given = 0
+    is_loaded = False
+
+    def set_epoch(self, epoch):
+        if epoch != self.epoch:
+            self.given = 0
+        self.epoch = epoch
+
+    def __iter__(self):
+        if not self.is_loaded:
+            self.rng = random.Random(self.epoch)
+            self.left = list(range(12))
+            self.given = 0
+        return self
+
+    def __next__(self):
+        self.is_loaded = False
+        if not self.left:
+            raise StopIteration
+        self.given += 1
+        return SimpleNamespace(rows=[self.left.pop(self.rng.randrange(len(self.left)))])
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "given": self.given}
+
+    def load_state_dict(self, state):
+        self.epoch = state["epoch"]
+        self.is_loaded = False
+        iter(self)
+        for _ in range(state["given"]):
+            next(self)
+        self.is_loaded = True
+
+
+def by_groups(sampler, **options):
+    return make(Calls(12, lambda group: group.rows[0]), None, sampler=sampler, options=options)
+
+
+@pytest.mark.parametrize("stop", [0, 1, 5])
+@pytest.mark.filterwarnings("error")
+def test_a_sampler_that_makes_its_generator_as_it_starts_resumes_in_a_later_epoch(stop):
+    first, second = (by_groups(Buckets(), **SEEDED) for _ in range(2))
+    list(first)
+    batches = iter(first)
+    list(itertools.islice(batches, stop))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert [list(second), list(second)] == [list(batches), list(first)]
