@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.stream_state import StreamState
 from shim.loader import own_state
-from shim.sampling.plan import BatchTask, digest
+from shim.sampling.plan import BatchTask, digest, fingerprint
 from shim.sampling.position import OrderDraws, Position
 
 # It turns the place of a stream's readers into the form that a loader's state holds.
@@ -124,7 +124,7 @@ class Progress:
             cursor = Cursor(cursor.batches - spare, max(cursor.steps - spare, 0), cursor.ahead)
         last_indices = cursor.fingerprint
         if cursor.task is not None and cursor.task.position == cursor.batches - 1:
-            last_indices = digest(cursor.task.indices)
+            last_indices = fingerprint(cursor.task.indices)
         return dataclasses.replace(
             start,
             rank=self.rank,

@@ -16,6 +16,10 @@ from shim.sampling.seeds import EpochSeed, RandomState, call_with_torch_seed, sn
 from shim.sampling.traits import traits_of
 
 PROBE = -1  # The position of a task that only looks at a stream's first rows.
+# An object may refer to a whole dataset, so only its first values are compared.
+_COMPARED_VALUES = 256
+_COMPARED_DEPTH = 3
+_OF_OBJECTS = "objects:"
 
 
 class BatchTask(NamedTuple):
@@ -55,6 +59,32 @@ def digest(indices: object) -> str:
 
     text = json.dumps(indices, default=plain, skipkeys=True)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def fingerprint(indices: object) -> str:
+    """Return the `digest`, or for a sampler's own objects a tagged one of what they hold."""
+    items = indices if isinstance(indices, list | tuple) else [indices]
+    if not items or not hasattr(items[0], "__dict__") or hasattr(items[0], "tolist"):
+        return digest(indices)
+    contents = itertools.islice(_names_and_numbers(indices, set()), _COMPARED_VALUES)
+    return _OF_OBJECTS + digest(list(contents))
+
+
+def _names_and_numbers(node: object, seen: set[int], depth: int = 0) -> Iterator[object]:
+    if type(node) in (int, str):
+        yield node
+        return
+    if id(node) in seen or depth > _COMPARED_DEPTH:
+        return
+    seen.add(id(node))
+    parts = node if isinstance(node, list | tuple | dict) else getattr(node, "__dict__", ())
+    for part in parts.values() if isinstance(parts, dict) else parts:
+        yield from _names_and_numbers(part, seen, depth + 1)
+
+
+def _matches(saved: str, indices: object) -> bool:
+    """A state from before format 4 has the `digest` even of objects."""
+    return saved == (fingerprint if saved.startswith(_OF_OBJECTS) else digest)(indices)
 
 
 def tasks(
@@ -266,7 +296,7 @@ def resumed(
 ) -> Iterator[BatchTask]:
     """Leave out the tasks before `first`, and those in `done`."""
     for task in plan:
-        if last_digest and task.position == first - 1 and digest(task.indices) != last_digest:
+        if last_digest and task.position == first - 1 and not _matches(last_digest, task.indices):
             reporter.notify(
                 "The sampler has not repeated the order that the state was saved in, so this "
                 "epoch may repeat some rows and miss others. Pass a seed, and use a sampler whose "

@@ -129,3 +129,12 @@ def test_a_sampler_that_makes_its_generator_as_it_starts_resumes_in_a_later_epoc
     list(itertools.islice(batches, stop))
     second.load_state_dict(through_a_file(first.state_dict()))
     assert [list(second), list(second)] == [list(batches), list(first)]
+
+
+def test_another_order_of_a_samplers_own_objects_is_noticed():
+    groups = [SimpleNamespace(rows=[row]) for row in range(12)]
+    first, second = by_groups(groups), by_groups(groups[::-1])
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="has not repeated the order"):
+        list(second)
