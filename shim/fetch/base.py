@@ -62,7 +62,7 @@ class Fetcher(abc.ABC):
     @abc.abstractmethod
     def _fetch(self, task: BatchTask) -> FetchResult: ...
 
-    def _add_diagnostics(self) -> None:
+    def _add_diagnostics(self, task: BatchTask) -> None:
         raise NotImplementedError
 
     def fetch(self, task: BatchTask, allocate: Allocate = no_memory) -> FetchResult:
@@ -76,7 +76,7 @@ class Fetcher(abc.ABC):
         try:
             result = self._fetch(task)
             if self._always_has_diagnostics:
-                self._add_diagnostics()
+                self._add_diagnostics(task)
         except Exception as error:
             interrupts.pass_on()
             # A stream's rows until then go into its next batch.

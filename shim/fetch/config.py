@@ -36,8 +36,9 @@ class FetchConfig:
     keeps_dataset: bool = False  # The same copies of the dataset serve the next epoch.
     is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
     audits: AuditRecord = dataclasses.field(default_factory=AuditRecord)
-    sends_state: bool = False  # That of a map-style dataset, with each batch.
+    sends_state: bool = False  # See Note [A worker's state of the dataset].
     # A stream's own state is taken after so many of a reader's batches, and not as time allows.
+    # With any such number, a map-style dataset's is taken after each batch.
     snapshot_interval: float | None = None
     threads: int = 1
     cache: LoaderCache | None = None

@@ -19,6 +19,7 @@ from shim.fetch.base import Fetcher
 from shim.fetch.result import FetchResult, ResultKind, StreamInfo, state_error
 from shim.fetch.seeding import call_watching_entropy, is_watched
 from shim.fetch.stream_state import Snapshot
+from shim.fetch.worker_state import has_state_methods
 from shim.introspection import find_reachable
 from shim.memory.serialization import dumps
 from shim.options import LastBatch
@@ -328,11 +329,6 @@ def digest_of(samples: object) -> str | None:
     except Exception:
         interrupts.pass_on()
         return None
-
-
-def has_state_methods(dataset: object) -> bool:
-    names = ("state_dict", "load_state_dict")
-    return all(hasattr(type(dataset), name) for name in names)
 
 
 def has_complete_state(dataset: object) -> bool:

@@ -17,8 +17,8 @@ from shim.fetch.config import FetchConfig
 from shim.fetch.result import FetchResult, ResultKind, state_error
 from shim.fetch.samples import SampleReader
 from shim.fetch.seeding import SelfChanges
+from shim.fetch.worker_state import Snapshotter
 from shim.memory.cache import SharedCache
-from shim.memory.serialization import dumps
 from shim.options import LastBatch
 from shim.patches.torch_threads import call_on_one_thread
 from shim.sampling import epochs, generators
@@ -58,18 +58,21 @@ class MapFetcher(Fetcher):
         is_watched = seed is not None and not worker  # One worker is enough to see it.
         self._self_changes = SelfChanges(config.dataset) if is_watched else None
         self._always_has_diagnostics = config.cache is not None or config.sends_state
+        epoch = 0 if seed is None else seed.epoch
+        self._snapshotter = Snapshotter(config.dataset, epoch, config.snapshot_interval is not None)
 
     def close(self) -> None:
         for user in (self._samples, self._path.context if self._path else None):
             if user is not None and user.threads is not None:
                 user.threads.close()
 
-    def _add_diagnostics(self) -> None:
+    def _add_diagnostics(self, task: BatchTask) -> None:
         if self._config.cache is not None:
             self._report_cache(self._config.cache.memory)
         if self._config.sends_state:
             try:
-                self.diagnostics["dataset_state"] = dumps(self._config.dataset.state_dict())
+                if (state := self._snapshotter.after(task)) is not None:
+                    self.diagnostics["dataset_state"] = state
             except Exception as error:
                 self.diagnostics["state_error"] = state_error(self._config.dataset, error)
 

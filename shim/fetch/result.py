@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from shim.clock import NO_SHARES, Shares
 from shim.fetch.skipping import Skipped
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
+from shim.fetch.worker_state import WorkerState
 from shim.sampling.plan import BatchTask
 
 
@@ -45,7 +46,7 @@ class Diagnostics(TypedDict, total=False):
     slow_samples: list[tuple[float, Any]]
     worker_growth_bytes: int
     cache_use: tuple[int, int, int]  # This batch's hits and misses, and the bytes held.
-    dataset_state: bytes  # A map-style dataset's own, from a worker.
+    dataset_state: WorkerState  # See Note [A worker's state of the dataset].
     state_error: str  # This says why there is no such state.
     notes: dict[str, str]  # For the report, by subject.
     can_cache: bool  # Whether those options would apply to this path.
@@ -78,6 +79,10 @@ class FetchResult:
     stream_state: StreamState | None = None  # Resumes a stream just after this result.
     fingerprint: str | None = None  # Of all that this worker's stream has given so far.
     was_step: bool = False  # It is EMPTY because the caller had it before a resume.
+
+    @property
+    def dataset_state(self) -> WorkerState | None:
+        return self.diagnostics.get("dataset_state") if self.diagnostics else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FetchResult, _FROM_A_WORKER(self)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shim.errors import StateError
 from shim.sampling.position import Position
 
-FORMAT = 3
+FORMAT = 4
 _FIRST_KEYS = (
     *("epoch", "batches", "world_size", "rank", "presharded", "ahead", "earlier", "told", "draws"),
     *("last_indices", "base_seed", "workers", "stream"),
@@ -18,6 +18,7 @@ _FIRST_KEYS = (
 _FIELDS = {"told": "target_epochs"}
 _KEYS = {1: _FIRST_KEYS, 2: (*_FIRST_KEYS, "steps", "substream", "next_epoch")}
 _KEYS[3] = (*_KEYS[2], "own")
+_KEYS[4] = _KEYS[3]  # Only what `own` and `last_indices` may hold has grown.
 _NESTED = ("draws", "stream", "own")  # Which keys these have depends on the position.
 
 

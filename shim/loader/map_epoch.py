@@ -46,7 +46,12 @@ class MapEpoch(Epoch[MapPasses]):
             resources, reason if spec.options.fast_paths else "fast_paths=False"
         )
         sends_state = self.passes.asks_workers(spec)
-        fetch = dataclasses.replace(fetch, cache=self._cache(resources), sends_state=sends_state)
+        fetch = dataclasses.replace(
+            fetch,
+            cache=self._cache(resources),
+            sends_state=sends_state,
+            snapshot_interval=self.snapshot_steps,
+        )
 
         def inline(epoch: StartEpoch) -> InlineEngine:
             return InlineEngine(MapFetcher(fetch, seed, cache_version=epoch.cache_version), pool)

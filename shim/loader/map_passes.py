@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from shim.fetch.worker_state import WorkerStates
 from shim.loader import own_state
 from shim.loader.passes import Passes
 from shim.loader.progress import Progress
@@ -19,7 +20,7 @@ class MapPasses(Passes):
         # Whether the sampler has been given a state since it last began an epoch.
         self.has_loaded_sampler = False
         # The next epoch's workers are to load these states into their copies of the dataset.
-        self.for_workers: tuple[bytes | None, ...] = ()
+        self.for_workers: WorkerStates = ()
         self._latest_loop: Progress | None = None
         # These say why a sampler gave no state at the start of the latest epoch.
         self._sampler_errors: list[str] = []
@@ -85,7 +86,7 @@ class MapPasses(Passes):
         is_fixed = spec.num_workers > 0 and not spec.is_tuned
         return spec.has_map_state and is_fixed and self.may_take_states(spec)
 
-    def first_worker_states(self, spec: LoaderSpec) -> tuple[bytes | None, ...]:
+    def first_worker_states(self, spec: LoaderSpec) -> WorkerStates:
         """Return the workers' states at the start of the next epoch, as far as they are known."""
         if not self.asks_workers(spec):
             return ()
@@ -97,7 +98,7 @@ class MapPasses(Passes):
         self.for_workers = ()
         self._latest_loop = loop
 
-    def _states_in_workers(self, spec: LoaderSpec) -> tuple[bytes | None, ...]:
+    def _states_in_workers(self, spec: LoaderSpec) -> WorkerStates:
         """Only persistent workers keep their states for another epoch."""
         if self._latest_loop is None or not spec.keeps_dataset:
             return ()

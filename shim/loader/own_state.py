@@ -9,13 +9,14 @@ epoch's. They show it by a wrong first batch, or by none, and are started a seco
 
 import contextlib
 import copy
+import itertools
 import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from shim import interrupts
-from shim.fetch.iterable import has_state_methods
 from shim.fetch.result import state_error
+from shim.fetch.worker_state import WorkerState, WorkerStates, has_state_methods
 from shim.loader.spec import LoaderSpec
 from shim.memory.serialization import dumps
 from shim.sampling import epoch_marks, generators, samplers
@@ -118,12 +119,40 @@ def of_dataset(spec: LoaderSpec, errors: list[str]) -> dict[str, Any]:
     return {} if state is None else {"dataset": state}
 
 
-def of_workers(states: tuple[bytes | None, ...]) -> dict[str, Any]:
-    return {"workers": [each and pickle.loads(each) for each in states]} if any(states) else {}
+def of_workers(states: WorkerStates) -> dict[str, Any]:
+    """Return the workers' states as a position's `own` holds them."""
+    if not any(states):
+        return {}
+    own = {"workers": [None if each is None else pickle.loads(each.snapshot) for each in states]}
+    since = [_stored_tasks(each) if each is not None and each.since else None for each in states]
+    return own | {"workers_since": since} if any(since) else own
 
 
-def for_workers(own: dict[str, Any]) -> tuple[bytes | None, ...]:
-    return tuple(None if state is None else dumps(state) for state in own.get("workers", ()))
+def _stored_tasks(state: WorkerState) -> dict[str, Any]:
+    tasks = [
+        [position, indices.tolist() if hasattr(indices, "tolist") else indices, padded]
+        for position, indices, padded in state.since
+    ]
+    return {"epoch": state.epoch, "tasks": tasks}
+
+
+def without_workers(own: dict[str, Any]) -> dict[str, Any]:
+    return {name: each for name, each in own.items() if name not in ("workers", "workers_since")}
+
+
+def for_workers(own: dict[str, Any]) -> WorkerStates:
+    """Undo `of_workers`."""
+    snapshots = own.get("workers", [])
+    states: list[WorkerState | None] = []
+    for snapshot, since in itertools.zip_longest(snapshots, own.get("workers_since", [])):
+        if snapshot is None:
+            states.append(None)
+        elif since is None:
+            states.append(WorkerState(dumps(snapshot)))
+        else:
+            tasks = tuple(BatchTask(*task) for task in since["tasks"])
+            states.append(WorkerState(dumps(snapshot), since["epoch"], tasks))
+    return tuple(states)
 
 
 def load_dataset(own: dict[str, Any], spec: LoaderSpec) -> None:

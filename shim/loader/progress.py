@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.stream_state import StreamState
+from shim.fetch.worker_state import WorkerStates, advanced
 from shim.loader import own_state
 from shim.sampling.plan import BatchTask, digest, fingerprint
 from shim.sampling.position import OrderDraws, Position
@@ -30,7 +31,7 @@ class Cursor(NamedTuple):
     stream_state: StreamState | None = None
     fingerprint: str | None = None
     # These are the states of the workers' copies of a map-style dataset.
-    dataset_states: tuple[bytes | None, ...] = ()
+    dataset_states: WorkerStates = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -81,10 +82,12 @@ class Progress:
             ahead |= {task.position}
         if result.kind is not ResultKind.EMPTY or result.was_step:
             steps += 1
-        if states and result.diagnostics and (state := result.diagnostics.get("dataset_state")):
-            states = (*states[: result.worker], state, *states[result.worker + 1 :])
-        if states and result.diagnostics:
-            self.state_error = result.diagnostics.get("state_error", self.state_error)
+        if states and task is not None:
+            worker = result.worker
+            state = advanced(states[worker], task, result.dataset_state)
+            states = (*states[:worker], state, *states[worker + 1 :])
+            if result.diagnostics:
+                self.state_error = result.diagnostics.get("state_error", self.state_error)
         stream = result.stream_state
         self.reached = Cursor(count, steps, ahead, task, stream, result.fingerprint, states)
 
@@ -137,7 +140,9 @@ class Progress:
 
     def _start_with_states(self, cursor: Cursor) -> Position:
         """Return the epoch's start, with its order's draws and the workers' states at `cursor`."""
-        own = self.start.own | own_state.of_workers(cursor.dataset_states)
+        own = dict(self.start.own)
+        if any(cursor.dataset_states):
+            own = own_state.without_workers(own) | own_state.of_workers(cursor.dataset_states)
         if self.order is None:
             return dataclasses.replace(self.start, draws={}, own=own)
         if "samplers" in own and self.order.first is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from shim.fetch.iterable import has_state_methods
+from shim.fetch.worker_state import has_state_to_save
 from shim.loader.adapter import FrameworkAdapter
 from shim.loader.checkpoint import Identity
 from shim.options import LastBatch, Options
@@ -85,9 +85,8 @@ class LoaderSpec:
 
     @property
     def has_map_state(self) -> bool:
-        """A module's is its weights, which are the trainer's to save."""
-        is_stateful = not self.is_stream and has_state_methods(self.dataset)
-        return is_stateful and not isinstance(self.dataset, torch.nn.Module)
+        """Whether the dataset is map-style, and has a state of its own to checkpoint."""
+        return not self.is_stream and has_state_to_save(self.dataset)
 
     @property
     def draws_one_base_seed(self) -> bool:

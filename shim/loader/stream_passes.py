@@ -10,9 +10,10 @@ from shim import interrupts
 from shim.engines.streams.inline import Snapshots
 from shim.engines.streams.tasks import StreamTasks
 from shim.fetch import stream_state
-from shim.fetch.iterable import has_complete_state, has_state_methods
+from shim.fetch.iterable import has_complete_state
 from shim.fetch.result import state_error
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
+from shim.fetch.worker_state import has_state_methods
 from shim.loader.passes import Passes
 from shim.loader.progress import StoreStream
 from shim.loader.spec import LoaderSpec

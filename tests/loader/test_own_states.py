@@ -1,11 +1,14 @@
 """The states that samplers and map-style datasets keep themselves, when things go wrong."""
 
 import itertools
+import os
 import random
 import signal
+import time
 from types import SimpleNamespace
 
 import pytest
+import torch
 from torch.utils import data
 
 from tests.stored import Remembering, Rotating
@@ -138,3 +141,35 @@ def test_another_order_of_a_samplers_own_objects_is_noticed():
     second.load_state_dict(first.state_dict())
     with pytest.warns(UserWarning, match="has not repeated the order"):
         list(second)
+
+
+class Costly(Remembering):
+    """Its state is slow to take, and depends on the seeded draws."""
+
+    def __getitem__(self, index):
+        self.given += 1 + (torch.rand(()) < 0.5).item()
+        return torch.tensor([index, self.given, os.getpid()])
+
+    def state_dict(self):
+        time.sleep(0.05)
+        return super().state_dict()
+
+
+def without_pids(batches):
+    return [batch[:, :2].tolist() for batch in batches]
+
+
+def costly(**arguments):
+    return make(Costly(24), 2, True, num_workers=2, options=SEEDED, **arguments)
+
+
+@pytest.mark.parametrize(("stop", "is_persistent"), [(7, False), (7, True), (None, True)])
+def test_a_costly_state_is_seldom_taken_and_a_resume_makes_up_for_that(stop, is_persistent):
+    first, second = (costly(persistent_workers=is_persistent) for _ in range(2))
+    batches = iter(first)
+    list(itertools.islice(batches, stop))
+    state = through_a_file(first.state_dict())
+    assert any(state["own"]["workers_since"])
+    second.load_state_dict(state)
+    expected = without_pids(batches) + without_pids(first)
+    assert without_pids(second) + without_pids(second if stop else []) == expected

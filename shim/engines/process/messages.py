@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 from shim.engines.streams.replay import ReplayLog
 from shim.fetch.config import FetchConfig
 from shim.fetch.stream_state import ReaderState
+from shim.fetch.worker_state import WorkerStates
 from shim.sampling.plan import BatchTask
 from shim.sampling.seeds import EpochSeed
 from shim.sampling.sharding import Shard
@@ -50,7 +51,7 @@ class StartEpoch(NamedTuple):
     log: ReplayLog | None = None  # Of the dead worker that this one replaces.
     # And these for a map-style dataset.
     cache_version: int | None = None  # See `LoaderCache`.
-    dataset_states: tuple[bytes | None, ...] = ()  # Its own, for each worker to load.
+    dataset_states: WorkerStates = ()  # Each worker is to load its own.
 
 
 class RunTask(NamedTuple):

@@ -1,6 +1,7 @@
 """The program that a worker process runs. See Note [Worker protocol]."""
 
 import contextlib
+import dataclasses
 import pickle
 import reprlib
 import signal
@@ -34,6 +35,7 @@ from shim.fetch.map import MapFetcher
 from shim.fetch.native_pools import WorkerCap
 from shim.fetch.result import FetchResult, ResultKind
 from shim.fetch.stream_state import Snapshot
+from shim.fetch.worker_state import WorkerState
 from shim.memory.allocate import Stacker
 from shim.memory.arena import Arena
 from shim.memory.packing import SMALL_BATCH, BlockWriter, BufferRef, SerializedBatch
@@ -122,7 +124,7 @@ class _Worker:
             self._set_up(seed)
         fetch = self._config.fetch
         if epoch.dataset_states and (state := epoch.dataset_states[self._index]):
-            fetch.dataset.load_state_dict(pickle.loads(state))
+            self._restore_dataset(state, seed)
         if epoch.worker_epoch is not None:
             for dataset in epochs.dataset_targets(fetch.dataset):
                 dataset.set_epoch(epoch.worker_epoch)
@@ -140,6 +142,22 @@ class _Worker:
             return restore_from_log(epoch.log, fetch, open_at, seed is not None)
         resume(reader := open_at(start.snapshot), start, epoch.shard)
         return reader
+
+    def _restore_dataset(self, state: WorkerState, seed: EpochSeed | None) -> None:
+        """See Note [A worker's state of the dataset]."""
+        fetch = dataclasses.replace(self._config.fetch, sends_state=False, cache=None)
+        fetch.dataset.load_state_dict(pickle.loads(state.snapshot))
+        if not state.since:
+            return
+        if seed is not None:
+            seed = seed._replace(epoch=state.epoch)
+            for dataset in epochs.dataset_targets(fetch.dataset):
+                dataset.set_epoch(state.epoch)
+        fetcher = MapFetcher(fetch, seed, self._index, self._phase)
+        with contextlib.closing(fetcher), generators.preserved(generators.GLOBALS):
+            for task in state.since:
+                with contextlib.suppress(Exception):  # The loop has had that error already.
+                    fetcher.fetch(task)
 
     def _set_up(self, seed: EpochSeed | None) -> None:
         config, fetch = self._config, self._config.fetch

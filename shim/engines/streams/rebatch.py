@@ -94,7 +94,13 @@ class ReplayedSource(Stage):
         tag, found = self._expected.rpartition(":")[0], result.fingerprint or ""
         if not self._left and tag and found.startswith(tag) and found != self._expected:
             self._warn()
-        return FetchResult(ResultKind.EMPTY, task=result.task, was_step=is_step)
+        return FetchResult(
+            ResultKind.EMPTY,
+            diagnostics=result.diagnostics,
+            task=result.task,
+            worker=result.worker,
+            was_step=is_step,
+        )
 
     def _warn(self) -> None:
         self._reporter.notify(

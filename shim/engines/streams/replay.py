@@ -16,9 +16,10 @@ from typing import NamedTuple
 from shim import interrupts
 from shim.errors import LoadingError
 from shim.fetch.config import FetchConfig
-from shim.fetch.iterable import IterableFetcher, has_state_methods
+from shim.fetch.iterable import IterableFetcher
 from shim.fetch.result import FetchResult, ResultKind, state_after
 from shim.fetch.stream_state import ReaderState, Snapshot
+from shim.fetch.worker_state import has_state_methods
 from shim.memory.packing import SerializedBatch
 from shim.memory.serialization import dumps
 from shim.sampling import generators
