@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.utils import data
 
-from tests.stored import Remembering, Rotating
-from tests.support import Calls, lists, make, through_a_file
+from tests.stored import Counting, Remembering, Rotating
+from tests.support import Calls, eventually, is_running, lists, make, through_a_file
 
 SEEDED = {"seed": 0}
 
@@ -173,3 +173,28 @@ def test_a_costly_state_is_seldom_taken_and_a_resume_makes_up_for_that(stop, is_
     second.load_state_dict(state)
     expected = without_pids(batches) + without_pids(first)
     assert without_pids(second) + without_pids(second if stop else []) == expected
+
+
+def kill_the_maker_of(batch):
+    pid = batch[0, 2].item()
+    os.kill(pid, signal.SIGKILL)
+    assert eventually(lambda: not is_running(pid))
+
+
+@pytest.mark.parametrize("moment", [3, 11])
+def test_a_restarted_worker_gets_its_datasets_state_back(moment):
+    unbroken, loader = (costly(persistent_workers=True) for _ in range(2))
+    batches = []
+    with pytest.warns(UserWarning, match="has been restarted"):  # noqa: PT031
+        for batch in itertools.chain(loader, loader):
+            batches.append(batch)
+            if len(batches) == moment + 1:
+                kill_the_maker_of(batch)
+    assert without_pids(batches) == without_pids(itertools.chain(unbroken, unbroken))
+
+
+def test_without_a_seed_a_restart_says_that_the_datasets_state_is_lost():
+    batches = iter(make(Costly(24), 2, num_workers=1))
+    kill_the_maker_of(next(batches))
+    with pytest.warns(UserWarning, match="own state in that worker is lost"):
+        list(batches)

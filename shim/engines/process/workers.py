@@ -33,6 +33,7 @@ from shim.engines.streams.replay import ReplayLog
 from shim.errors import LoadingError
 from shim.fetch import native_pools, phases
 from shim.fetch.result import FetchResult, ResultKind
+from shim.fetch.worker_state import WorkerState, advanced, has_state_to_save
 from shim.memory.serialization import dumps
 from shim.sampling.base_seed import BaseSeed
 
@@ -49,6 +50,7 @@ class _WorkerSlot:
     process: WorkerProcess | None = None
     queue: deque[PendingTask] = dataclasses.field(default_factory=deque)
     log: ReplayLog | None = None  # For a stream.
+    dataset_state: WorkerState | None = None  # For a map-style dataset that has one.
     has_read: bool = False  # A process that died here had got as far as the dataset.
     death: str = ""  # What became of the last process that died here.
 
@@ -85,7 +87,7 @@ class WorkerPool:
         self._cancel_prefetched()
         for slot in self._slots:
             if slot.process is not None and not slot.process.is_alive():
-                self.on_restart(f"{self._reap(slot)}. It has been restarted.")
+                self.on_restart(f"{self._reap(slot)}. It has been restarted.{self._what_is_lost()}")
         if epoch.starts and any(slot.death for slot in self._slots):
             # Workers split a stream by keeping their copies of it in step, so all start afresh.
             for slot in self._slots:
@@ -102,7 +104,26 @@ class WorkerPool:
             if epoch.starts:
                 start = epoch.starts[slot.index]
                 slot.log = ReplayLog(start, start, shard=epoch.shard)
-            self._send(slot, dumps(epoch))
+            if epoch.dataset_states:
+                slot.dataset_state = epoch.dataset_states[slot.index]
+            is_new = any(slot is each for each in missing)
+            self._send(slot, dumps(self._epoch_for_new_process(slot) if is_new else epoch))
+
+    def _epoch_for_new_process(self, slot: _WorkerSlot) -> StartEpoch:
+        """It gets the dataset's state as the last process in this slot left it."""
+        if slot.dataset_state is None:
+            return self.epoch
+        states = tuple(each.dataset_state if each is slot else None for each in self._slots)
+        return self.epoch._replace(dataset_states=states)
+
+    def _what_is_lost(self) -> str:
+        fetch = self.config.fetch
+        if fetch.is_stream or fetch.sends_state or not has_state_to_save(fetch.dataset):
+            return ""
+        return (
+            " The dataset's own state in that worker is lost, so its rows may differ from here on."
+            " To keep it, pass a seed and a fixed number of workers."
+        )
 
     def _cancel_prefetched(self) -> None:
         while self.prefetched:
@@ -198,6 +219,10 @@ class WorkerPool:
                 message.value = exceptions.unwrap(message.value)
             if slot.log and not pending.is_cancelled:
                 slot.log.extend(pending.task, message)
+            if self.config.fetch.sends_state:
+                slot.dataset_state = advanced(
+                    slot.dataset_state, pending.task, message.dataset_state
+                )
             self._blocks.finish(pending, message)
 
     def _on_death(self, slot: _WorkerSlot) -> None:
@@ -215,8 +240,10 @@ class WorkerPool:
             slot.has_read |= self._status.slot(slot.index)[0] != phases.NOT_STARTED
             with self._while_forking():
                 self._start(slot, same_draws=slot.log is not None)
-            self._send(slot, dumps(self.epoch._replace(log=slot.log if slot.has_read else None)))
-            self.on_restart(f"{text}. It has been restarted, and its batches are being redone.")
+            epoch = self._epoch_for_new_process(slot)
+            self._send(slot, dumps(epoch._replace(log=slot.log if slot.has_read else None)))
+            outcome = "It has been restarted, and its batches are being redone."
+            self.on_restart(f"{text}. {outcome}{self._what_is_lost()}")
         for pending in undone:
             pending.error = None
             self.submit(pending)
