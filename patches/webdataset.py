@@ -103,3 +103,18 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
             remedy = "Use its shuffle(rng=random.Random()), also in place of shardshuffle"
         return dataset, f"stage at {path}. {remedy}."
     return dataset, None
+
+
+def copy_of(node: Any) -> Any:
+    """Return a pipeline that can be run without moving the counters in this one's stages."""
+    if _is_a_mix(node) and isinstance(getattr(node, "datasets", None), list | tuple):
+        twin = copy.copy(node)
+        twin.datasets = [copy_of(each) for each in node.datasets]
+        return twin
+    pipeline: Any = getattr(sys.modules.get("webdataset.pipeline"), "DataPipeline", None)
+    if pipeline is not None and getattr(type(node), "__iter__", None) is pipeline.__iter__:
+        twin = copy.copy(node)
+        twin.pipeline = [copy_of(stage) for stage in node.pipeline]
+        return twin
+    counts_passes = _is(node, "filters", "detshuffle") or _is(node, "shardlists", "ResampledShards")
+    return copy.copy(node) if counts_passes else node

@@ -40,6 +40,7 @@ class FetchConfig:
     # A stream's own state is taken after so many of a reader's batches, and not as time allows.
     # With any such number, a map-style dataset's is taken after each batch.
     snapshot_interval: float | None = None
+    seeds_stages: bool = True  # It is off for the rest of an epoch that an old release began.
     threads: int = 1
     cache: LoaderCache | None = None
     caps_pools: bool = False  # Those of BLAS and OpenCV, in workers.

@@ -114,6 +114,8 @@ class IterableFetcher(Fetcher):
         return iterator
 
     def _with_seeded_stages(self, dataset: Any, seed: EpochSeed) -> Any:
+        if not self._config.seeds_stages:
+            return webdataset.copy_of(dataset)
         derive = seed.shared if self._config.read_by_all else seed.own
         seeds = seed.shared("stages"), derive("stages", self._worker or 0)
         seeded, remedy = webdataset.seeded(dataset, seed.epoch, *seeds)

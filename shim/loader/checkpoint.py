@@ -1,6 +1,7 @@
 """The format of `state_dict()`. docs/resuming.md describes it."""
 
 import copy
+import dataclasses
 import json
 import zlib
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from shim.errors import StateError
 from shim.sampling.position import Position
 
 FORMAT = 4
+# With this key in a position's `own`, the seed leaves a pipeline's stages alone for that epoch.
+UNSEEDED_STAGES = "unseeded_stages"
 _FIRST_KEYS = (
     *("epoch", "batches", "world_size", "rank", "presharded", "ahead", "earlier", "told", "draws"),
     *("last_indices", "base_seed", "workers", "stream"),
@@ -100,7 +103,12 @@ def decode(state: object, identity: Identity) -> Position:
 
 
 def position_from(values: Mapping[str, Any]) -> Position:
-    return Position(**{_FIELDS.get(key, key): value for key, value in values.items()})
+    position = Position(**{_FIELDS.get(key, key): value for key, value in values.items()})
+    is_in_a_stream = position.is_mid_epoch and position.workers is not None
+    if is_in_a_stream and "own" not in values:
+        # The releases that wrote formats 1 and 2 did not seed webdataset's stages.
+        return dataclasses.replace(position, own={UNSEEDED_STAGES: True})
+    return position
 
 
 def require_equal(name: str, saved: object, ours: object, why: str = "") -> None:

@@ -12,9 +12,10 @@ from shim.engines.streams import distributed
 from shim.engines.streams.inline import InlineStreamEngine
 from shim.engines.streams.rebatch import RebatchedSource
 from shim.engines.streams.tasks import StreamTasks
+from shim.fetch.config import FetchConfig
 from shim.fetch.iterable import IterableFetcher
 from shim.fetch.result import ResultKind
-from shim.loader import resume
+from shim.loader import checkpoint, resume
 from shim.loader.epoch import Epoch
 from shim.loader.progress import Progress
 from shim.loader.resources import Resources
@@ -40,23 +41,18 @@ class StreamEpoch(Epoch[StreamPasses]):
                 "The seed does not reach webdataset's shuffle after this loader. Use its "
                 "shuffle(rng=random.Random(seed)). A resume still loses the rows in its buffer."
             )
-        fetch = self._fetch_config(resources, "the dataset is iterable")
-        if (steps := self.snapshot_steps) is not None:
-            interval = max(steps // (spec.num_workers or 1), 1) if steps else math.inf
-            fetch = dataclasses.replace(fetch, snapshot_interval=interval)
-        for name in ("cache",) * bool(spec.options.cache) + ("threads",) * (fetch.threads > 1):
-            self.recorder.note(name, "it does not apply, since the dataset is iterable")
-        if spec.options.mode is DataLoaderMode.ASYNC_REBATCHED and spec.num_workers:
-            chunk = spec.batch_size and (spec.options.rebatched_worker_size or spec.batch_size)
-            fetch = dataclasses.replace(fetch, worker_chunk_size=chunk)
-        tasks.reporter, when = self.recorder, passes.when_to_snapshot(spec, self.start)
+        fetch = self._stream_config(resources)
+        tasks.reporter = self.recorder
+        when = passes.when_to_snapshot(spec, self.start)
         if saved is not None and saved["dealt"]:
             tasks.shard = spec.own_shard
 
         def inline(epoch: StartEpoch) -> Engine:
             return InlineStreamEngine(IterableFetcher(fetch, seed), pool, tasks, when)
 
-        epoch = StartEpoch(seed, worker_epoch, tasks.starts_to_load(), tasks.shard)
+        epoch = StartEpoch(
+            seed, worker_epoch, tasks.starts_to_load(), tasks.shard, seeds_stages=fetch.seeds_stages
+        )
         scheduler = self._scheduler(tasks, self._engines(resources, fetch, epoch, inline))
         source: Source = self._started(scheduler)
         if fetch.worker_chunk_size is not None:
@@ -67,6 +63,26 @@ class StreamEpoch(Epoch[StreamPasses]):
                 source, decide, fetch.last_batch, fetch.mask_key, self.recorder
             )
         return self._replayed(source)
+
+    def _stream_config(self, resources: Resources) -> FetchConfig:
+        spec = self.spec
+        options = spec.options
+        fetch = self._fetch_config(resources, "the dataset is iterable")
+        if options.cache:
+            self.recorder.note("cache", "it does not apply, since the dataset is iterable")
+        if options.threads > 1:
+            self.recorder.note("threads", "it does not apply, since the dataset is iterable")
+        if self.snapshot_steps == 0:
+            fetch = dataclasses.replace(fetch, snapshot_interval=math.inf)
+        elif self.snapshot_steps is not None:
+            interval = max(self.snapshot_steps // (spec.num_workers or 1), 1)
+            fetch = dataclasses.replace(fetch, snapshot_interval=interval)
+        if options.mode is DataLoaderMode.ASYNC_REBATCHED and spec.num_workers and spec.batch_size:
+            chunk = options.rebatched_worker_size or spec.batch_size
+            fetch = dataclasses.replace(fetch, worker_chunk_size=chunk)
+        if checkpoint.UNSEEDED_STAGES in self.start.own:
+            fetch = dataclasses.replace(fetch, seeds_stages=False)
+        return fetch
 
     def new_progress(self) -> Progress:
         spec = self.spec

@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from torch.utils.data import ChainDataset, IterableDataset
 
 import shim
-from tests.support import flat, make
+from tests.support import ROOT, flat, make
 
 wds = pytest.importorskip("webdataset")
 SEED = {"seed": 0}
@@ -119,3 +120,21 @@ def test_a_seed_gives_the_same_order_under_spawn_as_under_fork(shards):
     spawned = order("spawn")
     assert len(set(spawned)) == 60
     assert spawned == order("fork")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_of_format_1_finishes_its_epoch_in_the_pipelines_own_order(shards, workers):
+    def new():
+        dataset = pipeline()(shards).compose(wds.detshuffle(20, 20, seed=1))
+        return make(dataset, 5, num_workers=workers, persistent_workers=workers > 0, options=SEED)
+
+    # Release 0.1.0 saved this, after set_epoch(1) and four batches.
+    state = json.loads((ROOT / "tests/fixtures/webdataset-format-1.json").read_text())
+    first, second, seeded = new(), new(), new()
+    first.load_state_dict(state["state"])
+    batches = iter(first)
+    rows = state["delivered"] + next(batches).tolist()
+    second.load_state_dict(first.state_dict())
+    assert rows + flat(batches) == rows + flat(second) == list(new().dataset)
+    seeded.set_epoch(2)
+    assert flat(first) == flat(seeded)

@@ -49,6 +49,7 @@ class StartEpoch(NamedTuple):
     starts: list[ReaderState] | None = None  # One for each worker.
     shard: Shard | None = None  # That of the tasks which led there.
     log: ReplayLog | None = None  # Of the dead worker that this one replaces.
+    seeds_stages: bool = True  # Persistent workers keep their config, so this comes each epoch.
     # And these for a map-style dataset.
     cache_version: int | None = None  # See `LoaderCache`.
     dataset_states: WorkerStates = ()  # Each worker is to load its own.

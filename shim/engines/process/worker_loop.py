@@ -130,6 +130,7 @@ class _Worker:
                 dataset.set_epoch(epoch.worker_epoch)
         if epoch.starts is None:
             return MapFetcher(fetch, seed, self._index, self._phase, epoch.cache_version)
+        fetch = dataclasses.replace(fetch, seeds_stages=epoch.seeds_stages)
 
         def open_at(snapshot: Snapshot | None) -> IterableFetcher:
             reader = IterableFetcher(fetch, seed, self._index, self._phase)
