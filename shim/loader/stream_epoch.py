@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 from shim.engines.base import Engine, Source
 from shim.engines.process.messages import StartEpoch
@@ -24,6 +23,7 @@ from shim.loader.stream_passes import StreamPasses
 from shim.options import DataLoaderMode
 from shim.patches import webdataset
 from shim.sampling.plan import PROBE, BatchTask
+from shim.sampling.position import Position
 
 
 class StreamEpoch(Epoch[StreamPasses]):
@@ -58,7 +58,9 @@ class StreamEpoch(Epoch[StreamPasses]):
         if fetch.worker_chunk_size is not None:
             source = RebatchedSource(source, IterableFetcher(fetch, seed), tasks, fetch.batch_size)
         if spec.stream_is_partitioned:
-            decide = functools.partial(_decide, spec, scheduler, tasks, saved, passes, self._key)
+            decide = functools.partial(
+                _decide, spec, scheduler, tasks, self.start, passes, self._key
+            )
             source = distributed.PartitionedStream(
                 source, decide, fetch.last_batch, fetch.mask_key, self.recorder
             )
@@ -97,26 +99,45 @@ def _decide(
     spec: LoaderSpec,
     scheduler: Scheduler,
     tasks: StreamTasks,
-    saved: dict[str, Any] | None,
+    start: Position,
     passes: StreamPasses,
     key: str,
-) -> distributed.Peers | None:
-    """Settle whether we shard a stream's rows. Return the ranks that must agree on its end."""
+) -> distributed.Agreement | None:
+    """Settle whether we shard a stream's rows. If not, the ranks must agree on its end.
+
+    Note [Ranks that resume in different ways]
+    One rank may go on from a snapshot while another reads its stream again, as when all have loaded
+    the first rank's state. So every rank joins the same collectives here, however it resumes.
+    """
     peers = distributed.peers_of(spec.shard, f"{key}/{spec.options.seed}")
-    is_sharded = not spec.stream_shards_itself
-    if saved is not None:
-        is_sharded = saved["dealt"]
-    elif is_sharded and peers is not None:
-        probe = scheduler.run_first(BatchTask(PROBE))
-        if probe.kind is ResultKind.ERROR:
-            raise probe.value
-        is_sharded = len(set(peers.gather(probe.info and probe.info.digest))) == 1
-        if not is_sharded:
+    saved = start.stream if start.is_mid_epoch else None
+    was_sharded: bool | None = None if saved is None else saved["dealt"]
+    may_be_sharded = not spec.stream_shards_itself
+    is_sharded = may_be_sharded if was_sharded is None else was_sharded
+    steps_alone = 0
+    if peers is not None and (may_be_sharded or start.is_mid_epoch):
+        digest = _first_rows(scheduler) if may_be_sharded and saved is None else None
+        answers = peers.gather((was_sharded, digest))
+        known = [each for each, _ in answers if each is not None]
+        if known:
+            is_sharded = known[0]
+            steps_alone = start.steps_taken - spec.skipped if saved is None else 0
+        elif may_be_sharded and len({each for _, each in answers}) > 1:
+            is_sharded = False
             tasks.reporter.notify(
                 "This stream begins differently on each rank, so it is taken to be sharded "
                 "already, and is not split again. If that is so, give the dataset `rank` and "
                 "`world_size` attributes: len(loader) is then right from the start. If not, make "
                 "its first rows the same on all ranks."
             )
-    passes.is_sharded, tasks.shard = is_sharded, spec.own_shard if is_sharded else None
-    return None if is_sharded else peers
+    passes.is_sharded = is_sharded
+    tasks.shard = spec.own_shard if is_sharded else None
+    return None if is_sharded or peers is None else distributed.Agreement(peers, steps_alone)
+
+
+def _first_rows(scheduler: Scheduler) -> str | None:
+    """Return a digest of the stream's first rows, which are still to be delivered."""
+    probe = scheduler.run_first(BatchTask(PROBE))
+    if probe.kind is ResultKind.ERROR:
+        raise probe.value
+    return None if probe.info is None else probe.info.digest

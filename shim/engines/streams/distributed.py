@@ -7,7 +7,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -132,46 +132,63 @@ class _Subgroup:
         return self.gather(flag)
 
 
+class Agreement(NamedTuple):
+    """How the ranks that read one stream each agree on its end."""
+
+    peers: Peers
+    # This rank makes so many batches again for a resume, while another goes on from a snapshot.
+    steps_alone: int = 0
+
+
 class PartitionedStream(Stage):
     """Settles, at the first batch, whether the ranks read one stream or one each.
 
-    `decide` returns the peers if it is one each. Only then can their lengths differ, and they agree
-    on the end batch by batch.
+    `decide` returns an agreement if it is one each. Only then can their lengths differ, and they
+    agree on the end batch by batch.
     """
 
     def __init__(
         self,
         source: Source,
-        decide: Callable[[], Peers | None],
+        decide: Callable[[], Agreement | None],
         policy: LastBatch,
         mask_key: str | None,
         reporter: plan.DropReporter,
     ) -> None:
         super().__init__(source)
-        self._decide, self._policy, self._mask_key = decide, policy, mask_key
+        self._decide = decide
+        self._policy = policy
+        self._mask_key = mask_key
         self._reporter = reporter
         self._is_decided = False
         self._peers: Peers | None = None
         self._last: FetchResult | None = None
         self._is_first = True
+        self._steps_alone = 0
 
     def take(self, wait: bool = True) -> FetchResult:
         if not wait and (self._peers or not self._is_decided):
             return NOT_READY
         if not self._is_decided:
-            self._peers, self._is_decided = self._decide(), True
+            if (agreement := self._decide()) is not None:
+                self._peers, self._steps_alone = agreement
+            self._is_decided = True
         result = self._source.take(wait)
         if self._peers is None or result.kind is ResultKind.EMPTY:
             return result
+        if self._policy is LastBatch.PAD and result.kind is ResultKind.BATCH:
+            rows = result.rows + result.padded
+            self._last = FetchResult(ResultKind.BATCH, _copy(result.value), 0, rows)
+        if self._steps_alone > 0:
+            self._steps_alone -= 1
+            # The batch is thrown away. If this stream has ended, the step was one of filler.
+            return FetchResult(ResultKind.BATCH) if result.kind is ResultKind.END else result
         return self._agree(self._peers, result)
 
     def _agree(self, peers: Peers, result: FetchResult) -> FetchResult:
         flags = peers.gather_flags(result.kind is not ResultKind.END)
-        is_first, self._is_first = self._is_first, False
-        if self._policy is LastBatch.PAD and result.kind is ResultKind.BATCH:
-            self._last = FetchResult(
-                ResultKind.BATCH, _copy(result.value), 0, result.rows + result.padded
-            )
+        is_first = self._is_first
+        self._is_first = False
         if all(flags) or not any(flags):
             return result
         if self._policy is LastBatch.PAD:

@@ -100,6 +100,42 @@ def check_rank_0s_state_resumes_every_rank(folder):
         assert train(second) == train(iterator)
 
 
+class WithState(data.IterableDataset):
+    at = 0
+
+    def __init__(self, rows, is_declared=False):
+        self.rows = rows
+        if is_declared:
+            self.rank, self.world_size = dist.get_rank(), 2
+
+    def __iter__(self):
+        while self.at < len(self.rows):
+            self.at += 1
+            yield self.rows[self.at - 1]
+        self.at = 0
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def check_rank_0s_state_of_a_stream_with_its_own_state_resumes_every_rank(folder):
+    rank = dist.get_rank()
+    own, short = (
+        range(100 * rank, 100 * rank + 9 + 4 * rank),
+        range(100 * rank, 100 * rank + 9 - 7 * rank),
+    )
+    for arguments in ((range(21),), (own,), (own, True), (short, True)):
+        options = {"partition": True, "seed": 0, "last_batch": "pad"}
+        first, second = (make(WithState(*arguments), 2, options=options) for _ in range(2))
+        iterator = iter(first)
+        next(iterator), next(iterator)
+        second.load_state_dict(gathered(first.state_dict())[0])
+        assert train(second) == train(iterator), arguments
+
+
 class Headed(Own):
     def __iter__(self):
         return iter([-1, *self.rows])
