@@ -99,7 +99,7 @@ class IterableFetcher(Fetcher):
     def _iterator(self, snapshot: Snapshot | None) -> Any:
         dataset = self._config.dataset
         if snapshot is not None:
-            self._load(snapshot)
+            self._load_before_iter(snapshot)
         if self._seed is None:
             iterator: Any = iter(dataset)
         else:
@@ -112,6 +112,20 @@ class IterableFetcher(Fetcher):
             if self._worker is not None or self._seed is not None:
                 generators.set_states(generators.GLOBALS, snapshot.draws or {})
         return iterator
+
+    def _load_before_iter(self, snapshot: Snapshot) -> None:
+        """A dataset that is its own iterator may make its cursor only in `__iter__`.
+
+        An error that has another cause is raised by the second attempt.
+        """
+        try:
+            self._load(snapshot)
+        except Exception:
+            interrupts.pass_on()
+            if not isinstance(self._config.dataset, Iterator):
+                raise
+            iter(self._config.dataset)
+            self._load(snapshot)
 
     def _with_seeded_stages(self, dataset: Any, seed: EpochSeed) -> Any:
         if not self._config.seeds_stages:
@@ -137,7 +151,7 @@ class IterableFetcher(Fetcher):
         epoch_targets = list(epochs.dataset_targets(dataset))
         before = [getattr(each, "epoch", self._seed and self._seed.epoch) for each in epoch_targets]
         marked = epoch_marks.marked_among(epoch_targets)
-        self._load(snapshot)
+        self._load_before_iter(snapshot)
         if snapshot.is_cut and self._has_state:
             self._reading("open", self._leave_pass, snapshot)
         for target, epoch in zip(epoch_targets, before, strict=True):

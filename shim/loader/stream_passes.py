@@ -45,6 +45,9 @@ class StreamPasses(Passes):
         self._load_base_seed(position, spec)
 
     def next(self, start: Position, spec: LoaderSpec) -> Position:
+        if self.saves_states and not start.is_mid_epoch:
+            # A state may be asked for before the first batch, when the pass has been started.
+            self._keep_first_state(spec, errors=[])
         last = self._pass_that_carries_over(spec)
         tasks = _tasks_at(start)
         if tasks is None:
