@@ -65,6 +65,16 @@ def makes_its_own_iterator(loader: DataLoader[Any]) -> bool:
     return type(loader)._get_iterator not in known
 
 
+def kept_by(loader: DataLoader[Any]) -> dict[str, LoaderIterator]:
+    """Return our iterators that are in the loader's attributes, other than torch's own."""
+    kept = {}
+    for name, value in vars(loader).items():
+        iterator = value._current if type(value) is Handle else value
+        if name != "_iterator" and issubclass(type(iterator), LoaderIterator):
+            kept[name] = iterator
+    return kept
+
+
 def offer_handle(loader: Any) -> None:
     if loader._iterator is None:
         vars(loader)["_iterator"] = Handle(loader, iter(()))

@@ -21,7 +21,6 @@ from shim.errors import OptionsError, ShimError
 from shim.integrations import generator_origin as _generator_origin  # noqa: F401
 from shim.integrations import lightning as _lightning  # noqa: F401
 from shim.integrations import poptorch as _poptorch  # noqa: F401
-from shim.integrations import timm as _timm  # noqa: F401
 from shim.integrations import torchdata as _torchdata  # noqa: F401
 from shim.integrations.adopt import adopt
 from shim.integrations.cerebras import to_cerebras_dataloader

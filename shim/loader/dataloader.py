@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from shim.backends import registry
 from shim.errors import TakeoverError
-from shim.loader import framework, lineage, overrides, subclass
+from shim.loader import framework, kept_iterators, lineage, overrides, subclass
 from shim.loader.call_site import construction_site
 from shim.loader.runtime import Runtime
 from shim.loader.spec import combined_size
@@ -78,19 +78,29 @@ class DeviceDataLoader(torch_iterators.OwnsItsIterators[T_co]):
         return combined_size(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the next one, and pass it to the sampler and the dataset."""
+        """Choose the next loop's epoch, and pass it to the sampler and the dataset.
+
+        Args:
+            epoch: Its number, from 0. A state that was loaded from within that epoch still holds.
+        """
         runtime = runtime_of(self)
         runtime.tracker.set_epoch(integer("epoch", epoch, least=0), runtime.spec(self))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, as small, plain data."""
         runtime = runtime_of(self)
-        state = runtime.state_dict(runtime.spec(self))
+        state = runtime.state_dict(runtime.spec(self)) | kept_iterators.state_keys(self, runtime)
         return state | torchdata.COUNTERS if torchdata.NEEDS_COUNTERS in runtime.tags else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next loop go on from a saved position. If this raises, nothing has changed."""
-        runtime_of(self).load_state_dict(self, state_dict)
+        """Make the next loop go on from a saved position. If this raises, nothing has changed.
+
+        Args:
+            state_dict: What `state_dict()` returned, on a loader that was built as this one is.
+        """
+        runtime = runtime_of(self)
+        runtime.load_state_dict(self, state_dict)
+        kept_iterators.restart(self, runtime, state_dict)
 
     def report(self) -> str:
         """Where this loader's time has gone, and what to do about it."""

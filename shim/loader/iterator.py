@@ -24,6 +24,11 @@ from shim.patches.torch_profiler import is_recording
 from shim.sampling import generators, orders
 from shim.sampling.seeds import RandomState
 
+_MADE_BEFORE_THE_LOAD = (
+    "This iterator was made before load_state_dict was called, so it goes on from where it was. "
+    "Only a new one starts from the loaded state."
+)
+
 
 class BatchIterator(LoaderIterator):
     """One epoch. After an error in one batch, the next call goes on with the following batch."""
@@ -75,10 +80,11 @@ class BatchIterator(LoaderIterator):
                         self._prepare()
                 elif self._ready is None:
                     self._prepare()
+                is_step = self._ready is not None and self._ready.counts
+                if is_step and not self._tracker.give_batch(progress):
+                    self._recorder.notify(_MADE_BEFORE_THE_LOAD)
                 if self._recorder.unsent_warnings:
                     self._recorder.flush_warnings()
-                if self._ready is not None and self._ready.counts:
-                    self._tracker.give_batch(progress)
                 given = progress.reached
                 result = self._ready
                 self._ready = None

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ class Runtime:
         self._identity: checkpoint.Identity | None = None
         self._early: BatchIterator | None = None  # See `start_early`.
         self._resources: Resources | None = None
-        self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
+        self.iterators: weakref.WeakSet[BatchIterator | RollingIterator] = weakref.WeakSet()
 
     def copy_for(self, loader: DataLoader[Any]) -> "Runtime":
         """For a copy or a pickle of `loader`. It counts its own epochs, and has its own workers."""
@@ -116,8 +116,9 @@ class Runtime:
 
     def close(self) -> None:
         self._early = None
-        for iterator in list(self._iterators):
-            iterator.close()
+        for iterator in list(self.iterators):
+            if isinstance(iterator, BatchIterator):
+                iterator.close()
         self.end_idle_workers()
         self._resources = None
 
@@ -210,12 +211,12 @@ class Runtime:
         self._identity = None
         if self._early is not None:
             self.tracker.start_at(self.tracker.outlook().epoch)
-        next_epoch = functools.partial(self.iterate, loader)
         when = self._follow_framework(loader, spec)
         if when is not Start.NOW:
             length = functools.partial(spec.length, self.passes(spec).is_sharded)
-            later = next_epoch if when is Start.WHEN_READ else None
-            return RollingIterator(iter(()), length, later)
+            if when is Start.WHEN_READ:
+                return self.deferred(loader, length)
+            return RollingIterator(iter(()), length, None)
 
         resources = self._resources_for(loader, spec.adapter.device())
         start, choice = self.tracker.choose_start(spec)
@@ -234,7 +235,16 @@ class Runtime:
 
         iterator = self._open(loader, spec, start, resources, choice.worker_epoch)
         if start.is_mid_epoch and rolls_over and not choice.is_callers:
-            return RollingIterator(iterator, iterator.__len__, next_epoch, iterator.progress)
+            next_epoch = functools.partial(self.iterate, loader)
+            rolling = RollingIterator(iterator, iterator.__len__, next_epoch, iterator.progress)
+            self.iterators.add(rolling)
+            return rolling
+        return iterator
+
+    def deferred(self, loader: DataLoader[Any], length: Callable[[], int]) -> RollingIterator:
+        """Return an iterator that starts its loop only when it is read."""
+        iterator = RollingIterator(iter(()), length, functools.partial(self.iterate, loader))
+        self.iterators.add(iterator)
         return iterator
 
     def _spec_with_framework(self, loader: DataLoader[Any]) -> LoaderSpec:
@@ -275,7 +285,7 @@ class Runtime:
         epoch = kind(loader, spec, start, passes, recorder, self.site, self.snapshot_steps)
         source = epoch.open(resources, worker_epoch)
         iterator = BatchIterator(source, resources, epoch, self.tracker)
-        self._iterators.add(iterator)
+        self.iterators.add(iterator)
         self.tracker.run(iterator.progress)
         return iterator
 

@@ -239,13 +239,15 @@ class PositionTracker:
         self._outer_loops[loop] = None if outer is None else weakref.ref(outer)
         self._state = Running(loop)
 
-    def give_batch(self, loop: Progress) -> None:
-        """The loop is about to give its caller a batch."""
+    def give_batch(self, loop: Progress) -> bool:
+        """The loop is about to give a batch. Return False if a state was loaded after its start."""
         state = self._state
         if type(state) is Running and state.loop is loop:
-            return
-        if not isinstance(state, Loaded):
-            self._state = Running(loop)
+            return True
+        if isinstance(state, Loaded):
+            return False
+        self._state = Running(loop)
+        return True
 
     def close(self, loop: Progress) -> None:
         """The loop has ended, or its iterator has been dropped."""
