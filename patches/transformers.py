@@ -11,7 +11,10 @@ from shim.patches import call_stack, versions
 TRAINING_METHODS = ("get_train_dataloader", "get_resumed_dataloader")
 EVALUATION_METHODS = ("get_eval_dataloader", "get_test_dataloader")
 # Each rank calls these with a checkpoint's folder. The second comes before the first epoch.
-ON_SAVING, ON_LOADING = "_save_rng_state", "_load_optimizer_and_scheduler"
+ON_SAVING = "_save_rng_state"
+ON_LOADING = "_load_optimizer_and_scheduler"
+# A resume calls this before its first batch, also where it has none to skip.
+ON_RESUMING = "_load_rng_state"
 _MISSING = object()
 
 
@@ -19,6 +22,7 @@ class Trainer(Protocol):
     """What we use of one."""
 
     args: Any
+    state: Any
     model: Any
     accelerator: Any
     callback_handler: Any
@@ -76,9 +80,10 @@ class InstancePatches:
 
 
 def resumes_by_skipping(trainer: Trainer) -> bool:
-    """False if a subclass has its own way."""
+    """Return False if a subclass has its own way, or if this release has no method for that."""
     base = sys.modules["transformers.trainer"].Trainer
-    return getattr(type(trainer), "get_resumed_dataloader", None) is base.get_resumed_dataloader
+    method = getattr(base, "get_resumed_dataloader", None)
+    return method is not None and getattr(type(trainer), "get_resumed_dataloader", None) is method
 
 
 def keeps_loader(trainer: Trainer, loader: object) -> bool:

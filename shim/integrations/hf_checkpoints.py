@@ -1,17 +1,23 @@
 """A training stream's position in the Trainer's checkpoints, in a file that it ignores."""
 
+import math
 import pickle
 import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from shim import interrupts
 from shim.errors import StateError
-from shim.loader.dataloader import is_ours
+from shim.loader.dataloader import is_ours, runtime_of
+from shim.loader.spec import length_of
 from shim.patches import accelerate
 from shim.patches import transformers as hf
+
+_READ_AGAIN = "the stream is read again from its start, which is right only within its first pass"
 
 
 def _path(trainer: hf.Trainer, folder: str, loader: object) -> Path | None:
@@ -21,10 +27,39 @@ def _path(trainer: hf.Trainer, folder: str, loader: object) -> Path | None:
     return Path(folder, f"shim_loader_{trainer.args.process_index}_of_{trainer.args.world_size}.pt")
 
 
+def _read(file: Path) -> dict[str, Any]:
+    """Open it with `weights_only`, but allow NumPy's arrays and scalars too."""
+    makers = [np.empty(0).__reduce__()[0], np.int64(0).__reduce__()[0]]
+    dtypes = {type(np.dtype(code)) for code in np.typecodes["All"] if code != "O"}
+    allowed: list[Any] = [np.ndarray, np.dtype, *makers, *dtypes]
+    # The block removes its names at its end, also any that the user had allowed before.
+    already_allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals(
+        [each for each in allowed if each not in already_allowed]
+    ):
+        state: dict[str, Any] = torch.load(file, weights_only=True)
+    return state
+
+
 def save(trainer: hf.Trainer, folder: str) -> None:
     loader = trainer.callback_handler.train_dataloader
-    if (path := _path(trainer, folder, loader)) is not None:
-        torch.save(loader.state_dict(), path)
+    path = _path(trainer, folder, loader)
+    if path is None:
+        return
+    unfinished = path.with_suffix(".tmp")
+    torch.save(loader.state_dict(), unfinished)
+    unfinished.replace(path)
+    if not hf.resumes_by_skipping(trainer):
+        return
+    try:
+        _read(path)
+    except pickle.UnpicklingError as error:
+        warnings.warn(
+            f"The stream's state in {path} holds more than plain values, tensors and NumPy arrays. "
+            f"Unless you allow that with torch.serialization.add_safe_globals, {_READ_AGAIN} at a "
+            f"resume. {error}",
+            stacklevel=2,
+        )
 
 
 def resume(trainer: hf.Trainer, folder: str, loader: Any) -> bool:
@@ -33,15 +68,41 @@ def resume(trainer: hf.Trainer, folder: str, loader: Any) -> bool:
     if path is None or not path.exists() or not hf.resumes_by_skipping(trainer):
         return False
     try:
-        loader.load_state_dict(torch.load(path, weights_only=True))
-    except (StateError, pickle.UnpicklingError) as error:
-        warnings.warn(
-            f"{path} cannot be used, so the stream is read again from its start, which is right "
-            f"only within its first pass. {error}",
-            stacklevel=2,
-        )
+        state = _read(path)
+    except Exception as error:  # torch raises many kinds for a file that is cut off.
+        interrupts.pass_on()
+        _warn_of_a_useless_file(path, error)
         return False
+    try:
+        loader.load_state_dict(state)
+    except StateError as error:
+        _warn_of_a_useless_file(path, error)
+        return False
+    _warn_of_a_wrong_length(trainer, loader, state)
     # For a stream with no length, the Trainer counts its passes from 0 again.
     if accelerate.is_prepared(loader):
         accelerate.never_go_back(loader)
     return True
+
+
+def _warn_of_a_useless_file(path: Path, error: Exception) -> None:
+    reason = str(error) or type(error).__name__
+    warnings.warn(f"{path} cannot be used, so {_READ_AGAIN}. {reason}", stacklevel=3)
+
+
+def _warn_of_a_wrong_length(trainer: hf.Trainer, loader: Any, state: dict[str, Any]) -> None:
+    """The Trainer works out from `len(loader)` how much of the pass is left, and stops there."""
+    length = length_of(loader)
+    if not length:
+        return
+    accumulation = trainer.args.gradient_accumulation_steps
+    adapter = runtime_of(accelerate.base_of(loader)).adapter
+    batches = state["batches"] // adapter.batches_per_step()
+    steps = state["epoch"] * math.ceil(length / accumulation) + math.ceil(batches / accumulation)
+    if steps != trainer.state.global_step:
+        warnings.warn(
+            f"The stream's passes have been shorter than the {length} batches that its length "
+            "promises. It goes on with the right batch, but the Trainer may end this pass early, "
+            "or make another number of passes. Remove the stream's __len__, and set max_steps.",
+            stacklevel=3,
+        )

@@ -107,6 +107,7 @@ def _attach(trainer: hf.Trainer, state: _TrainerState) -> None:
         state.patches.add(trainer, function.__name__, function)
     state.patches.add(trainer, hf.ON_SAVING, _on_saving)
     state.patches.add(trainer, hf.ON_LOADING, _on_loading)
+    state.patches.add(trainer, hf.ON_RESUMING, _on_resuming)
     if not hasattr(type(trainer), "get_resumed_dataloader") and state.undo_resuming is None:
         state.undo_resuming = hf.around_resuming(
             trainer, functools.partial(Scope, OptionsWithRole(Options()))
@@ -221,11 +222,24 @@ def get_test_dataloader(self: hf.Trainer, *args: Any, **kwargs: Any) -> Any:
 
 
 def get_resumed_dataloader(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: Any) -> Any:
-    state = _state_of(self)
-    if state.checkpoint and hf_checkpoints.resume(self, state.checkpoint, dataloader):
+    if _resume_stream(self, dataloader):
         return dataloader
     scope = OptionsWithRole(Options()) if is_ours(accelerate.base_of(dataloader)) else None
     return _build(self, "get_resumed_dataloader", scope, dataloader, *args, **kwargs)
+
+
+def _resume_stream(trainer: hf.Trainer, loader: object) -> bool:
+    """Load a stream's state, once for each resume. Return whether the loader is at its place."""
+    state = _state_of(trainer)
+    folder = state.checkpoint
+    state.checkpoint = None
+    return folder is not None and hf_checkpoints.resume(trainer, folder, loader)
+
+
+def _on_resuming(self: hf.Trainer, checkpoint: str | None) -> None:
+    if not self.args.ignore_data_skip:
+        _resume_stream(self, self.callback_handler.train_dataloader)
+    _state_of(self).patches.original(self, hf.ON_RESUMING)(checkpoint)
 
 
 def _on_saving(self: hf.Trainer, output_dir: str) -> None:
@@ -234,7 +248,8 @@ def _on_saving(self: hf.Trainer, output_dir: str) -> None:
 
 
 def _on_loading(self: hf.Trainer, checkpoint: str | None) -> None:
-    (state := _state_of(self)).checkpoint = checkpoint
+    state = _state_of(self)
+    state.checkpoint = checkpoint
     state.patches.original(self, hf.ON_LOADING)(checkpoint)
 
 
