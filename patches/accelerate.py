@@ -37,7 +37,7 @@ class Rebuild(NamedTuple):
     shard: tuple[int, int] | None = None  # The data-parallel rank and size.
     device: Any = None  # Where the wrapper is going to put batches.
     has_made_generator: bool = False  # It has just given the sampler one.
-    sources_epoch: int = 0  # If the source has been prepared, the epoch that it is at.
+    sources_epoch: int | None = None  # If the source has been prepared, it is at this epoch.
 
 
 def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
@@ -57,10 +57,20 @@ def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
             shard = size and (given["process_index"], size)
             # It sets this variable only when it draws a seed for a generator of its own.
             has_made_generator = "seed" in frame.f_locals
-            epoch = attribute(given.get("dataloader"), "iteration") or 0
-            return Rebuild(wrapper, source, shard, device, has_made_generator, int(epoch))
+            epoch = attribute(given.get("dataloader"), "iteration")
+            return Rebuild(wrapper, source, shard, device, has_made_generator, epoch)
         break
     return Rebuild(wrapper)
+
+
+def preparing_accelerator() -> Any:
+    """Return the Accelerator that is preparing a loader now, or None."""
+    frames = call_stack.calls_to(["prepare_data_loader"], "accelerate.accelerator")
+    return next(map(call_stack.first_argument, frames), None)
+
+
+def prepared_by(accelerator: Any) -> list[Any]:
+    return list(accelerator._dataloaders)
 
 
 def forget(accelerator: Any, loader: object) -> None:

@@ -9,8 +9,10 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from shim.engines.streams.inline import Snapshots
+from shim.integrations import accelerate_checkpoints
 from shim.loader import framework
-from shim.loader.adapter import FrameworkAdapter
+from shim.loader.adapter import NO_CHANGE, Decision, FrameworkAdapter, Outlook
+from shim.loader.dataloader import is_ours, runtime_of
 from shim.loader.runtime import Runtime
 from shim.patches import accelerate, hf_datasets, torch_data, torchdata
 from shim.reporting.report import LoaderReport
@@ -29,9 +31,17 @@ class AccelerateAdapter(FrameworkAdapter):
     snapshots = Snapshots.WHEN_ASKED_IF_DUE
 
     def __init__(self, prepared: object, shard: Shard | None, device: Any = None) -> None:
-        self._prepared, self._shard, self._device = weakref.ref(prepared), shard, device
+        self._prepared = weakref.ref(prepared)
+        self._shard = shard
+        self._device = device
         # A copy that skips batches is at its source's epoch. Older releases start it at 0.
         self.sources_epoch = 0
+        self.source: Runtime | None = None
+
+    def before_epoch(self, loader: DataLoader[Any], outlook: Outlook) -> Decision:
+        if self.source is not None:
+            self.source.hand_epoch_to(runtime_of(loader), self.epoch)
+        return NO_CHANGE
 
     def __bool__(self) -> bool:
         return self._prepared() is not None
@@ -40,7 +50,7 @@ class AccelerateAdapter(FrameworkAdapter):
         return accelerate.attribute(self._prepared(), name)
 
     @property
-    def epoch(self) -> object:
+    def epoch(self) -> Any:
         iteration = self._get("iteration") if self._is_built else 0
         return self.sources_epoch if self.sources_epoch and not iteration else iteration
 
@@ -99,6 +109,14 @@ def attach(
     runtime.adapter = adapter
     runtime.tags.add(torchdata.NEEDS_COUNTERS)
     return adapter
+
+
+def _count_epochs_for_checkpoints(adapter: AccelerateAdapter, rebuild: accelerate.Rebuild) -> None:
+    if (accelerator := accelerate.preparing_accelerator()) is not None:
+        accelerate_checkpoints.watch(accelerator)
+    elif rebuild.sources_epoch is not None:
+        adapter.sources_epoch = int(rebuild.sources_epoch)
+        adapter.source = runtime_of(rebuild.source) if is_ours(rebuild.source) else None
 
 
 def _warn_of_losses(rebuild: accelerate.Rebuild) -> None:
@@ -162,7 +180,7 @@ class Accelerate(ScopedFramework):
             if rebuild.wrapper is not None:
                 adapter = attach(runtime, rebuild.wrapper, rebuild.shard, rebuild.device)
                 if runtime.options.seed is not None:
-                    adapter.sources_epoch = rebuild.sources_epoch
+                    _count_epochs_for_checkpoints(adapter, rebuild)
                 _warn_of_losses(rebuild)
 
         request.then.append(then)

@@ -59,6 +59,7 @@ class Runtime:
         self.snapshot_steps: int | None = None  # The loop's steps between a stream's snapshots.
         self.inherited_cache: LoaderCache | None = None  # That of a loader which this replaces.
         self._is_compared = False
+        self._twin: weakref.ref[Runtime] | None = None  # See `hand_epoch_to`.
         self._passes: MapPasses | StreamPasses | None = None
         self._identity: checkpoint.Identity | None = None
         self._early: BatchIterator | None = None  # See `start_early`.
@@ -188,6 +189,19 @@ class Runtime:
     def repeat_epoch(self) -> None:
         """The latest loop only brought the dataset up to date, so it does not count as an epoch."""
         self.tracker.start_at(self.tracker.next_epoch - 1)
+
+    def hand_epoch_to(self, twin: "Runtime", epoch: int) -> None:
+        """A framework's copy of this loader runs `epoch` in its place."""
+        self.tracker.start_at(int(epoch) + 1)
+        self._twin = weakref.ref(twin)
+
+    def current_epoch(self) -> int:
+        """Return the epoch of the loop that is under way, here or in a copy, or else the next."""
+        twin = None if self._twin is None else self._twin()
+        for runtime in (self, twin):
+            if runtime is not None and runtime.tracker.epoch_under_way is not None:
+                return runtime.tracker.epoch_under_way
+        return int(self.tracker.next_epoch)
 
     def start_early(self, loader: DataLoader[Any]) -> None:
         """Make the first epoch's iterator now, with its draws. The first loop will get it."""

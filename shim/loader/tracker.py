@@ -99,6 +99,11 @@ class PositionTracker:
         return state.position if isinstance(state, Loaded) else None
 
     @property
+    def epoch_under_way(self) -> int | None:
+        loop = self._loop_under_way()
+        return None if loop is None else loop.start.epoch
+
+    @property
     def is_unused(self) -> bool:
         return isinstance(self._state, BetweenEpochs) and self.next_epoch == 0
 
