@@ -107,7 +107,8 @@ def never_go_back(prepared: Any) -> None:
 
     def set_epoch(epoch: int) -> None:
         this: Any = watched()
-        type(this).set_epoch(this, max(epoch, this.iteration))
+        # Naming the epoch that it is at would make an empty pass of one that has nothing left.
+        type(this).set_epoch(this, epoch if epoch > this.iteration else this.iteration)
 
     vars(prepared)["set_epoch"] = set_epoch
 

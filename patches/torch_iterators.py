@@ -65,7 +65,7 @@ def makes_its_own_iterator(loader: DataLoader[Any]) -> bool:
     return type(loader)._get_iterator not in known
 
 
-def kept_by(loader: DataLoader[Any]) -> dict[str, LoaderIterator]:
+def kept_by(loader: DataLoader[Any]) -> dict[str, Iterator[Any]]:
     """Return our iterators that are in the loader's attributes, other than torch's own."""
     kept = {}
     for name, value in vars(loader).items():
