@@ -174,10 +174,19 @@ class IterableFetcher(Fetcher):
             next(rows, None)
             return dumps(dataset.state_dict())
 
-        loaded, left = Snapshot(state_after_a_row()), state_after_a_row()
-        self._load(loaded)
-        goes_on = state_after_a_row() == left
-        self._load(snapshot)
+        def go_back_to(state: Snapshot) -> None:
+            # A state need not mention an attribute that was still at its class's default.
+            for name in attributes.keys() - names:
+                del attributes[name]
+            self._load(state)
+
+        attributes = getattr(dataset, "__dict__", {})
+        names = set(attributes)
+        after_one_row = Snapshot(state_after_a_row())
+        after_leaving_again = state_after_a_row()
+        go_back_to(after_one_row)
+        goes_on = state_after_a_row() == after_leaving_again
+        go_back_to(snapshot)
         if not goes_on:
             state_after_a_row()
 
