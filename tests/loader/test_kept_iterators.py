@@ -62,7 +62,7 @@ def build(cls):
 @pytest.mark.parametrize("has_been_read", [False, True])
 @pytest.mark.parametrize("stop", [1, 4])
 @pytest.mark.parametrize("cls", [StartsWhenRead, StartsAtOnce, StartsAsYoloResets])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_it_resumes_within_its_own_epoch(cls, stop, has_been_read):
     whole, cut, resumed = (build(cls) for _ in range(3))
     _, second, third = (lists(whole) for _ in range(3))

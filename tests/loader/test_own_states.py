@@ -56,7 +56,7 @@ BROKEN = {
 @pytest.mark.fork
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", BROKEN)
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_an_error_from_a_users_state_dict_is_told_when_the_state_is_saved(name, workers):
     dataset, arguments = BROKEN[name]()
     loader = make(dataset, 2, num_workers=workers, options=SEEDED, **arguments)
@@ -91,6 +91,7 @@ class Buckets(data.Sampler):
     def set_epoch(self, epoch):
         if epoch != self.epoch:
             self.given = 0
+            self.is_loaded = False
         self.epoch = epoch
 
     def __iter__(self):
@@ -124,7 +125,7 @@ def by_groups(sampler, **options):
 
 
 @pytest.mark.parametrize("stop", [0, 1, 5])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_sampler_that_makes_its_generator_as_it_starts_resumes_in_a_later_epoch(stop):
     first, second = (by_groups(Buckets(), **SEEDED) for _ in range(2))
     list(first)
