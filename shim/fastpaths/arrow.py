@@ -55,7 +55,7 @@ def arrow(dataset: Any, context: Context) -> Kernel:
     records = Records(contents, repr((form["type"], [dataset.features[n] for n in names])))
     if context.form is not Form.SAMPLES:
         return Kernel(run, records)
-    context.signature.append(records)
+    context.signature.details.append(records)
     keys = _keys_of_a_sample(dataset, contents)
     numeric = {column.name: column for column in columns}
     in_order = [numeric[key] if key in numeric else _Text(batches, key) for key in keys]

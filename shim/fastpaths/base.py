@@ -7,17 +7,17 @@ that does that object's work for a whole batch, bit for bit, or else raises `Uns
 import dataclasses
 import enum
 import functools
-import itertools
-import operator
 import sys
 from array import array
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
+from shim.fastpaths.summary import PathSummary
+from shim.fastpaths.watchlist import Watchlist
 from shim.memory.allocate import Allocate
 from shim.memory.cache import Claim, SharedCache
 from shim.patches import originals
@@ -107,102 +107,107 @@ class Storage(NamedTuple):
     threads: int = 1
 
 
+class PhaseCell(Protocol):
+    """Item 0 says what a fetcher is doing, such as which sample of its batch it is loading."""
+
+    def __setitem__(self, index: int, phase: int, /) -> None: ...
+
+
+class GeneralPath(NamedTuple):
+    """The parts of the general path that a kernel may use."""
+
+    # This makes a batch with the user's own code, and leaves the generators as they were.
+    reference: Callable[[Indices], Any]
+    collate: Callable[[list[Any]], Any]  # This collates samples as the fetcher does.
+    phase: PhaseCell  # A kernel that loads samples one by one notes here which one it is at.
+
+
+@dataclasses.dataclass
+class Signature:
+    """What tells one compiled path from another. A path with a new signature is audited anew."""
+
+    rules: list[Rule] = dataclasses.field(default_factory=list)
+    # A rule adds here whatever else has shaped its kernel, such as a list of transforms.
+    details: list[object] = dataclasses.field(default_factory=list)
+
+
 @dataclasses.dataclass
 class Context:
-    """What a rule may ask of the compiler."""
+    """What the compiler asks of the rules of one path, and what those rules tell it in return."""
 
+    # The compiler gives these fields to the rules.
     batch_size: int
     form: Form
-    index_type: IndexType  # Of the indices that the dataset which is being compiled gets.
-    # Makes a batch with the user's own code, and leaves the generators as they were.
-    reference: Callable[[Indices], Any]
-    # The fetcher's: how it collates samples, and where it notes which one is being loaded.
-    collate: Callable[[list[Any]], Any]
-    phase: Any
+    index_type: IndexType  # The type of index that the dataset being compiled is given.
+    general: GeneralPath
     storage: Storage
-    # For the report: the path's name, the user's code that it calls, and what else slows it.
-    name: str = COLUMNAR
-    as_written: list[str] = dataclasses.field(default_factory=list)
-    remarks: list[str] = dataclasses.field(default_factory=list)
-    uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
-    draws_from: set[str] | None = None  # The global generators, if it is known to use no others.
+
+    # The rules fill in the remaining fields.
+    watchlist: Watchlist = dataclasses.field(default_factory=Watchlist)
+    signature: Signature = dataclasses.field(default_factory=Signature)
+    summary: PathSummary = dataclasses.field(default_factory=lambda: PathSummary(COLUMNAR))
     reads_images: bool = False
-    reads_files: bool = False  # If so, it follows `storage`.
-    claim: Claim | None = None  # Its use of the cache.
-    threads: Threads | None = None  # Set once it reads ahead.
-    rules: list[Rule] = dataclasses.field(default_factory=list)
-    # What else a rule has compiled. A path is checked again if this differs.
-    signature: list[object] = dataclasses.field(default_factory=list)
-    # Containers, their lengths, and all their items in a row.
-    guards: tuple[list[Collection[Any]], list[int], list[object]] = dataclasses.field(
-        default_factory=lambda: ([], [], [])
-    )
-    # Getters, and what they gave.
-    watches: tuple[list[Callable[[], object]], list[object]] = dataclasses.field(
-        default_factory=lambda: ([], [])
-    )
-    measures: tuple[list[Callable[[], object]], list[object]] = dataclasses.field(
-        default_factory=lambda: ([], [])
-    )
+    # These global generators are all that the kernel draws from. None means that it may use any.
+    draws_from: set[str] | None = None
+
+    # The fetcher reads these three for every batch, so they are fields and not properties.
+    uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
+    claim: Claim | None = None  # The path's claim on the cache, if it uses the cache.
+    threads: Threads | None = None  # This is set once the path reads files ahead.
 
     @property
     def description(self) -> str:
-        names = ", ".join(dict.fromkeys(self.as_written))
-        remarks = [f"as written: {names}"] * bool(names) + self.remarks
-        return f"{self.name} ({'; '.join(remarks)})" if remarks else self.name
+        return self.summary.describe()
+
+    @property
+    def reads_files(self) -> bool:
+        return self.summary.reads_files
 
     def compile(self, stage: str, obj: object, *rows: Kernel) -> Kernel:
-        matching = [each for each in RULES if each.stage == stage and each.matches(obj)]
-        for rule in sorted(matching, key=lambda each: TRACED in each.targets):
+        """Return the kernel of the first rule that accepts `obj`. Tracing is tried last.
+
+        For a transform or a collate_fn, `rows` is the kernel that makes its input.
+        """
+        matching = [rule for rule in RULES if rule.stage == stage and rule.matches(obj)]
+        matching.sort(key=lambda rule: TRACED in rule.targets)
+        for rule in matching:
             try:
                 kernel = rule.compile(obj, *rows, self)
             except Unsupported as error:
                 if error.subject is not obj:
                     raise
             else:
-                self.rules.append(rule)
+                self.signature.rules.append(rule)
                 return kernel
         raise unknown(stage, obj)
 
     def require_rule(self, stage: str, obj: object) -> None:
-        """Raise early what `compile` would, if no rule is for `obj`."""
-        if not any(each.stage == stage and each.matches(obj) for each in RULES):
+        """If no rule matches `obj`, raise now the error that `compile` would raise later."""
+        if not any(rule.stage == stage and rule.matches(obj) for rule in RULES):
             raise unknown(stage, obj)
 
     def example_index(self) -> object:
+        """Return index 0, in the type that the dataset is given."""
         return as_index(0, self.index_type)
 
     def watch(self, getter: Callable[[], T], by_value: bool = False) -> T:
-        """Return what `getter` gives, and leave the fast path once it gives another object."""
-        value = getter()
-        getters, values = self.measures if by_value else self.watches
-        getters.append(getter)
-        values.append(value)
-        return value
+        """Return what `getter` gives, and leave the fast path once it gives another object.
 
-    def is_stale(self) -> bool:
-        containers, lengths, items = self.guards
-        if list(map(len, containers)) != lengths:
-            return True
-        if not all(map(operator.is_, itertools.chain.from_iterable(containers), items)):
-            return True
-        getters, values = self.watches
-        if not all(map(operator.is_, map(operator.call, getters), values)):
-            return True
-        return list(map(operator.call, self.measures[0])) != self.measures[1]
+        With `by_value`, another object is accepted as long as it equals the first.
+        """
+        return self.watchlist.watch(getter, by_value)
 
-    def guard(self, container: Collection[Any]) -> None:
+    def guard(self, container: Collection[object]) -> None:
         """Leave the fast path once this list or dict has other items."""
-        items = container.values() if isinstance(container, dict) else container
-        if not isinstance(container, tuple | range):
-            self.guards[0].append(items)
-            self.guards[1].append(len(items))
-            self.guards[2].extend(items)
+        self.watchlist.guard(container)
 
     def require_unmodified(self, dataset: object, base: type, *attributes: str) -> None:
         """Raise unless `dataset` reads rows with the code of `base`, from plain `attributes`."""
-        has_property = any(hasattr(type(dataset), n) and n not in vars(base) for n in attributes)
-        if has_property or not originals.inherits(dataset, base, ("__getitem__", "__getitems__")):
+        for name in attributes:
+            may_be_a_property = hasattr(type(dataset), name) and name not in vars(base)
+            if may_be_a_property:
+                raise unknown("dataset", dataset)
+        if not originals.inherits(dataset, base, ("__getitem__", "__getitems__")):
             raise unknown("dataset", dataset)
         self.guard(vars(dataset))
 

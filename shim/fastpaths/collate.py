@@ -63,7 +63,7 @@ def collate_records(
             raise Unsupported("torch's default dtype is not float32")
         make, batch = start_batch(rows.run(indices, allocate)), dict[str, Any]()
         if not outputs:
-            container = type(pattern := context.reference(indices[:_PATTERN_ROWS]))
+            container = type(pattern := context.general.reference(indices[:_PATTERN_ROWS]))
             outputs.update(
                 {k: (next(leaves(v)).dtype, type(v) is list) for k, v in pattern.items()}
             )

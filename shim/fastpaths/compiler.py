@@ -15,6 +15,7 @@ from shim.fastpaths.audit import DIFFERS, Auditor, AuditRecord, Difference
 from shim.fastpaths.base import (
     Context,
     Form,
+    GeneralPath,
     IndexType,
     Indices,
     NoGain,
@@ -28,10 +29,12 @@ from shim.fastpaths.base import (
 from shim.memory.allocate import Allocate
 from shim.sampling import generators
 
+_NOT_RULE_FILES = ("audit", "base", "compiler", "summary", "watchlist")
+# Importing a file of rules registers them.
 RULE_FILES = [
     importlib.import_module(f"{__package__}.{module.name}")
     for module in pkgutil.iter_modules([str(Path(__file__).parent)])
-    if module.name not in ("audit", "base", "compiler") and not module.ispkg
+    if module.name not in _NOT_RULE_FILES and not module.ispkg
 ]
 # After so many batches in a row have fallen back, the rest of the epoch is not tried.
 _MAX_FALLBACKS = 8
@@ -94,18 +97,19 @@ class FastPath:
             _reference, self._dataset, list if form is Form.SAMPLES else collate_fn, kind
         )
         undrawn = functools.partial(_undrawn, reference, self._generators)
-        context = Context(self._size, form, kind, undrawn, collate, phase, self._storage)
+        general = GeneralPath(undrawn, collate, phase)
+        context = Context(self._size, form, kind, general, self._storage)
         if form is Form.SAMPLES:
             kernel = rows = context.compile("dataset", self._dataset)
             if rows.schema is not form:
                 raise NoGain
-            context.as_written.append(name_of(collate_fn))
+            context.summary.as_written.append(name_of(collate_fn))
         else:
             context.require_rule("collate_fn", collate_fn)
             rows = context.compile("dataset", self._dataset)
             kernel = context.compile("collate_fn", collate_fn, rows)
-        targets = [rule.targets for rule in context.rules]
-        self.signature = repr((targets, rows.schema, kind, context.signature))
+        targets = [rule.targets for rule in context.signature.rules]
+        self.signature = repr((targets, rows.schema, kind, context.signature.details))
         self.context = context
         self.gives_samples = form is Form.SAMPLES
         find = self._generators.every if context.uses_rng else generators.GLOBALS.copy
@@ -137,7 +141,7 @@ class FastPath:
         if self._audits.has_failed:  # Another worker has found a difference.
             self.is_off = True
             raise Unsupported(DIFFERS)
-        if context.is_stale():
+        if context.watchlist.is_stale():
             self.is_off = True
             raise Unsupported("the dataset changed during the epoch")
 

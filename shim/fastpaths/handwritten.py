@@ -86,7 +86,7 @@ def traced(dataset: object, context: Context) -> Kernel:
     finally:
         # These lead back here, and would keep the dataset alive.
         trace.refusal = trace.chain = trace.file = None
-    context.signature.append([getattr(step, "__qualname__", "") for step, _ in trace.steps])
+    context.signature.details.append([getattr(step, "__qualname__", "") for step, _ in trace.steps])
     return kernel
 
 

@@ -59,7 +59,7 @@ def remove_columns(collator: Any, rows: Kernel, context: Context) -> Kernel:
     contents = _records(collator, rows, is_known)
     context.guard(wanted := context.watch(lambda: collator.signature_columns))
     kept = {name: kind for name, kind in contents.items() if name in wanted}
-    context.signature.append(list(kept))
+    context.signature.details.append(list(kept))
 
     def run(indices: Indices, allocate: Allocate) -> dict[str, Any]:
         return {name: rows for name, rows in read(indices, allocate).items() if name in kept}
@@ -122,7 +122,7 @@ def language_modeling(collator: Any, rows: Kernel, context: Context) -> Kernel:
         raise Unsupported("the collator masks whole words")
     knows_special = hf_collators.has_released(tokenizer, "get_special_tokens_mask")
     context.uses_rng |= bool(masks)
-    context.signature.append(masks)
+    context.signature.details.append(masks)
 
     def start_batch(read: dict[str, Any]) -> MakeKey:
         if not hf_collators.has_its_generator(collator):

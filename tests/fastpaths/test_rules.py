@@ -31,7 +31,7 @@ def test_the_examples_of_each_file_use_all_its_rules_and_give_torchs_batches(fil
         assert_same(run(loader), run(DataLoader(dataset, 4, True, **arguments)))
         assert ", columnar ->" in loader.stats.path
         path = compiler.FastPath(dataset, loader.collate_fn, 4, audit.AuditRecord())
-        used.update(path.compile([0]).rules)
+        used.update(path.compile([0]).signature.rules)
     assert {rule for rule in base.RULES if rule.compile.__module__ == file.__name__} <= used
 
 

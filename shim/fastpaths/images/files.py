@@ -24,7 +24,7 @@ class Files:
         self._reads: dict[Any, Future[bytes]] = {}
         self._wanted: Iterable[Any] = ()
         self._slow_opens = 0
-        context.reads_files = True
+        context.summary.reads_files = True
         if context.storage.threads > 1:
             context.threads = Threads(context.storage.threads)
 

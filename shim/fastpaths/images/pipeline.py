@@ -41,9 +41,9 @@ class Pipeline:
         context.reads_images = True
         context.draws_from = drawn_by(steps)
         context.uses_rng = bool(context.draws_from)
-        context.signature.append([step.description for step in steps])
-        context.name = "images"
-        context.remarks += _remarks()
+        context.signature.details.append([step.description for step in steps])
+        context.summary.name = "images"
+        context.summary.remarks += _remarks()
         self._cached: CachedPictures | None = None
         if isinstance(open_image, Files) and (cache := context.storage.cache) is not None:
             self._cached = CachedPictures(cache, open_image, open_image.mode, steps)
@@ -72,7 +72,7 @@ class Pipeline:
     def _batch(self, rows: Any, allocate: Allocate) -> Any:
         out: torch.Tensor | None = None
         others: dict[int, Any] = {}
-        phase = self._context.phase
+        phase = self._context.general.phase
         values: Iterable[Any] = (self._sample(row) for phase[0], row in enumerate(rows))
         if self._gives_samples:
             return list(values)
@@ -91,7 +91,7 @@ class Pipeline:
         if not others:
             return out
         samples = dict(enumerate(() if out is None else out)) | others
-        return self._context.collate([samples[place] for place in range(len(rows))])
+        return self._context.general.collate([samples[place] for place in range(len(rows))])
 
     def _sample(self, row: Any) -> Any:
         image = self._open(row, True) if self._cached is None else self._cached(row)
