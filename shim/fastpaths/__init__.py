@@ -1,3 +1,4 @@
-"""Indices to a batch, with no Python call for each sample.
-Each file of rules is found by the compiler. base.py has their contract.
+"""Fast paths turn indices into a batch, with no Python call for each sample.
+
+compiler.py finds each file of rules in this folder. base.py has the contract that rules follow.
 """

@@ -9,7 +9,7 @@ other libraries that we have not seen. After that there are two audits, each wit
 - A whole batch is made both ways, and the very one that is compared is delivered. This is rare,
   but it also finds a fault that only a full batch has.
 
-Neither changes a draw. A difference turns the path off for as long as the loader lives.
+Neither audit changes a random draw. A difference turns the path off for the life of the loader.
 """
 
 import contextlib
@@ -27,24 +27,24 @@ from shim.memory.allocate import Allocate, no_memory
 from shim.memory.serialization import dumps
 from shim.sampling import generators
 
-Generators = dict[str, Any]
+Generators = dict[str, Any]  # Random generators of any library, by name.
 
 DIFFERS = "an audit found that the fast path differs from the dataset and collate_fn"
 # Each of the two audits may take this share of the path's own time.
 _SHARE = 0.008
 # An audit of a few rows takes as many as the user's code makes in this time, and at least one.
 _FEW_ROWS_SECONDS = 0.00025
-_NUMBERS = {bool, int, float}  # A list of these is compared at one go.
+_NUMBERS = {bool, int, float}  # A list of only these types is compared in one call.
 
 
 @dataclasses.dataclass
 class AuditRecord:
     """What a loader's audits have found. Each worker has a copy, and reports what it adds."""
 
-    # For each path's signature, how long it took to compare the first batch.
+    # This maps each path's signature to the seconds that the audit of its first batch took.
     passed: dict[str, float] = dataclasses.field(default_factory=dict)
     has_failed: bool = False
-    # It may take many epochs to earn the audit of a whole batch.
+    # This budget outlives an epoch, since it may take many to earn the audit of a whole batch.
     whole_batches: Budget = dataclasses.field(default_factory=lambda: Budget(_SHARE))
 
     def note_passed(self, signature: str, seconds: float) -> None:
@@ -54,12 +54,12 @@ class AuditRecord:
 
 
 class Difference(Exception):
-    """The message says which batches may have been wrong."""
+    """An audit has failed. The message says which batches may have been wrong."""
 
 
 @dataclasses.dataclass
 class Auditor:
-    """It runs one path for one epoch, in one process."""
+    """Runs one path for one epoch in one process, and audits it. See Note [Audits]."""
 
     record: AuditRecord
     signature: str
@@ -92,7 +92,7 @@ class Auditor:
     def _audit_whole_batch(self, indices: Indices, allocate: Allocate, position: int) -> Any:
         started = perf_counter()
         try:
-            batch = self._audit(indices, allocate, position, self._generators())
+            batch = self._audit(indices, allocate, position, self._generators_to_compare())
         finally:
             seconds = perf_counter() - started
             self.record.whole_batches.charge(seconds)
@@ -104,10 +104,12 @@ class Auditor:
     def _audit_few_rows(self, indices: Indices, position: int) -> None:
         started = perf_counter()
         share = _FEW_ROWS_SECONDS / self.record.passed[self.signature]
-        count = min(max(int(share * len(indices)), 1), len(indices))
+        affordable = int(share * len(indices))
+        count = min(max(affordable, 1), len(indices))
         offset = self._offsets.randint(0, len(indices) - count)
         try:
-            with generators.preserved(held := self._generators()), self._uncounted():
+            held = self._generators_to_compare()
+            with generators.preserved(held), self._cache_counts_preserved():
                 self._audit(indices[offset : offset + count], no_memory, position, held)
         except Difference:
             raise
@@ -117,28 +119,38 @@ class Auditor:
         self._few_rows.charge(perf_counter() - started)
 
     def _audit(self, indices: Indices, allocate: Allocate, position: int, held: Generators) -> Any:
+        """Make the rows both ways, and return the path's batch or raise `Difference`.
+
+        After an audit that passes, the `held` generators are as the path alone would leave them.
+        """
         with generators.preserved(held):
             batch = self.fast(indices, allocate)
             ours = batch, generators.marks(held.values())
-            after = [generators.snapshot(generator) for generator in held.values()]
-        theirs = self._theirs(indices, held)
+            states_after = [generators.snapshot(generator) for generator in held.values()]
+        theirs = self._reference_outcome(indices, held)
         if _is_identical(ours, theirs):
             self._passed_at = position
         elif not self._is_only_in_the_cache(theirs):
             self._rule_out_other_threads(indices, held)
             self.record.has_failed = True
-            raise Difference(self._affected(position))
-        for put_back in after:
-            put_back()
+            raise Difference(self._describe_affected_batches(position))
+        for restore in states_after:
+            restore()
         return batch
 
     def _is_only_in_the_cache(self, theirs: object) -> bool:
-        """A cache is meant to serve rows whose files cannot be read now."""
+        """Return whether the user's code failed only to read a file that the cache may hold.
+
+        That is no difference, since a cache is meant to serve rows whose files cannot be read now.
+        """
         is_unreadable = isinstance(theirs, type) and issubclass(theirs, OSError)
         return is_unreadable and self._has_run and self.context.storage.cache is not None
 
-    def _theirs(self, indices: Indices, held: Generators) -> object:
-        """What the user's code gives, with the state in which it leaves the generators."""
+    def _reference_outcome(self, indices: Indices, held: Generators) -> object:
+        """Return the batch from the user's code, and the state in which it leaves the generators.
+
+        If that code raises, return the type of its error.
+        """
         with generators.preserved(held):
             try:
                 return self.reference(indices), generators.marks(held.values())
@@ -146,34 +158,43 @@ class Auditor:
                 interrupts.pass_on()
                 return type(error)
 
-    def _generators(self) -> Generators:
+    def _generators_to_compare(self) -> Generators:
         if not self.context.uses_rng and threading.active_count() > 1:
             return {}  # Another thread's draws are not to be compared, or undone.
         return self.find_generators()
 
     def _rule_out_other_threads(self, indices: Indices, held: Generators) -> None:
-        """If another thread draws from the same generators, no two runs need be alike."""
+        """Raise `Unsupported` if another thread's draws may explain a difference.
+
+        If another thread draws from the same generators, no two runs need be alike.
+        """
         if not self.context.uses_rng or threading.active_count() == 1:
             return
-        theirs = self._theirs(indices, held)
+        theirs = self._reference_outcome(indices, held)
         with generators.preserved(held):
             ours = self.fast(indices, no_memory), generators.marks(held.values())
-        if _is_identical(ours, theirs) or not _is_identical(theirs, self._theirs(indices, held)):
-            raise Unsupported("another thread draws random numbers, so no audit is possible")
+        if not _is_identical(ours, theirs):
+            theirs_again = self._reference_outcome(indices, held)
+            if _is_identical(theirs, theirs_again):
+                return  # The user's code repeats itself, so the difference is real.
+        raise Unsupported("another thread draws random numbers, so no audit is possible")
 
     @contextlib.contextmanager
-    def _uncounted(self) -> Iterator[None]:
-        """Rows that are made only for an audit are not the cache's hits or misses."""
-        if (cache := self.context.storage.cache) is None:
+    def _cache_counts_preserved(self) -> Iterator[None]:
+        """Keep rows that are made only for an audit out of the cache's hits and misses."""
+        cache = self.context.storage.cache
+        if cache is None:
             yield
             return
-        counts = cache.hits, cache.misses
+        hits = cache.hits
+        misses = cache.misses
         try:
             yield
         finally:
-            cache.hits, cache.misses = counts
+            cache.hits = hits
+            cache.misses = misses
 
-    def _affected(self, position: int) -> str:
+    def _describe_affected_batches(self, position: int) -> str:
         found = f"Batch {position} of this epoch showed it, and was made by your own code instead."
         if not self._has_run:
             return f"{found} No batch before it had taken the path."
@@ -195,4 +216,4 @@ def _is_identical(ours: Any, theirs: Any) -> bool:
         return _is_identical(list(ours.items()), list(theirs.items()))
     if isinstance(ours, list | tuple) and not _NUMBERS.issuperset(map(type, ours)):
         return len(ours) == len(theirs) and all(map(_is_identical, ours, theirs))
-    return dumps(ours) == dumps(theirs)  # This has a tensor's dtype, strides and bits.
+    return dumps(ours) == dumps(theirs)  # A tensor's pickle has its dtype, strides and bits.

@@ -24,11 +24,11 @@ from shim.patches import originals
 from shim.threads import Threads
 
 Indices = npt.NDArray[np.int64]
-# A dataset and a collate_fn. Each file of rules yields some from its `examples()`, for the tests.
+# An example is a dataset and a collate_fn. The tests run those from each rule file's `examples()`.
 Example = tuple[Any, Callable[[Any], Any] | None]
 T = TypeVar("T")
 R = TypeVar("R", bound=Callable[..., "Kernel"])
-# What each index of a batch is: a Python int, a NumPy one, or a tensor of this dtype.
+# An index is a Python int or a NumPy int of this type, or else a tensor of this dtype.
 IndexType = type | torch.dtype
 _INDEX_TYPES = (int, np.int64, np.int32, torch.int64, torch.int32)
 COLUMNAR = "columnar"
@@ -36,52 +36,65 @@ TRACED = "builtins.object"  # The target of the rule for datasets that no other 
 
 
 class Unsupported(Exception):
-    """The result might not be torch's. The message says why, for the report."""
+    """A fast path might not give torch's result. The message says why, for the report."""
 
-    subject: object = None  # Set if all that is wrong is that no rule knows this object.
+    subject: object = None  # If the only problem is that no rule knows an object, this is it.
 
 
 class Form(enum.Enum):
     """What a dataset's kernel is asked to give."""
 
-    COLUMNS = enum.auto()  # What torch's default collation makes of the samples.
-    RECORDS = enum.auto()  # For a collator that has a rule.
-    SAMPLES = enum.auto()  # A list of the very samples, for a collate_fn that runs as written.
+    COLUMNS = enum.auto()  # It gives what torch's default collation makes of the samples.
+    RECORDS = enum.auto()  # It gives the uncollated columns, for a collator that has a rule.
+    SAMPLES = enum.auto()  # It gives a list of the samples, for a collate_fn that runs as written.
 
 
 class Kernel(NamedTuple):
-    """It may raise for a batch, which then takes the general path."""
+    """A function that makes a whole batch, and a description of its result.
+
+    `run` may raise for any batch, and that batch then takes the general path.
+    """
 
     run: Callable[[Indices, Allocate], Any]
-    # `Records`, `Form.SAMPLES`, or a `Column` or a list or dict of them, laid out as the result.
+    # The schema is `Records`, `Form.SAMPLES`, a `Column`, or a list or dict of columns that is
+    # laid out as the result is.
     schema: Any
 
 
 class Column(NamedTuple):
-    """Rows that are tensors or arrays. A kernel gives them stacked, as a tensor."""
+    """The schema of rows that are tensors or arrays. A kernel gives them stacked, as a tensor."""
 
-    kind: str  # The rows' type. Those of one batch must be alike to be collated together.
+    kind: str  # This names the rows' type. Only rows of one type can be collated together.
     dtype: torch.dtype
     shape: tuple[int, ...]
 
 
 class Records(NamedTuple):
-    """Rows that are dicts. A kernel gives a dict of the numeric columns."""
+    """The schema of rows that are dicts. A kernel gives a dict of their numeric columns."""
 
-    # "number" comes as an array, and "numbers" as a list of arrays. "text" and "other" do not come.
+    # This says what each column holds. The kernel gives a "number" column as an array, and a
+    # "numbers" column as a list of arrays. It leaves out "text" and "other" columns.
     contents: dict[str, str]
-    types: str  # Whatever else decides the dtypes that a collator gives them.
+    types: str  # This describes whatever else decides the dtypes that a collator gives the columns.
 
 
 class Rule(NamedTuple):
-    stage: str
-    targets: tuple[str, ...]  # Dotted names, so that nothing is imported before the user has.
+    """A function that compiles the user's objects of certain classes into kernels."""
+
+    stage: str  # This is "dataset", "transform" or "collate_fn".
+    targets: tuple[str, ...]  # These are dotted names, so that no library is imported by a rule.
     compile: Callable[..., Kernel]
 
     def matches(self, obj: object) -> bool:
-        paths = (target.rpartition(".") for target in self.targets)
-        found = (getattr(sys.modules.get(module), name, ()) for module, _, name in paths)
-        return any(obj is x or (isinstance(x, type) and issubclass(type(obj), x)) for x in found)
+        """Return whether `obj` is one of the targets, or an instance of one."""
+        for dotted_name in self.targets:
+            module, _, name = dotted_name.rpartition(".")
+            target = getattr(sys.modules.get(module), name, ())
+            if obj is target:
+                return True
+            if isinstance(target, type) and issubclass(type(obj), target):
+                return True
+        return False
 
 
 RULES: list[Rule] = []
@@ -95,9 +108,11 @@ def _rule(stage: str, *targets: str) -> Callable[[R], R]:
     return register
 
 
-dataset_rule = functools.partial(_rule, "dataset")  # Its function takes (dataset, context).
-transform_rule = functools.partial(_rule, "transform")  # (transform, rows' kernel, context)
-collate_rule = functools.partial(_rule, "collate_fn")  # (collate_fn, rows' kernel, context)
+# These decorators register a rule. A dataset rule is called with the dataset and the context. The
+# other two are called with the user's object, the kernel that makes its input, and the context.
+dataset_rule = functools.partial(_rule, "dataset")
+transform_rule = functools.partial(_rule, "transform")
+collate_rule = functools.partial(_rule, "collate_fn")
 
 
 class Storage(NamedTuple):
@@ -213,7 +228,7 @@ class Context:
 
 
 class NoGain(Unsupported):
-    """Making these samples one by one is all that the dataset does."""
+    """A fast path would save no time, since the dataset only makes its samples one by one."""
 
 
 def name_of(obj: object) -> str:
@@ -221,37 +236,53 @@ def name_of(obj: object) -> str:
 
 
 def unknown(stage: str, obj: object) -> Unsupported:
-    error = Unsupported(f"{stage} is {name_of(obj)}")
+    """Return the error which says that no rule knows `obj`."""
     if stage == "dataset":
         error = Unsupported(f"{type(obj).__name__} has its own __getitem__")
+    else:
+        error = Unsupported(f"{stage} is {name_of(obj)}")
     error.subject = obj
     return error
 
 
 def index_type_of(indices: Any) -> IndexType:
-    kind, found = type(indices), None
-    if kind is range or (kind is array and indices.typecode == "q"):
+    """Return the type that all of a batch's indices have. Raise unless it is a plain int type."""
+    container = type(indices)
+    if container is range or (container is array and indices.typecode == "q"):
         return int
-    if kind in (torch.Tensor, np.ndarray) and indices.ndim == 1:
-        found = indices.dtype if kind is torch.Tensor else indices.dtype.type
-    elif kind in (list, tuple) and len(kinds := set(map(type, indices))) == 1:
-        found = kinds.pop()
+    found = None
+    if container is torch.Tensor and indices.ndim == 1:
+        found = indices.dtype
+    elif container is np.ndarray and indices.ndim == 1:
+        found = indices.dtype.type
+    elif container in (list, tuple):
+        types = set(map(type, indices))
+        if len(types) == 1:
+            found = types.pop()
     if found not in _INDEX_TYPES:
         raise Unsupported("the indices are not plain ints")
     return cast(IndexType, found)
 
 
 def as_indices(indices: Any, expected: IndexType) -> Indices:
-    """A dataset may do other things with another type of index."""
+    """Return a batch's indices as an array.
+
+    They must be of the `expected` type, since a dataset may treat another type differently.
+    """
     if type(indices) is array and indices.typecode == "q" and expected is int:
         return np.frombuffer(indices, np.int64)
     if index_type_of(indices) is not expected:
         raise Unsupported("the indices are of several types")
-    return np.array(indices.tolist() if type(indices) is torch.Tensor else indices, np.int64)
+    if type(indices) is torch.Tensor:
+        indices = indices.tolist()
+    return np.array(indices, np.int64)
 
 
 def as_index(index: int, kind: IndexType) -> object:
-    return torch.tensor(index, dtype=kind) if isinstance(kind, torch.dtype) else kind(index)
+    """Return `index` in the type that the sampler would have given it."""
+    if isinstance(kind, torch.dtype):
+        return torch.tensor(index, dtype=kind)
+    return kind(index)
 
 
 def check_range(indices: Indices, length: int) -> None:
@@ -262,7 +293,10 @@ def check_range(indices: Indices, length: int) -> None:
 
 
 def locate(indices: Indices, starts: Indices) -> tuple[Indices, Indices]:
-    """Which part each row is in, and where. `starts` has each part's first row, then the end."""
+    """For a dataset in several parts, return each row's part and its index within that part.
+
+    `starts` has the first row of each part, and then the length of the whole dataset.
+    """
     check_range(indices, starts[-1])
     owners = starts.searchsorted(indices, "right") - 1
     return owners, indices - starts[owners]

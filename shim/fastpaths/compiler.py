@@ -1,4 +1,4 @@
-"""From rules to a fast path: its guards, its audits, its draws and falling back."""
+"""Compiling rules into a fast path, and running it with its guards, audits and fallbacks."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import default_collate
 
 from shim import interrupts
-from shim.fastpaths.audit import DIFFERS, Auditor, AuditRecord, Difference
+from shim.fastpaths.audit import DIFFERS, Auditor, AuditRecord, Difference, Generators
 from shim.fastpaths.base import (
     Context,
     Form,
@@ -19,6 +19,7 @@ from shim.fastpaths.base import (
     IndexType,
     Indices,
     NoGain,
+    PhaseCell,
     Storage,
     Unsupported,
     as_index,
@@ -41,7 +42,7 @@ _MAX_FALLBACKS = 8
 
 
 class FastPath:
-    """One epoch's, in one process. `reason` says why the latest batch could not take it."""
+    """The fast path of one dataset and collate_fn, for one epoch in one process."""
 
     def __init__(
         self,
@@ -57,77 +58,102 @@ class FastPath:
         self._audits = audits
         self._storage = storage
         self._fallbacks = 0
-        self._generators = _Generators((dataset, collate_fn))
-        self.reason = ""
+        self._generators = _ReachableGenerators((dataset, collate_fn))
+        self.reason = ""  # This says why the latest batch could not take the path.
         self.signature = ""
         self.is_off = False
-        self.difference = ""  # Which batches may have been wrong, once an audit here has failed.
+        # Once an audit in this process has failed, this says which batches may have been wrong.
+        self.difference = ""
         self.context: Context | None = None
-        self.gives_samples = False  # `batch` returns a list, which is still to be collated.
+        self.gives_samples = False  # If so, `batch` returns a list that is still to be collated.
 
     def compile(
-        self, indices: object, collate: Callable[[Any], Any] = default_collate, phase: Any = None
+        self,
+        indices: object,
+        collate: Callable[[Any], Any] = default_collate,
+        phase: PhaseCell | None = None,
     ) -> Context | None:
-        """This waits for the first batch, whose `indices` show their type. It draws nothing."""
+        """Compile the path, without drawing any random number. Return None if there is no path.
+
+        Args:
+            indices: The first batch's indices, which show what type of index the sampler gives.
+            collate: The fetcher's way to collate samples.
+            phase: Where the fetcher notes which sample is being loaded.
+        """
         if self._audits.has_failed:
             self.reason = DIFFERS
             self.is_off = True
             return None
-        form = Form.COLUMNS if self._collate_fn is default_collate else Form.RECORDS
-        errors: list[str] = []
-        is_collators = False  # If so, the dataset may have a reason of its own.
-        for each in (form, Form.SAMPLES):
+        if phase is None:
+            phase = [0]
+        best_form = Form.COLUMNS if self._collate_fn is default_collate else Form.RECORDS
+        reasons: list[str] = []
+        is_collator_unknown = False
+        for form in (best_form, Form.SAMPLES):
             try:
-                return self._compile(each, indices, collate, [0] if phase is None else phase)
+                return self._compile(form, indices, collate, phase)
             except Exception as error:
                 interrupts.pass_on()
-                is_news = not errors or (is_collators and not isinstance(error, NoGain))
-                is_collators = getattr(error, "subject", None) is self._collate_fn
-                errors += [_reason(error)] * is_news
-        self.reason, self.is_off = ", and ".join(errors), True
+                # If the first reason was only the collate_fn, the dataset may have one of its own.
+                is_datasets_reason = is_collator_unknown and not isinstance(error, NoGain)
+                if not reasons or is_datasets_reason:
+                    reasons.append(_reason_for(error))
+                is_collator_unknown = getattr(error, "subject", None) is self._collate_fn
+        self.reason = ", and ".join(reasons)
+        self.is_off = True
         return None
 
     def _compile(
-        self, form: Form, indices: object, collate: Callable[[Any], Any], phase: Any
+        self, form: Form, indices: object, collate: Callable[[Any], Any], phase: PhaseCell
     ) -> Context:
         if not torch.empty(0).is_cpu:
             raise Unsupported("torch's default device is not the CPU")
-        kind, collate_fn = index_type_of(indices), self._collate_fn
+        index_type = index_type_of(indices)
+        collate_fn = self._collate_fn
+        reference_collate = list if form is Form.SAMPLES else collate_fn
         reference = functools.partial(
-            _reference, self._dataset, list if form is Form.SAMPLES else collate_fn, kind
+            _reference_batch, self._dataset, reference_collate, index_type
         )
-        undrawn = functools.partial(_undrawn, reference, self._generators)
-        general = GeneralPath(undrawn, collate, phase)
-        context = Context(self._size, form, kind, general, self._storage)
+        restoring_reference = functools.partial(_call_and_undo_draws, reference, self._generators)
+        general = GeneralPath(restoring_reference, collate, phase)
+        context = Context(self._size, form, index_type, general, self._storage)
+
         if form is Form.SAMPLES:
-            kernel = rows = context.compile("dataset", self._dataset)
+            rows = context.compile("dataset", self._dataset)
             if rows.schema is not form:
                 raise NoGain
+            kernel = rows
             context.summary.as_written.append(name_of(collate_fn))
         else:
             context.require_rule("collate_fn", collate_fn)
             rows = context.compile("dataset", self._dataset)
             kernel = context.compile("collate_fn", collate_fn, rows)
+
         targets = [rule.targets for rule in context.signature.rules]
-        self.signature = repr((targets, rows.schema, kind, context.signature.details))
+        self.signature = repr((targets, rows.schema, index_type, context.signature.details))
         self.context = context
         self.gives_samples = form is Form.SAMPLES
-        find = self._generators.every if context.uses_rng else generators.GLOBALS.copy
-        self._auditor = Auditor(self._audits, self.signature, context, kernel.run, reference, find)
+        find_generators = self._generators.find if context.uses_rng else generators.GLOBALS.copy
+        self._auditor = Auditor(
+            self._audits, self.signature, context, kernel.run, reference, find_generators
+        )
         return context
 
     def batch(self, indices: object, allocate: Allocate, position: int) -> Any:
-        """Return None if the general path must make it. That also raises any error properly."""
+        """Return the batch, or None if the general path must make it.
+
+        No error is raised for a bad row here. The general path raises it, as torch would.
+        """
         context = self.context
         assert context is not None
-        undo = self._generators.snapshots(context) if context.uses_rng else ()
+        snapshots = self._generators.snapshots(context) if context.uses_rng else ()
         try:
             self._require_valid(context)
             rows = as_indices(indices, context.index_type)
             batch = self._auditor.run(rows, allocate, position)
         except BaseException as error:
-            for put_back in undo:
-                put_back()
+            for restore in snapshots:
+                restore()
             interrupts.pass_on()
             if not isinstance(error, Exception):
                 raise
@@ -146,52 +172,62 @@ class FastPath:
             raise Unsupported("the dataset changed during the epoch")
 
     def _fall_back(self, error: Exception) -> None:
-        self._generators.forget()  # The general path may make one.
+        self._generators.forget()  # The general path may create a new generator.
         self._fallbacks += 1
         if isinstance(error, Difference):
             self.reason = DIFFERS
             self.difference = str(error)
             self.is_off = True
         else:
-            self.reason = _reason(error)
-            self.is_off |= self._fallbacks == _MAX_FALLBACKS
+            self.reason = _reason_for(error)
+            if self._fallbacks == _MAX_FALLBACKS:
+                self.is_off = True
 
 
-class _Generators:
-    """Those that a path which draws may move. The user's objects are searched only if need be."""
+class _ReachableGenerators:
+    """The generators that a path may draw from: the global ones, and those in the user's objects.
+
+    The user's objects are searched only when the answer is needed.
+    """
 
     def __init__(self, roots: object) -> None:
         self._roots = roots
-        self._every: dict[str, Any] | None = None
+        self._found: Generators | None = None
 
-    def every(self) -> dict[str, Any]:
-        if self._every is None:
-            self._every = generators.GLOBALS | generators.reachable(self._roots, "")
-        return self._every
+    def find(self) -> Generators:
+        if self._found is None:
+            self._found = generators.GLOBALS | generators.reachable(self._roots, "")
+        return self._found
 
     def forget(self) -> None:
-        self._every = None
+        self._found = None
 
     def snapshots(self, context: Context) -> list[Callable[[], object]]:
+        """Return a function for each generator that the path uses, which restores its state."""
         if context.draws_from is None:
-            return list(map(generators.snapshot, self.every().values()))
+            return list(map(generators.snapshot, self.find().values()))
         return [generators.snapshot(generators.GLOBALS[name]) for name in context.draws_from]
 
 
-def _reference(
-    dataset: Any, collate_fn: Callable[[Any], Any], kind: IndexType, indices: Indices
+def _reference_batch(
+    dataset: Any, collate_fn: Callable[[Any], Any], index_type: IndexType, indices: Indices
 ) -> Any:
-    in_bulk, rows = (
-        getattr(dataset, "__getitems__", None),
-        [as_index(i, kind) for i in indices.tolist()],
-    )
-    return collate_fn(in_bulk(rows) if in_bulk else [dataset[row] for row in rows])
+    """Make a batch with the user's own code, as torch's fetcher does."""
+    read_in_bulk = getattr(dataset, "__getitems__", None)
+    rows = [as_index(index, index_type) for index in indices.tolist()]
+    if read_in_bulk:
+        return collate_fn(read_in_bulk(rows))
+    return collate_fn([dataset[row] for row in rows])
 
 
-def _undrawn(reference: Callable[[Indices], Any], held: _Generators, indices: Indices) -> Any:
-    with generators.preserved(held.every()):
-        return reference(indices)
+def _call_and_undo_draws(
+    make_batch: Callable[[Indices], Any], reachable: _ReachableGenerators, indices: Indices
+) -> Any:
+    with generators.preserved(reachable.find()):
+        return make_batch(indices)
 
 
-def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Unsupported) else f"a fast path raised {error!r:.80}"
+def _reason_for(error: Exception) -> str:
+    if isinstance(error, Unsupported):
+        return str(error)
+    return f"a fast path raised {error!r:.80}"
