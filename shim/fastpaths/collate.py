@@ -7,7 +7,7 @@ and collator once, and that result is the pattern for all batches.
 """
 
 import functools
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,10 @@ from shim.memory.allocate import Allocate, empty, no_memory
 from shim.patches import torch_data
 
 _PATTERN_ROWS = 4
-# All that a kernel's rows may hold. An entry in torch's table for another type does not matter.
+# A kernel's rows hold only these types, so torch's way to collate any other does not matter.
 _PLAIN_TYPES = {torch.Tensor, np.ndarray, np.memmap, bool, int, float, str, list, tuple, dict}
 _PLAIN_TYPES |= set(np.sctypeDict.values())
-# Makes one key of a batch from the columns that were read, in a dtype.
+# Such a function makes the tensor for one key of a batch, in the given dtype.
 MakeKey = Callable[[str, torch.dtype, Allocate], torch.Tensor]
 
 
@@ -41,7 +41,11 @@ def default(collate_fn: object, rows: Kernel, context: Context) -> Kernel:
         raise Unsupported("collate_fn is a changed default_collate")
     if not isinstance(rows.schema, Records):
         return rows  # Columns are stacked as they are read.
-    return collate_records(rows, context, lambda read: lambda k, *args: stacked(read[k], k, *args))
+
+    def start_batch(read: dict[str, Any]) -> MakeKey:
+        return lambda key, dtype, allocate: stacked(read[key], key, dtype, allocate)
+
+    return collate_records(rows, context, start_batch)
 
 
 def collate_records(
@@ -50,10 +54,18 @@ def collate_records(
     start_batch: Callable[[dict[str, Any]], MakeKey],
     ignored: Container[str] = (),
 ) -> Kernel:
-    """See Note [Learning from the collator], which leaves the `ignored` columns out."""
+    """Return the kernel of a collator of dicts. See Note [Learning from the collator].
+
+    Args:
+        rows: The kernel that reads a batch's columns.
+        context: The context of the path.
+        start_batch: It is given those columns, and returns the function that makes each key.
+        ignored: The columns that the collator leaves out, which need not be numeric.
+    """
     for name, content in rows.schema.contents.items():
         if "number" not in content and name not in ignored:
             raise Unsupported(f"the column {name!r} is not numeric")
+    # The first batch sets these: each key's dtype and whether it is a list, and the batch's class.
     outputs: dict[str, tuple[torch.dtype, bool]] = {}
     container: Callable[[dict[str, Any]], Any] = dict
 
@@ -61,23 +73,35 @@ def collate_records(
         nonlocal container
         if torch.get_default_dtype() is not torch.float32:
             raise Unsupported("torch's default dtype is not float32")
-        make, batch = start_batch(rows.run(indices, allocate)), dict[str, Any]()
+        make_key = start_batch(rows.run(indices, allocate))
         if not outputs:
-            container = type(pattern := context.general.reference(indices[:_PATTERN_ROWS]))
-            outputs.update(
-                {k: (next(leaves(v)).dtype, type(v) is list) for k, v in pattern.items()}
-            )
-        with np.errstate(over="ignore"):  # torch narrows a huge float to inf without a word.
+            pattern = context.general.reference(indices[:_PATTERN_ROWS])
+            container = type(pattern)
+            outputs.update(_outputs_of(pattern))
+        batch: dict[str, Any] = {}
+        with np.errstate(over="ignore"):  # torch narrows a huge float to inf without a warning.
             for key, (dtype, is_list) in outputs.items():
-                batch[key] = make(key, dtype, no_memory if is_list else allocate)
                 if is_list:  # torch collates lists into one tensor for each place in them.
-                    batch[key] = [torch.cat([place]) for place in batch[key].unbind(1)]
+                    places = make_key(key, dtype, no_memory).unbind(1)
+                    batch[key] = [torch.cat([place]) for place in places]
+                else:
+                    batch[key] = make_key(key, dtype, allocate)
         return container(batch)
 
     return Kernel(run, rows.schema)
 
 
+def _outputs_of(pattern: Mapping[str, Any]) -> dict[str, tuple[torch.dtype, bool]]:
+    """Return the dtype of each key of a real batch, and whether its value is a list."""
+    outputs = {}
+    for key, value in pattern.items():
+        first_tensor = next(leaves(value))
+        outputs[key] = (first_tensor.dtype, type(value) is list)
+    return outputs
+
+
 def stacked(rows: Sequence[Any], key: str, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+    """Stack the column called `key`. It is one array, or a list of rows of equal length."""
     if isinstance(rows, np.ndarray):
         out = empty(dtype, rows.shape, allocate)
         out.numpy()[...] = rows
@@ -91,16 +115,22 @@ def stacked(rows: Sequence[Any], key: str, dtype: torch.dtype, allocate: Allocat
 
 
 class Padding:
-    """Where the rows of one batch go, once each is filled up to `width`, or else to the longest."""
+    """How the rows of one batch are padded to one width.
+
+    That width is `width`, or else the longest row's, rounded up to a multiple of `multiple`.
+    """
 
     def __init__(
         self, rows: Sequence[Any], width: int | None, multiple: int | None, is_left: bool
     ) -> None:
         self.lengths = list(map(len, rows))
         longest = max(self.lengths)
-        width = longest if width is None else width
-        self.width = width + -width % (1 if multiple is None else multiple)
-        if longest > self.width or not min(self.lengths):
+        if width is None:
+            width = longest
+        if multiple is not None:
+            width = width + (-width % multiple)
+        self.width = width
+        if longest > width or min(self.lengths) == 0:
             raise Unsupported("a row is empty, or longer than the width that it is padded to")
         self._is_left = is_left
 
@@ -115,24 +145,33 @@ class Padding:
         ):
             raise Unsupported("a column does not hold an int for each token")
         stored = rows[0].dtype
-        if not (_holds(stored, filler) and rows[0].flags.c_contiguous):
-            rows, stored = [row.astype(np.int64) for row in rows], np.dtype(np.int64)
+        if not (_can_hold(stored, filler) and rows[0].flags.c_contiguous):
+            rows = [row.astype(np.int64) for row in rows]
+            stored = np.dtype(np.int64)
         # Joining bytes is the quickest way to copy many short runs.
-        filling, width = np.full(self.width, filler, stored).data, self.width
+        width = self.width
+        filling = np.full(width, filler, stored).data
+        pads = [filling[: width - length] for length in self.lengths]
         pieces: list[Any] = [None] * (2 * len(rows))
-        pieces[self._is_left :: 2] = rows
-        pieces[not self._is_left :: 2] = [filling[: width - length] for length in self.lengths]
+        if self._is_left:
+            pieces[0::2] = pads
+            pieces[1::2] = rows
+        else:
+            pieces[0::2] = rows
+            pieces[1::2] = pads
         out = empty(dtype, (len(rows), width), allocate)
-        np.copyto(out.numpy(), np.frombuffer(b"".join(pieces), stored).reshape(out.shape))
+        joined = np.frombuffer(b"".join(pieces), stored)
+        np.copyto(out.numpy(), joined.reshape(out.shape))
         return out
 
     def mask(self, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+        """Return an attention mask, which has 1 for each token and 0 for the padding."""
         ones = np.ones(self.width, np.int8)
         return self.pad([ones[:length] for length in self.lengths], 0, dtype, allocate)
 
 
 @functools.lru_cache(64)
-def _holds(dtype: np.dtype[Any], number: int) -> bool:
+def _can_hold(dtype: np.dtype[Any], number: int) -> bool:
     return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
 
 

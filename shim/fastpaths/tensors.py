@@ -1,4 +1,4 @@
-"""A tensor or a NumPy array as a dataset."""
+"""The rules for a tensor or a NumPy array that is used as a dataset."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -53,12 +53,14 @@ def array(rows: npt.NDArray[Any], context: Context) -> Kernel:
         raise Unsupported("an array's rows are not contiguous")
     rows = np.asarray(rows)
     kind = "array" if rows.ndim > 1 else rows.dtype.type.__name__
-    column = Column(kind, torch.from_numpy(np.empty(0, rows.dtype)).dtype, rows.shape[1:])
+    dtype = torch.from_numpy(np.empty(0, rows.dtype)).dtype
+    column = Column(kind, dtype, rows.shape[1:])
 
     def run(indices: Indices, allocate: Allocate) -> torch.Tensor:
         check_range(indices, len(rows))
         out = empty(column.dtype, (len(indices), *column.shape), allocate)
-        if rows.flags.c_contiguous and rows.flags.aligned:  # Or `take` would copy the whole array.
+        # With any other layout, `take` would copy the whole array.
+        if rows.flags.c_contiguous and rows.flags.aligned:
             # The default mode checks the range again, at the cost of a second copy.
             rows.take(indices, 0, out.numpy(), mode="clip")
         else:
@@ -70,4 +72,6 @@ def array(rows: npt.NDArray[Any], context: Context) -> Kernel:
 
 def examples() -> Iterator[Example]:
     for rows in (torch.arange(60.0).view(10, 6), np.arange(60).reshape(10, 6)):
-        yield from ((each, None) for each in (rows, rows[:, ::2], rows[:, 0]))
+        yield rows, None
+        yield rows[:, ::2], None
+        yield rows[:, 0], None

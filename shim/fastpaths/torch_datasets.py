@@ -1,4 +1,4 @@
-"""torch's datasets that are made of others."""
+"""The rules for those of torch's datasets that are made of other datasets."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +28,8 @@ from shim.memory.allocate import Allocate, empty, no_memory
 _ROWS_FOR_A_PART = 8
 
 
-def _part(dataset: object, context: Context) -> Kernel:
+def _compile_part(dataset: object, context: Context) -> Kernel:
+    """Compile one of several datasets that each give one part of every sample."""
     if context.form is Form.SAMPLES:
         raise NoGain
     kernel = context.compile("dataset", dataset)
@@ -39,36 +40,54 @@ def _part(dataset: object, context: Context) -> Kernel:
 
 @dataset_rule("torch.utils.data.TensorDataset", "torch.utils.data.StackDataset")
 def side_by_side(dataset: object, context: Context) -> Kernel:
-    is_stack = isinstance(dataset, data.StackDataset)
-    base, name = (data.StackDataset, "datasets") if is_stack else (data.TensorDataset, "tensors")
-    context.require_unmodified(dataset, base, name)
-    context.guard(parts := getattr(dataset, name))
+    base: type
+    if isinstance(dataset, data.StackDataset):
+        base = data.StackDataset
+        attribute = "datasets"
+    else:
+        base = data.TensorDataset
+        attribute = "tensors"
+    context.require_unmodified(dataset, base, attribute)
+    parts = getattr(dataset, attribute)
+    context.guard(parts)
     if isinstance(parts, dict):
-        named = {key: _part(part, context) for key, part in parts.items()}
-        schema = {key: kernel.schema for key, kernel in named.items()}
-        return Kernel(lambda *args: {key: each.run(*args) for key, each in named.items()}, schema)
-    runs, schemas = zip(*(_part(part, context) for part in parts), strict=True)
-    return Kernel(lambda *args: [run(*args) for run in runs], list(schemas))
+        named = {key: _compile_part(part, context) for key, part in parts.items()}
+
+        def run_named(indices: Indices, allocate: Allocate) -> dict[Any, Any]:
+            return {key: kernel.run(indices, allocate) for key, kernel in named.items()}
+
+        return Kernel(run_named, {key: kernel.schema for key, kernel in named.items()})
+
+    kernels = [_compile_part(part, context) for part in parts]
+    runs, schemas = zip(*kernels, strict=True)
+
+    def run(indices: Indices, allocate: Allocate) -> list[Any]:
+        return [run_part(indices, allocate) for run_part in runs]
+
+    return Kernel(run, list(schemas))
 
 
 @dataset_rule("torch.utils.data.Subset")
 def subset(dataset: data.Subset[object], context: Context) -> Kernel:
     context.require_unmodified(dataset, data.Subset, "dataset", "indices")
-    rows: Any = dataset.indices  # Not a copy, since the caller may shuffle it in place.
+    rows: Any = dataset.indices  # This is not copied, since the caller may shuffle it in place.
     if type(rows) not in (list, tuple, range, np.ndarray, torch.Tensor):
         raise Unsupported(f"a Subset's indices are a {type(rows).__name__}")
-    outer, kind = context.index_type, index_type_of(rows[:1]) if len(rows) else int
-    context.index_type = kind
-    inner, context.index_type = context.compile("dataset", dataset.dataset), outer
+    # The inner dataset is given the Subset's indices, whose type may not be the sampler's.
+    outer_type = context.index_type
+    inner_type = index_type_of(rows[:1]) if len(rows) else int
+    context.index_type = inner_type
+    inner = context.compile("dataset", dataset.dataset)
+    context.index_type = outer_type
 
     def run(indices: Indices, allocate: Allocate) -> Any:
         if isinstance(rows, torch.Tensor):
-            return inner.run(
-                rows.index_select(0, torch.from_numpy(indices)).long().numpy(), allocate
-            )
+            selected = rows.index_select(0, torch.from_numpy(indices))
+            return inner.run(selected.long().numpy(), allocate)
         if isinstance(rows, np.ndarray):
             return inner.run(rows[indices].astype(np.int64, copy=False), allocate)
-        return inner.run(as_indices(list(map(rows.__getitem__, indices.tolist())), kind), allocate)
+        looked_up = list(map(rows.__getitem__, indices.tolist()))
+        return inner.run(as_indices(looked_up, inner_type), allocate)
 
     return Kernel(run, inner.schema)
 
@@ -92,6 +111,7 @@ def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
         numbers = np.unique(owners).tolist()
         if len(numbers) == 1:
             return parts[numbers[0]].run(local, allocate)
+        # Each part reads its own rows, and `order` then puts them back in the batch's order.
         places = {number: np.flatnonzero(owners == number) for number in numbers}
         pieces = [parts[number].run(local[place], no_memory) for number, place in places.items()]
         order = np.concatenate([*places.values()]).argsort()
@@ -105,19 +125,22 @@ def concat(dataset: data.ConcatDataset[object], context: Context) -> Kernel:
 
 
 def _merged(schema: Any, pieces: list[Any], order: Indices, allocate: Allocate) -> Any:
+    """Merge the collated `pieces` of several parts into one batch, with its rows in `order`."""
     if isinstance(schema, Column):
         out = empty(schema.dtype, (len(order), *schema.shape), allocate)
         return torch.index_select(torch.cat(pieces), 0, torch.from_numpy(order), out=out)
-    if isinstance(schema, type):  # A list or tuple of strings.
+    if isinstance(schema, type):  # The column is a list or a tuple of strings.
         return schema(_joined(pieces, order))
     keys = schema if isinstance(schema, dict) else range(len(schema))
-    merged = {
-        key: _merged(schema[key], [each[key] for each in pieces], order, allocate) for key in keys
-    }
+    merged = {}
+    for key in keys:
+        columns = [piece[key] for piece in pieces]
+        merged[key] = _merged(schema[key], columns, order, allocate)
     return merged if isinstance(schema, dict) else list(merged.values())
 
 
 def _joined(pieces: list[Any], order: Indices) -> Any:
+    """Join the uncollated rows of several parts, and put them in `order`."""
     if all(isinstance(piece, np.ndarray) for piece in pieces) and pieces[0].ndim != 2:
         return np.concatenate(pieces)[order]
     rows = [row for piece in pieces for row in piece]
