@@ -1,4 +1,4 @@
-"""Any dataset with a `__getitem__` in Python. See Note [Tracing]."""
+"""The rule for any dataset with a `__getitem__` in Python. See Note [Tracing]."""
 
 import itertools
 import os
@@ -56,7 +56,8 @@ from shim.memory.serialization import is_packed
 
 # Steps work on so many bytes of rows at a time, which then stay in the CPU's cache.
 _CHUNK_BYTES = 256 << 10
-Fill = Callable[[list[Any], Any], object]  # From the steps' results, into its part of the batch.
+# Such a function is given the steps' results, and writes one column of the batch from them.
+Fill = Callable[[list[Any], Any], object]
 
 
 @dataset_rule(TRACED)
@@ -76,49 +77,70 @@ def traced(dataset: object, context: Context) -> Kernel:
             sample = trace.known(dataset)[wrap(index)]
             if trace.refusal is not None:
                 raise trace.refusal
-            make = {Form.COLUMNS: _columns, Form.RECORDS: _records, Form.SAMPLES: samples_kernel}
-            kernel = make[context.form](trace, sample)
+            if context.form is Form.COLUMNS:
+                kernel = _columns_kernel(trace, sample)
+            elif context.form is Form.RECORDS:
+                kernel = _records_kernel(trace, sample)
+            else:
+                kernel = samples_kernel(trace, sample)
     except Exception as error:
         interrupts.pass_on()
         if type(error) in (Unsupported, NoGain):
             raise
-        raise Unsupported(_reason(cls, trace.refusal or error)) from None
+        raise Unsupported(_describe_failure(cls, trace.refusal or error)) from None
     finally:
-        # These lead back here, and would keep the dataset alive.
-        trace.refusal = trace.chain = trace.file = None
+        # These refer back to the trace, and such a cycle would keep the dataset alive.
+        trace.refusal = None
+        trace.chain = None
+        trace.file = None
     context.signature.details.append([getattr(step, "__qualname__", "") for step, _ in trace.steps])
     return kernel
 
 
-def _reason(cls: type, error: Exception) -> str:
-    frames = traceback.walk_tb(error.__traceback__)
-    sites = [
-        (f.f_code.co_filename, line) for f, line in frames if type(f.f_globals) is TracedGlobals
-    ]
-    sites += filter(None, [getattr(error, "site", None)])
-    own = [site for site in sites if not is_installed(site[0])]
+def _describe_failure(cls: type, error: Exception) -> str:
+    """Say for the report what the dataset does that cannot be traced, and on which line."""
+    file, line = _failure_site(cls, error)
+    if isinstance(error, Refusal):
+        doing = str(error)
+    else:
+        doing = f"raises {type(error).__name__} when traced"
+    site = f"{os.path.basename(file)}:{line}"
+    return f"{cls.__name__} has its own __getitem__, which {doing} at {site}"
+
+
+def _failure_site(cls: type, error: Exception) -> tuple[str, int]:
+    """Return the file and line to blame. The innermost line of the user's own code is preferred."""
+    sites = []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        if type(frame.f_globals) is TracedGlobals:
+            sites.append((frame.f_code.co_filename, line))
+    site_in_bytecode = getattr(error, "site", None)
+    if site_in_bytecode:
+        sites.append(site_in_bytecode)
+    users_sites = [(file, line) for file, line in sites if not is_installed(file)]
+    if users_sites:
+        return users_sites[-1]
+    if sites:
+        return sites[0]
     code = cast(Any, cls).__getitem__.__code__
-    file, line = own[-1] if own else sites[0] if sites else (code.co_filename, code.co_firstlineno)
-    doing = (
-        str(error) if isinstance(error, Refusal) else f"raises {type(error).__name__} when traced"
-    )
-    return (
-        f"{cls.__name__} has its own __getitem__, which {doing} at {os.path.basename(file)}:{line}"
-    )
+    return code.co_filename, code.co_firstlineno
 
 
 def _children(sample: Any) -> Any:
-    """The dict, list or tuple that `sample` is, with the values inside it. None for a leaf."""
-    if isinstance(symbol := unwrap(sample), Items) and type(symbol.example) is not str:
+    """Return the parts of a sample as a real dict, list or tuple. Return None for a leaf."""
+    symbol = unwrap(sample)
+    if isinstance(symbol, Items) and type(symbol.example) is not str:
         parts = {key: wrap(symbol.item(key)) for key in symbol.keys()}  # noqa: SIM118
         return parts if type(symbol.example) is dict else list(parts.values())
     return sample if type(sample) in (dict, list, tuple) else None
 
 
 def _stackable(trace: Trace, sample: Any) -> Rows:
+    """Return the rows of one leaf of a sample. Raise unless torch would stack them contiguously."""
     rows = rows_from(trace, sample)
     if isinstance(rows.example, np.ndarray):
-        # This refuses negative strides, as collation does. The flag only spares us its warning.
+        # `from_numpy` refuses negative strides, as collation does. It is given a writable array
+        # with the example's strides, only because it warns about a read-only one.
         writable = np.lib.stride_tricks.as_strided(
             np.empty(1, rows.dtype), rows.shape, rows.example.strides
         )
@@ -131,43 +153,73 @@ def _stackable(trace: Trace, sample: Any) -> Rows:
     return rows
 
 
-def _texts(trace: Trace, sample: Any) -> int | None:
-    """The slot of a list of strings, if the sample is one."""
+def _slot_of_strings(trace: Trace, sample: Any) -> int | None:
+    """If this leaf of a sample is a string, return the slot that lists it for each row."""
     if type(sample) is str:
         return trace.add(lambda indices: [sample] * len(indices), INDICES)
     symbol = unwrap(sample)
-    return symbol.slot if isinstance(symbol, Items) and type(symbol.example) is str else None
+    if isinstance(symbol, Items) and type(symbol.example) is str:
+        return symbol.slot
+    return None
 
 
-def _columns(trace: Trace, sample: Any) -> Kernel:
-    """What `default_collate` makes of such samples."""
-    columns: list[tuple[Column | type, Fill]] = []
-    images: list[tuple[int, int, Callable[[Any, Allocate], Any]]] = []  # At most one.
+class _ColumnPlan:
+    """The columns of a collated batch, one for each leaf of the traced sample."""
 
-    def lay_out(node: Any, text_type: type | None) -> Any:
-        if isinstance(children := _children(node), dict):
-            return {constant(key): lay_out(child, list) for key, child in children.items()}
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        # A column's kind is a `Column`, `Picture`, or the type of sequence that holds its strings.
+        self.kinds: list[Column | type] = []
+        self.fills: list[Fill] = []
+        # An image has its column's number, its input's slot and its pipeline. There is at most one.
+        self.images: list[tuple[int, int, Callable[[Any, Allocate], Any]]] = []
+
+    def lay_out(self, node: Any, text_type: type | None) -> Any:
+        """Add a column for each leaf, and return `node`'s structure with those columns' numbers.
+
+        torch collates strings into a list inside a dict, and into a tuple inside a sequence.
+        `text_type` is the one that applies to `node`.
+        """
+        children = _children(node)
+        if isinstance(children, dict):
+            return {constant(key): self.lay_out(child, list) for key, child in children.items()}
         if children is not None:
-            return [lay_out(child, tuple) for child in children]
-        if isinstance(picture := unwrap(node), Picture):
-            chain = picture.take()
-            images.append((len(columns), chain.slot, chain.pipeline()))
-            columns.append((Picture, lambda values, out: None))
-        elif text_type is not None and (slot := _texts(trace, node)) is not None:
-            columns.append((text_type, lambda values, out: out.extend(values[slot])))
-        else:
-            rows = _stackable(trace, node)
-            kind = "array" if isinstance(rows.example, np.ndarray) else type(rows.example).__name__
-            columns.append((Column(kind, TORCH_DTYPES[rows.dtype], rows.shape), _filler(rows)))
-        return len(columns) - 1
+            return [self.lay_out(child, tuple) for child in children]
+        kind, fill = self._plan_leaf(node, text_type)
+        self.kinds.append(kind)
+        self.fills.append(fill)
+        return len(self.kinds) - 1
 
-    layout, lay_out = lay_out(sample, None), None  # type: ignore[assignment]
+    def _plan_leaf(self, node: Any, text_type: type | None) -> tuple[Column | type, Fill]:
+        symbol = unwrap(node)
+        if isinstance(symbol, Picture):
+            chain = symbol.take()
+            self.images.append((len(self.kinds), chain.slot, chain.pipeline()))
+            return Picture, lambda values, out: None
+        if text_type is not None:
+            slot = _slot_of_strings(self._trace, node)
+            if slot is not None:
+                return text_type, lambda values, out: out.extend(values[slot])
+        rows = _stackable(self._trace, node)
+        kind = "array" if isinstance(rows.example, np.ndarray) else type(rows.example).__name__
+        return Column(kind, TORCH_DTYPES[rows.dtype], rows.shape), _fill_function(rows)
+
+
+def _columns_kernel(trace: Trace, sample: Any) -> Kernel:
+    """Return a kernel that gives what `default_collate` makes of such samples."""
+    plan = _ColumnPlan(trace)
+    layout = plan.lay_out(sample, None)
+    kinds = plan.kinds
+    fills = plan.fills
+    images = plan.images
     require_returned(trace, bool(images))
     steps = trace.steps
-    chunk = MAX_INDEX if images else max(_CHUNK_BYTES // max(trace.row_bytes, 1), 1)
-
-    kinds, fills = [kind for kind, _ in columns], [fill for _, fill in columns]
-    is_flat = layout == list(range(len(columns)))
+    is_flat = layout == list(range(len(kinds)))
+    if images:
+        chunk_rows = MAX_INDEX  # An image pipeline takes the whole batch at once.
+    else:
+        row_bytes = max(trace.row_bytes, 1)
+        chunk_rows = max(_CHUNK_BYTES // row_bytes, 1)
 
     @np.errstate(**STRICT)
     def read(indices: Indices, outs: list[Any]) -> list[Any]:
@@ -182,56 +234,70 @@ def _columns(trace: Trace, sample: Any) -> Kernel:
             empty(kind.dtype, (count, *kind.shape), allocate) if type(kind) is Column else []
             for kind in kinds
         ]
-        if count <= chunk:
+        if count <= chunk_rows:
             values = read(indices, outs)
         else:
-            for part in (slice(start, start + chunk) for start in range(0, count, chunk)):
-                read(indices[part], [out if type(out) is list else out[part] for out in outs])
+            for start in range(0, count, chunk_rows):
+                chunk = slice(start, start + chunk_rows)
+                # A list of strings grows with each chunk. A tensor is written a slice at a time.
+                chunk_outs = [out if type(out) is list else out[chunk] for out in outs]
+                read(indices[chunk], chunk_outs)
         for place, slot, pipeline in images:
             outs[place] = pipeline(values[slot], allocate)
         if tuple in kinds:
-            outs = [
-                tuple(out) if kind is tuple else out for out, kind in zip(outs, kinds, strict=True)
-            ]
+            for place, kind in enumerate(kinds):
+                if kind is tuple:
+                    outs[place] = tuple(outs[place])
         return outs if is_flat else _arranged(layout, outs)
 
     return Kernel(run, _arranged(layout, kinds))
 
 
 def _arranged(layout: Any, columns: list[Any]) -> Any:
+    """Return `layout` with each column's number replaced by that column."""
     if type(layout) is dict:
         return {key: _arranged(part, columns) for key, part in layout.items()}
-    return columns[layout] if type(layout) is int else [_arranged(part, columns) for part in layout]
+    if type(layout) is int:
+        return columns[layout]
+    return [_arranged(part, columns) for part in layout]
 
 
-def _filler(rows: Rows) -> Fill:
-    if isinstance(rows, Gather) and (write := rows.writer()) is not None:
-        (indices,) = rows.indices
+def _fill_function(rows: Rows) -> Fill:
+    """Return a function that writes these rows into the batch, without a copy if it can."""
+    if isinstance(rows, Gather):
+        write = rows.writer()
+        if write is not None:
+            (index_slot,) = rows.indices
 
-        def gather(values: list[Any], out: torch.Tensor) -> None:
-            if len(values[indices]) != out.shape[0]:
-                raise Unsupported("an index is the same for every row")
-            write(values[indices], out)
+            def gather(values: list[Any], out: torch.Tensor) -> None:
+                indices = values[index_slot]
+                if len(indices) != out.shape[0]:
+                    raise Unsupported("an index is the same for every row")
+                write(indices, out)
 
-        return gather
+            return gather
     slot = rows.batch(any_dtype=True)
     return lambda values, out: np.copyto(out.numpy(), values[slot], "unsafe")
 
 
-def _records(trace: Trace, sample: Any) -> Kernel:
-    """The columns of samples that are dicts, for a collator."""
-    if not isinstance(children := _children(sample), dict):
+def _records_kernel(trace: Trace, sample: Any) -> Kernel:
+    """Return a kernel that gives a collator the columns of samples that are dicts."""
+    children = _children(sample)
+    if not isinstance(children, dict):
         raise Refusal("returns something other than a dict to a collator")
     require_returned(trace, False)
-    contents, slots, kinds = {}, {}, []
+    contents = {}
+    slots = {}
+    kinds = []
     for name, child in children.items():
-        if _texts(trace, child) is not None:
+        if _slot_of_strings(trace, child) is not None:
             contents[constant(name)] = "text"
             continue
         symbol = unwrap(child)
         rows = symbol.for_a_collator() if isinstance(symbol, Items) else _stackable(trace, child)
         example = example_of(child)
-        kinds.append((type(example), type(example) is list and type(example[0]), rows.dtype))
+        item_type = type(example[0]) if type(example) is list else False
+        kinds.append((type(example), item_type, rows.dtype))
         contents[constant(name)] = "numbers" if len(rows.shape) == 1 else "number"
         if rows.lengths is None:
             slots[name] = trace.add(for_each_index, rows.batch(), INDICES)
@@ -253,8 +319,11 @@ def _split(values: Array, lengths: list[int]) -> list[Array]:
 
 
 class _Windows:
+    """An example dataset, whose samples are overlapping windows of tokens."""
+
     def __init__(self) -> None:
-        self.tokens, self.labels = np.arange(40, dtype=np.uint16), [0.5, 1.5] * 5
+        self.tokens = np.arange(40, dtype=np.uint16)
+        self.labels = [0.5, 1.5] * 5
 
     def __len__(self) -> int:
         return len(self.labels)

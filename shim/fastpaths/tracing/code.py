@@ -44,7 +44,7 @@ _REFUSED = {
 }
 _ALLOWED_DUNDERS = ("__getitem__", "__len__", "__call__")
 _STANDARD_LIBRARY = ("<frozen", sysconfig.get_path("stdlib"))
-# The code of installed libraries that our tests trace. A name stands for all that is inside it.
+# Installed code is traced only if our tests trace it. A name here stands for all that is inside it.
 _TESTED = (
     "shim",
     "timm.data.dataset",
@@ -57,14 +57,15 @@ _TESTED = (
 
 
 def traceable(function: types.FunctionType) -> types.CodeType:
-    """The code to run on stand-ins in place of the function's own. Raise if there is none."""
+    """Return the code to run on stand-ins in place of the function's. Raise if there is none."""
     code = function.__code__
     module = str(function.__globals__.get("__name__"))
     name = f"{module}.{code.co_qualname}"
     is_tested = any(name.startswith(f"{each}.") for each in _TESTED)
     if is_installed(code.co_filename) and not is_tested:
         raise Refusal(f"runs {module.partition('.')[0]}'s {code.co_qualname}")
-    if (found := _objection(code, code.co_freevars)) is not None:
+    found = _find_untraceable(code, code.co_freevars)
+    if found is not None:
         doing, line = found
         refusal = Refusal(doing)
         refusal.site = code.co_filename, line
@@ -74,58 +75,72 @@ def traceable(function: types.FunctionType) -> types.CodeType:
 
 @functools.cache
 def is_installed(file: str) -> bool:
-    """Whether the file is Python's own, or lies in any folder that packages are installed into."""
+    """Return whether the file is Python's own, or in a folder that packages are installed into."""
     if file.startswith(_STANDARD_LIBRARY):
         return True
     for folder in Path(file).parents:
         if folder.name in ("site-packages", "dist-packages"):
             return True
-        if str(folder) in sys.path and any(folder.glob("*.dist-info")):  # `pip install --target`
+        # `pip install --target` can install packages into a folder of any name.
+        if str(folder) in sys.path and any(folder.glob("*.dist-info")):
             return True
     return False
 
 
 @functools.lru_cache(256)
-def _objection(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] | None:
-    """What `code` does that cannot be traced, and on which line. `outer` names real cells."""
+def _find_untraceable(code: types.CodeType, outer: tuple[str, ...]) -> tuple[str, int] | None:
+    """Return the first thing that `code` does which cannot be traced, and its line.
+
+    `outer` names the variables of real enclosing functions, which the code may not write to.
+    """
     line = code.co_firstlineno
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         return "is asynchronous", line
-    for before, now in itertools.pairwise(dis.get_instructions(code)):
-        line = (now.positions and now.positions.lineno) or line
-        if (doing := _untraceable(now, before, outer)) is not None:
+    for previous, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.positions is not None and instruction.positions.lineno:
+            line = instruction.positions.lineno
+        doing = _why_untraceable(instruction, previous, outer)
+        if doing is not None:
             return doing, line
     for inner in code.co_consts:
-        if isinstance(inner, types.CodeType) and (found := _objection(inner, outer)):
-            return found
+        if isinstance(inner, types.CodeType):
+            found = _find_untraceable(inner, outer)
+            if found is not None:
+                return found
     return None
 
 
-def _untraceable(
-    now: dis.Instruction, before: dis.Instruction, outer: tuple[str, ...]
+def _why_untraceable(
+    instruction: dis.Instruction, previous: dis.Instruction, outer: tuple[str, ...]
 ) -> str | None:
-    """What the instruction does that no stand-in would be asked about, if anything."""
-    name = now.argval
-    if now.opname in _ALLOWED:
+    """Return what the instruction does without asking a stand-in, or None if it is safe."""
+    opname = instruction.opname
+    name = instruction.argval
+    if opname in _ALLOWED:
         return None
-    if now.opname in ("STORE_DEREF", "DELETE_DEREF"):
+    if opname in ("STORE_DEREF", "DELETE_DEREF"):
         return "writes to an enclosing variable" if name in outer else None
-    if now.opname == "IS_OP":
-        is_none = before.opname == "LOAD_CONST" and before.argval is None
-        return (
-            None if is_none and not now.is_jump_target else "compares with `is`, other than to None"
-        )
-    if now.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-        return f"uses {name}" if name.startswith("__") and name not in _ALLOWED_DUNDERS else None
-    return _REFUSED.get(now.opname, f"has the instruction {now.opname}")
+    if opname == "IS_OP":
+        follows_none = previous.opname == "LOAD_CONST" and previous.argval is None
+        if follows_none and not instruction.is_jump_target:
+            return None
+        return "compares with `is`, other than to None"
+    if opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+        if name.startswith("__") and name not in _ALLOWED_DUNDERS:
+            return f"uses {name}"
+        return None
+    return _REFUSED.get(opname, f"has the instruction {opname}")
 
 
 @functools.lru_cache(256)
 def _without_handlers(code: types.CodeType) -> types.CodeType:
-    """Code in which any exception ends the trace.
+    """Return a copy of `code` with no exception handlers, so that any exception ends the trace.
 
-    A handler could take an error of a stand-in's for a real one, or retry a refusal for ever. The
-    real ones still run for a batch that raises, since that takes the general path.
+    A handler could mistake a stand-in's error for a real one, or retry a refusal for ever. The real
+    handlers still run for a batch that raises, since that batch takes the general path.
     """
-    constants = (_without_handlers(x) if type(x) is types.CodeType else x for x in code.co_consts)
+    constants = [
+        _without_handlers(value) if type(value) is types.CodeType else value
+        for value in code.co_consts
+    ]
     return code.replace(co_consts=tuple(constants), co_exceptiontable=b"")

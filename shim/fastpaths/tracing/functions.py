@@ -21,25 +21,28 @@ from shim.fastpaths.tracing.trace import Refusal, StandIn, Trace, constant, desc
 
 
 class TracedGlobals(dict[str, Any]):
-    """A name is looked up, and watched, only when the code uses it."""
+    """The globals of a traced function. A name is looked up and watched only once it is used."""
 
     def __init__(self, trace: Trace, real: dict[str, Any]) -> None:
         super().__init__(__builtins__={})
-        self._trace, self._real = trace, real
+        self._trace = trace
+        self._real = real
 
     def __missing__(self, name: str) -> Any:
-        real, builtin = self._real, vars(builtins).get(name, _MISSING)
-        value = self._trace.context.watch(functools.partial(real.get, name, builtin))
+        builtin = vars(builtins).get(name, _MISSING)
+        value = self._trace.context.watch(functools.partial(self._real.get, name, builtin))
         if value is _MISSING:
             raise Refusal(f"uses the undefined name {name}")
         return self.setdefault(name, self._trace.apply(self._trace.known, value))
 
 
 _MISSING = object()
+# These versions of `isinstance` answer from a value's type alone.
 _CHECKS_OF_TYPE: tuple[object, ...] = (type.__instancecheck__, abc.ABCMeta.__instancecheck__)
 
 
 def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a copy of `function` that has stand-ins for its globals, closure and defaults."""
     code = trace.context.watch(lambda: function.__code__)
     traced_code = traceable(function)
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
@@ -47,22 +50,25 @@ def call_python(trace: Trace, function: types.FunctionType, /, *args: Any, **kwa
         trace.watched(functools.partial(getattr, cell, "cell_contents")) for cell in cells.values()
     ]
     defaults = trace.context.watch(lambda: function.__defaults__)
-    twin = types.FunctionType(
+    copy = types.FunctionType(
         traced_code,
         TracedGlobals(trace, function.__globals__),
         argdefs=tuple(map(trace.known, defaults or ())),
         closure=tuple(map(types.CellType, closure)),
     )
-    twin.__kwdefaults__ = {k: trace.known(v) for k, v in (function.__kwdefaults__ or {}).items()}
+    keyword_defaults = function.__kwdefaults__ or {}
+    copy.__kwdefaults__ = {name: trace.known(value) for name, value in keyword_defaults.items()}
     owner = cells["__class__"].cell_contents if "__class__" in cells else None
-    trace.calls.append((owner, args[0] if args else None))
+    instance = args[0] if args else None
+    trace.calls.append((owner, instance))
     try:
-        return twin(*args, **kwargs)
+        return copy(*args, **kwargs)
     finally:
         trace.calls.pop()
 
 
 def _convert(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trace a call that converts a value to a tensor, an array or a number."""
     require_dtypes(kwargs.get("device", "cpu"))
     args = constant(args)
     kwargs = constant(kwargs)
@@ -72,13 +78,15 @@ def _convert(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any)
         raise Refusal(f"passes {describe(function)} more than a dtype")
 
     def convert(example: Any) -> Any:
-        if function is torch.tensor and isinstance(example, torch.Tensor):  # Less its warning.
+        if function is torch.tensor and isinstance(example, torch.Tensor):
+            # This gives the same result without the warning that `torch.tensor` would issue.
             return torch.as_tensor(example, *args, **kwargs).clone()
         return function(example, *args, **kwargs)
 
     if type(value) in (list, tuple):
         return stacked(trace, value, convert)
-    return (unwrap(value) if type(value) is StandIn else rows_from(trace, value)).converted(convert)
+    symbol = unwrap(value) if type(value) is StandIn else rows_from(trace, value)
+    return symbol.converted(convert)
 
 
 def _reshape(function: Any, trace: Trace, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,8 +100,8 @@ def _transpose(function: Any, trace: Trace, value: Any, axes: Any = None) -> Any
     return rows_from(trace, value).transposed(constant(axes))
 
 
-def _of_examples(function: Any, trace: Trace, value: Any, *classes: Any) -> Any:
-    """Every row has the example's type."""
+def _check_type(function: Any, trace: Trace, value: Any, *classes: Any) -> Any:
+    """Answer a question such as `isinstance` from the example, since every row has its type."""
     real = unwrap(value).typed_example() if type(value) is StandIn else value
     classes = constant(classes)
     for cls in leaves(classes):
@@ -104,12 +112,12 @@ def _of_examples(function: Any, trace: Trace, value: Any, *classes: Any) -> Any:
 
 
 def _sum(function: Any, trace: Trace, values: Any) -> Any:
-    """Python's own sum of floats is more exact than adding them one by one."""
+    """Sum only constants, since Python's `sum` of floats is more exact than adding one by one."""
     return function(constant(list(values)))
 
 
-def _as_it_is(function: Any, trace: Trace, *args: Any, **kwargs: Any) -> Any:
-    """It has no effect, and reaches a stand-in only through the methods that are checked."""
+def _call_directly(function: Any, trace: Trace, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that has no effect, and uses a stand-in only through its special methods."""
     return function(*args, **kwargs)
 
 
@@ -123,6 +131,7 @@ _NUMPY_NUMBERS = (
     np.int32,
     np.int64,
 )
+# Each key is the handler that traces a call of any function in its group.
 _GROUPS: dict[Any, tuple[object, ...]] = {
     _convert: (
         *(torch.tensor, torch.as_tensor, torch.from_numpy, torch.Tensor, torch.clone),
@@ -135,14 +144,14 @@ _GROUPS: dict[Any, tuple[object, ...]] = {
     ),
     _transpose: (np.transpose,),
     texts: (str, os.path.join, os.fspath, pathlib.Path),
-    _of_examples: (isinstance, callable, torch.is_tensor),
+    _check_type: (isinstance, callable, torch.is_tensor),
     _sum: (sum,),
-    _as_it_is: (
+    _call_directly: (
         *(len, range, enumerate, zip, map, reversed, tuple, list, dict, slice, divmod, bool),
         *(min, max, abs, any, all, sorted, round, math.ceil, math.floor, math.sqrt, math.prod),
     ),
 }
-# By id, since not everything that code calls can be hashed.
+# A function's handler is found by its id, since not everything that code calls can be hashed.
 ALLOWED: dict[int, Callable[..., Any]] = {
     id(each): functools.partial(handler, each)
     for handler, group in _GROUPS.items()

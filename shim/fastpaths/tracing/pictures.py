@@ -1,7 +1,7 @@
 """An image that the traced code opens, and the transforms that it is given to.
 
-An image is not looked into. It goes through one known step after another, and the last result must
-be returned. shim/fastpaths/images makes a batch from that list of steps.
+The code may not look into an image. It may only put the image through one known step after another,
+and must return the last result. shim/fastpaths/images makes a batch from that list of steps.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -20,55 +20,74 @@ from shim.fastpaths.tracing.trace import INDICES, Method, Refusal, Symbol, Trace
 from shim.memory.allocate import Allocate
 from shim.patches import originals, torchvision
 
+if TYPE_CHECKING:  # At run time, Pillow is imported only once a dataset opens an image.
+    from shim.fastpaths.images.steps import Step
+
 
 class Chain:
-    """Where a sample's image comes from, and what is done to it."""
+    """Where a sample's image comes from, and what is done to it.
+
+    `slot` holds the images' paths. With `from_array`, it holds their arrays instead, and that
+    function makes an image of one.
+    """
 
     def __init__(self, trace: Trace, slot: int, from_array: Callable[[Any], Any] | None) -> None:
         if trace.chain is not None:
             raise Refusal("opens a second image")
-        self.trace, self.slot, self._from_array, trace.chain = trace, slot, from_array, self
-        self.steps: list[Any] = []
-        self.mode: str | None = None  # It is converted to this, before any step.
+        trace.chain = self
+        self.trace = trace
+        self.slot = slot
+        self._from_array = from_array
+        self.steps: list[Step] = []
+        self.mode: str | None = None  # The image is converted to this mode before any step.
         self.file: File | None = None
         self.is_closed = False
-        self.head: Picture | None = Picture(self)
+        self.head: Picture | None = Picture(self)  # Only this latest result may be used.
 
     def pipeline(self) -> Callable[[Any, Allocate], Any]:
+        """Return the function that makes a batch of images from the value in `slot`."""
         from shim.fastpaths.images import files, pipeline
 
-        from_array, mode, is_opened = self._from_array, self.mode, self.file is not None
+        from_array = self._from_array
+        mode = self.mode
+        context = self.trace.context
+        is_opened = self.file is not None
         if is_opened and mode is None:
             raise Refusal("keeps a file open under an image")
 
-        def of_array(row: Any, may_wait: bool) -> Any:
+        def open_array(row: Array, may_wait: bool) -> Any:
             assert from_array is not None
-            return from_array(row) if mode is None else from_array(row).convert(mode)
+            image = from_array(row)
+            return image if mode is None else image.convert(mode)
 
-        context, takes_arrays = self.trace.context, from_array is not None and mode is None
-        open_image = of_array if from_array else files.Files(is_opened, mode, context)
+        open_image = files.Files(is_opened, mode, context) if from_array is None else open_array
+        takes_arrays = from_array is not None and mode is None
         return pipeline.Pipeline(open_image, takes_arrays, self.steps, context)
 
 
 class Picture(Symbol):
+    """The image at one point in its chain of steps. The traced code may use it only once."""
+
     def __init__(self, chain: Chain) -> None:
-        self.trace, self.chain = chain.trace, chain
+        self.trace = chain.trace
+        self.chain = chain
 
     @property
     def example(self) -> NoReturn:
         raise Refusal("looks into an image")
 
     def take(self) -> Chain:
+        """Mark this image as used, and return its chain."""
         chain = self.chain
         if chain.head is not self:
             raise Refusal("uses an image twice")
         chain.head = None
         return chain
 
-    def _then(self, *steps: Any) -> "Picture":
+    def _followed_by(self, *steps: "Step") -> "Picture":
         chain = self.take()
         is_closed = chain.is_closed or (chain.file is not None and chain.file.is_closed)
-        if is_closed and chain.mode is None:  # Only `convert` is sure to have loaded it.
+        if is_closed and chain.mode is None:  # Only `convert` is sure to have loaded the pixels.
             raise Refusal("uses an image whose file is closed")
         chain.steps += steps
         chain.head = Picture(chain)
@@ -78,7 +97,7 @@ class Picture(Symbol):
         from shim.fastpaths.images.steps import steps_of
 
         with _refusing_unknown_steps():
-            return self._then(*steps_of(transform, self.trace.context))
+            return self._followed_by(*steps_of(transform, self.trace.context))
 
     def attribute(self, name: str) -> Method:
         if name not in ("convert", "resize"):
@@ -90,7 +109,8 @@ class Picture(Symbol):
             raise Refusal("converts an image to something other than a mode")
         if self.chain.steps or self.chain.mode:
             raise Refusal("converts an image that it has already changed")
-        converted, self.chain.mode = self._then(), mode
+        converted = self._followed_by()
+        self.chain.mode = mode
         return converted
 
     def _resize(self, size: Any, resample: Any = None) -> "Picture":
@@ -98,10 +118,10 @@ class Picture(Symbol):
 
         symbol = unwrap(resample)
         # Pillow's filters are members of an IntEnum.
-        is_member = isinstance(symbol, Symbol) and _is_named(type(symbol.example), "Resampling")
+        is_member = isinstance(symbol, Symbol) and _is_pillows_filter(symbol.example)
         filter = symbol.example if is_member else constant(resample)
         with _refusing_unknown_steps():
-            return self._then(resize_method(constant(size), filter))
+            return self._followed_by(resize_method(constant(size), filter))
 
     def enter(self) -> "Picture":
         if self.chain.steps or self.chain.mode:
@@ -114,7 +134,10 @@ class Picture(Symbol):
 
 @contextlib.contextmanager
 def _refusing_unknown_steps() -> Iterator[None]:
-    """Such a step may keep a state, or change what the dataset reads, so it must run in order."""
+    """Refuse the trace if the image is given to a transform that we do not know.
+
+    Such a transform may keep a state, or change what the dataset reads, so it must run in order.
+    """
     from shim.fastpaths.images.steps import UnknownStep
 
     try:
@@ -123,12 +146,12 @@ def _refusing_unknown_steps() -> Iterator[None]:
         raise Refusal(f"gives an image to {name}") from None
 
 
-def _is_named(cls: type, name: str) -> bool:
-    return cls is getattr(sys.modules.get("PIL.Image"), name, None)
+def _is_pillows_filter(value: object) -> bool:
+    return type(value) is getattr(sys.modules.get("PIL.Image"), "Resampling", None)
 
 
 class File(Symbol):
-    """From `open(path, "rb")`. It can only be given to `Image.open`."""
+    """The result of `open(path, "rb")`. It can only be given to `Image.open`."""
 
     is_closed = False
 
@@ -143,8 +166,9 @@ class File(Symbol):
         self.is_closed = True
 
 
-def _paths(path: Any) -> int:
-    if not isinstance(symbol := unwrap(path), Items) or not is_path(symbol.example):
+def _slot_of_paths(path: Any) -> int:
+    symbol = unwrap(path)
+    if not isinstance(symbol, Items) or not is_path(symbol.example):
         raise Refusal("opens something other than a sample's own path")
     return symbol.slot
 
@@ -152,13 +176,14 @@ def _paths(path: Any) -> int:
 def _open_file(function: Any, trace: Trace, path: Any, mode: Any = "r") -> File:
     if constant(mode) != "rb" or trace.file is not None:
         raise Refusal("opens a file that is not its image")
-    trace.file = file = File(trace, _paths(path))
-    return file
+    trace.file = File(trace, _slot_of_paths(path))
+    return trace.file
 
 
 def _open_image(function: Any, trace: Trace, path: Any) -> Picture | None:
-    if not isinstance(file := unwrap(path), File):
-        return Chain(trace, _paths(path), None).head
+    file = unwrap(path)
+    if not isinstance(file, File):
+        return Chain(trace, _slot_of_paths(path), None).head
     if file.is_closed:
         raise Refusal("uses a file that is closed")
     chain = Chain(trace, file.slot, None)
@@ -167,19 +192,38 @@ def _open_image(function: Any, trace: Trace, path: Any) -> Picture | None:
 
 
 def _from_array(function: Any, trace: Trace, array: Any, mode: Any = None) -> Picture | None:
-    rows, given = unwrap(array), [] if mode is None else [constant(mode)]
+    """Trace `Image.fromarray`. Its slot holds an array of images, and each row's index into it."""
+    rows = unwrap(array)
+    mode_args = [] if mode is None else [constant(mode)]
     if not isinstance(rows, Rows) or not isinstance(rows.example, np.ndarray):
         raise Refusal("makes an image of something other than an array")
-    natural = "L" if len(rows.shape) == 2 else "RGB" if rows.shape[2:] == (3,) else None
-    if rows.dtype != np.uint8 or natural is None or given not in ([], [natural]) or 0 in rows.shape:
+    natural_mode = _mode_for_shape(rows.shape)
+    if (
+        rows.dtype != np.uint8
+        or natural_mode is None
+        or mode_args not in ([], [natural_mode])
+        or 0 in rows.shape
+    ):
         raise Refusal("makes an image that is not of grey or RGB bytes")
-    function(rows.example, *given)
+    function(rows.example, *mode_args)  # This raises whatever the real call would.
     if isinstance(rows, Gather) and len(rows.indices) == 1 and isinstance(rows.view, np.ndarray):
-        arrays = rows.view  # No copy is needed.
-        slot = trace.add(lambda *given: (arrays, for_each_index(*given)), *rows.indices, INDICES)
+        arrays = rows.view  # The pipeline reads the dataset's own array, so no copy is needed.
+
+        def with_datasets_array(places: Array, indices: Array) -> tuple[Array, Array]:
+            return arrays, for_each_index(places, indices)
+
+        slot = trace.add(with_datasets_array, *rows.indices, INDICES)
     else:
         slot = trace.add(_with_indices, rows.batch(), INDICES)
-    return Chain(trace, slot, lambda row: function(row, *given)).head
+    return Chain(trace, slot, lambda row: function(row, *mode_args)).head
+
+
+def _mode_for_shape(shape: tuple[int, ...]) -> str | None:
+    if len(shape) == 2:
+        return "L"
+    if shape[2:] == (3,):
+        return "RGB"
+    return None
 
 
 def _with_indices(batch: Array, indices: Array) -> tuple[Array, Array]:
@@ -187,10 +231,11 @@ def _with_indices(batch: Array, indices: Array) -> tuple[Array, Array]:
 
 
 def _default_loader(function: Any, trace: Trace, path: Any) -> Any:
-    """It imports a module, which traced code may not."""
+    """Trace torchvision's `default_loader`. Its own code cannot be traced: it imports a module."""
     if trace.context.watch(sys.modules["torchvision"].get_image_backend) != "PIL":
         raise Refusal("loads images with accimage")
-    return trace.watched(functools.partial(function.__globals__.get, "pil_loader"))(path)
+    pil_loader = trace.watched(functools.partial(function.__globals__.get, "pil_loader"))
+    return pil_loader(path)
 
 
 _OPENERS: dict[str, Callable[..., Any]] = {
@@ -202,7 +247,7 @@ _OPENERS: dict[str, Callable[..., Any]] = {
 
 
 def opener(function: object) -> Callable[..., Any] | None:
-    """What traces a call of `function`, if that opens a file or an image."""
+    """Return the handler that traces a call of `function`, if that opens a file or an image."""
     if function is open:
         return functools.partial(_open_file, function)
     if isinstance(function, types.FunctionType):
@@ -214,7 +259,10 @@ def opener(function: object) -> Callable[..., Any] | None:
 
 
 def require_returned(trace: Trace, is_returned: bool) -> None:
-    """Opening it could raise, so it cannot be left out."""
+    """Raise if the code opens an image or a file that its sample does not need.
+
+    Opening it could raise, so a fast path may not leave that out.
+    """
     if trace.chain is not None and not is_returned:
         raise Refusal("opens an image that it does not return")
     if trace.file is not None and (trace.chain is None or trace.chain.file is not trace.file):

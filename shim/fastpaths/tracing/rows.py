@@ -41,34 +41,25 @@ _DTYPES: dict[object, np.dtype[Any]] = {
     )
 }
 TORCH_DTYPES = {dtype: cast(torch.dtype, theirs) for theirs, dtype in _DTYPES.items()}
-_DTYPES |= {kind: np.dtype(kind) for kind in (bool, float)} | {int: np.dtype(np.int64)}
+_DTYPES |= {bool: np.dtype(bool), float: np.dtype(float), int: np.dtype(np.int64)}
 _EXACT_AS_FLOAT = 1 << 53  # Beyond this, an int rounds differently if it goes through a double.
-_MAX_UNPACKED = 64
+_MAX_UNPACKED = 64  # The traced code may loop over a row with at most so many elements.
 MAX_INDEX = 1 << 36  # With this bound, most arithmetic on an index is known not to overflow.
-# These keep the elements and their order. The first may change the dtype, and the second the shape.
+# These methods keep the elements and their order, but may change their dtype or their container.
 _CASTS = frozenset(
     (
-        *(
-            "astype",
-            "to",
-            "type",
-            "float",
-            "double",
-            "half",
-            "long",
-            "int",
-            "short",
-            "byte",
-            "bool",
-        ),
+        *("astype", "to", "type"),
+        *("float", "double", "half", "long", "int", "short", "byte", "bool"),
         *("item", "tolist", "numpy", "clone", "copy", "detach", "cpu", "contiguous"),
     )
 )
+# These methods keep the elements and their order, but may change the shape.
 _RESHAPES = frozenset(["reshape", "view", "flatten", "ravel", "squeeze", "unsqueeze"])
 _IS_NUMPY_1 = np.lib.NumpyVersion(np.__version__) < "2.0.0"
 
 
 def dtype_of(example: Any) -> np.dtype[Any]:
+    """Return the NumPy dtype for a number, array or tensor. Raise for any other value."""
     kind = type(example)
     if (
         kind is torch.Tensor
@@ -90,7 +81,12 @@ def shape_of(example: object) -> tuple[int, ...]:
 
 
 def require_within(least: float, most: float, batch: Array) -> None:
-    if batch.size and not least <= batch.item(batch.argmin()) <= batch.item(batch.argmax()) <= most:
+    """Raise unless every element is from `least` to `most`. A NaN is within no bounds."""
+    if not batch.size:
+        return
+    smallest = batch.item(batch.argmin())
+    largest = batch.item(batch.argmax())
+    if not least <= smallest <= largest <= most:
         raise Unsupported("a value is too large for its type, or is not a number")
 
 
@@ -104,13 +100,17 @@ def _require_nonzero(batch: Array) -> None:
 
 
 class Rows(Symbol):
-    """`slot` has the batch as `stored`, and it is cast to the example's dtype when it is needed.
+    """A number, an array or a tensor that each row has its own value of.
 
-    With `lengths`, the rows may differ in length, and `slot` has them end to end.
+    Attributes:
+        slot: The slot that holds the batch.
+        stored: The dtype that the batch has there. It is cast to the example's only when needed.
+        lengths: If the rows may differ in length, the slot that holds their lengths. `slot` then
+            has the rows end to end.
     """
 
-    bound: float = math.inf  # For an int: no row's is further from 0.
-    objects: Symbol | None = None  # The items of a list that these numbers were read from.
+    bound: float = math.inf  # If the value is an int, no row's value is further from 0 than this.
+    objects: Symbol | None = None  # If the numbers were read from a list, these are its items.
 
     def __init__(
         self,
@@ -121,27 +121,32 @@ class Rows(Symbol):
         lengths: int | None = None,
     ) -> None:
         super().__init__(trace, example)
-        self.dtype, self.shape = dtype_of(example), shape_of(example)
-        self.slot, self.stored, self.lengths = (
-            slot,
-            self.dtype if stored is None else stored,
-            lengths,
-        )
+        self.dtype = dtype_of(example)
+        self.shape = shape_of(example)
+        self.slot = slot
+        self.stored = self.dtype if stored is None else stored
+        self.lengths = lengths
+
+    def _note_row_bytes(self) -> None:
+        """Tell the trace how large one row is, which decides how many are made at a time."""
+        row_bytes = self.dtype.itemsize * math.prod(self.shape)
+        self.trace.row_bytes = max(self.trace.row_bytes, row_bytes)
 
     def values(self) -> int:
-        """The slot of the elements, in their true dtype."""
-        self.trace.row_bytes = max(
-            self.trace.row_bytes, self.dtype.itemsize * math.prod(self.shape)
-        )
+        """Return the slot that holds the elements in the example's dtype."""
+        self._note_row_bytes()
         if self.stored == self.dtype:
             return self.slot
-        return self.trace.add(
-            operator.methodcaller("astype", self.dtype), self.slot, key=self.dtype
-        )
+        convert = operator.methodcaller("astype", self.dtype)
+        return self.trace.add(convert, self.slot, key=self.dtype)
 
     def batch(self, any_dtype: bool = False) -> int:
-        """The slot of the batch, whose rows all have the example's shape."""
-        slot, shape = self.slot if any_dtype else self.values(), self.shape
+        """Return the slot that holds the batch, with every row in the example's shape.
+
+        With `any_dtype`, the batch may still be in its `stored` dtype.
+        """
+        slot = self.slot if any_dtype else self.values()
+        shape = self.shape
         if self.lengths is None:
             return slot
 
@@ -153,6 +158,7 @@ class Rows(Symbol):
         return self.trace.add(rectangular, slot, self.lengths, key="rectangular")
 
     def as_index(self) -> int:
+        """Return the slot that holds these rows as int64. Raise unless each row is one int."""
         if self.shape or self.dtype.kind == "b" or type(self.example) is np.ndarray:
             self.refuse("takes for an index")
         is_mask = type(self.example) is torch.Tensor and self.dtype.kind != "i"
@@ -161,8 +167,9 @@ class Rows(Symbol):
         return self.cast(0).batch()
 
     def cast(self, example: Any) -> "Rows":
-        """The same elements as the kind of value that `example` is."""
-        source, target = self.dtype, dtype_of(example)
+        """Return the same elements, with the type and dtype that `example` has."""
+        source = self.dtype
+        target = dtype_of(example)
         if source == target:
             same = copy.copy(self)
             same.example = example
@@ -170,13 +177,7 @@ class Rows(Symbol):
         if target == np.float16 and source not in (np.float32, np.uint8, np.int8, np.bool_):
             raise Refusal(f"casts {source} to float16, which libraries round in different ways")
         slot = self.values()
-        bounds: tuple[float, float] | None = None
-        if target.kind in "iu" and not np.can_cast(source, target):
-            bounds = np.iinfo(target).min, np.iinfo(target).max
-        elif target.kind == "f" and source == np.int64:
-            bounds = -_EXACT_AS_FLOAT, _EXACT_AS_FLOAT
-        elif np.float16 in (source, target) and source.kind == "f":
-            bounds = -math.inf, math.inf  # Libraries give a NaN different bits.
+        bounds = _bounds_of_exact_cast(source, target)
         if bounds is not None:
             self.trace.add(functools.partial(require_within, *bounds), slot, key=bounds)
         result = Rows(self.trace, example, slot, source, self.lengths)
@@ -193,9 +194,8 @@ class Rows(Symbol):
 
     def _reshaped(self, example: Any) -> "Rows":
         shape = shape_of(example)
-        slot = self.trace.add(
-            lambda batch: batch.reshape(len(batch), *shape), self.batch(any_dtype=True)
-        )
+        source = self.batch(any_dtype=True)
+        slot = self.trace.add(lambda batch: batch.reshape(len(batch), *shape), source)
         return Rows(self.trace, example, slot, self.stored)
 
     def transposed(self, *axes: Any) -> "Rows":
@@ -205,7 +205,8 @@ class Rows(Symbol):
         # Each axis of this array has its own number for a length, which shows where it goes.
         order = np.empty(range(len(self.shape))).transpose(*constant(axes)).shape
         move = operator.methodcaller("transpose", 0, *(axis + 1 for axis in order))
-        return Rows(self.trace, example, self.trace.add(move, self.batch(True)), self.stored)
+        slot = self.trace.add(move, self.batch(any_dtype=True))
+        return Rows(self.trace, example, slot, self.stored)
 
     def attribute(self, name: str) -> Any:
         if name in ("dtype", "ndim"):
@@ -215,10 +216,12 @@ class Rows(Symbol):
         if name in ("shape", "size", "dim", "numel"):
             self._require_shape()
             found = getattr(self.example, name)
-            return Method(self.trace, lambda *a: found(*constant(a))) if callable(found) else found
+            if callable(found):
+                return Method(self.trace, lambda *args: found(*constant(args)))
+            return found
         if name not in _CASTS and name not in _RESHAPES:
             self.refuse(f"uses .{name} of")
-        getattr(self.example, name)
+        getattr(self.example, name)  # This raises if the real value has no such method.
 
         def method(*args: Any, **kwargs: Any) -> Rows:
             call = operator.methodcaller(name, *constant(args), **constant(kwargs))
@@ -236,13 +239,15 @@ class Rows(Symbol):
         return self._reshaped(reshape(self.example))
 
     def _require_shape(self) -> None:
+        """Add a check that every row has the example's shape, if the rows could differ."""
         if self.lengths is not None:
             self.batch(any_dtype=True)
 
     def item(self, key: Any) -> "Rows":
         key = basic_key(constant(key))
         example = self.example[key]
-        slot = self.trace.add(operator.itemgetter((slice(None), *key)), self.batch(any_dtype=True))
+        index_each_row = operator.itemgetter((slice(None), *key))
+        slot = self.trace.add(index_each_row, self.batch(any_dtype=True))
         return Rows(self.trace, example, slot, self.stored)
 
     def length(self) -> int:
@@ -273,111 +278,187 @@ class Rows(Symbol):
         return wrap(quotient), wrap(remainder)
 
     def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> "Rows":
-        """IEEE's basic operations are exact, so it does not matter who does them, or how many."""
+        """Do the operation with NumPy, for a whole batch.
+
+        IEEE's basic operations are exactly rounded, so their results depend neither on the library
+        that does them nor on how many it does at once.
+        """
         rows = [each for each in operands if isinstance(each, Rows)]
         numbers = [each for each in operands if not isinstance(each, Rows)]
-        if not all(type(x) in (int, float) or isinstance(x, np.number) for x in numbers):
+        if not all(type(each) in (int, float) or isinstance(each, np.number) for each in numbers):
             self.refuse("combines something other than a number with")
-        example = operation(*(x.example if isinstance(x, Rows) else x for x in operands))
-        dtype, rank = dtype_of(example), len(shape_of(example))
-        is_tensor, is_scalar = type(example) is torch.Tensor, not hasattr(example, "__len__")
-        if (
-            dtype in (np.bool_, np.float16)
-            or any(each.dtype.kind == "b" for each in rows)
-            or (dtype.kind == "f" and operation in (operator.floordiv, operator.mod))
-            or (is_tensor and any(type(x.example) not in (torch.Tensor, int, float) for x in rows))
-            or (not is_tensor and any(type(x.example) is torch.Tensor for x in rows))
-            # torch multiplies by the reciprocal here.
-            or (
-                is_tensor
-                and operation is operator.truediv
-                and type(getattr(operands[0], "example", None)) is not torch.Tensor
-            )
-            # There, the dtype of a result depends on the values of scalars.
-            or (
-                _IS_NUMPY_1
-                and isinstance(example, np.generic | np.ndarray)
-                and any(not x.shape for x in rows)
-            )
-            or any(
-                isinstance(x, int | np.integer) and abs(int(x)) > _EXACT_AS_FLOAT for x in numbers
-            )
-        ):
+        examples = [each.example if isinstance(each, Rows) else each for each in operands]
+        example = operation(*examples)
+        dtype = dtype_of(example)
+        if _may_round_differently(operation, operands, example):
             raise Refusal(
                 f"does {operation.__name__} on values for which a batch may round differently"
             )
+
         slots = [each.cast(dtype.type(0)).batch() for each in rows]
-        if len(slots) == 2 and dtype.kind == "f":  # Of two NaNs, either may come out.
+        if len(slots) == 2 and dtype.kind == "f":
+            # If both operands are NaN, the result may have the bits of either.
             self.trace.add(functools.partial(require_within, -math.inf, math.inf), slots[1])
         if type(example) is float and operation is operator.truediv and operands[1] is rows[-1]:
             self.trace.add(_require_nonzero, slots[-1])  # Python raises even for inf / 0.
+
+        rank = len(shape_of(example))
         shapes = [(1,) * (rank - len(each.shape)) + each.shape for each in rows]
-        fixed = [None if isinstance(x, Rows) else dtype.type(x) for x in operands]
-        # Python's ints have no bound, and NumPy's scalars warn at theirs.
-        may_overflow, bound, most = False, math.inf, 0
+        constants = [None if isinstance(each, Rows) else dtype.type(each) for each in operands]
+        bound = math.inf
+        limits = None
+        # A batch of ints wraps around silently, whereas Python's ints have no bound and NumPy's
+        # scalars warn at theirs. So a scalar result needs a check unless it is known to be small.
+        is_scalar = not hasattr(example, "__len__")
         if is_scalar and dtype.kind in "iu":
-            most = min(np.iinfo(dtype).max, _EXACT_AS_FLOAT)
-            sizes = [x.bound if isinstance(x, Rows) else abs(int(x)) for x in operands]
             self.trace.add(_require_small_indices, INDICES, key="small")
-            bound = math.prod(sizes) if operation is operator.mul else sum(sizes)
-            is_division = operation in (operator.floordiv, operator.mod)
-            may_overflow = not (is_division or (bound <= most and dtype.kind == "i"))
+            bound = _bound_of_result(operation, operands)
+            limits = _limits_to_check(operation, dtype, bound)
 
-        def step(*batches: Array) -> Any:
-            aligned = (x.reshape(len(x), *shape) for x, shape in zip(batches, shapes, strict=True))
-            given = [next(aligned) if x is None else x for x in fixed]
-            if may_overflow:
-                require_within(
-                    -most * (dtype.kind == "i"),
-                    most,
-                    operation(*[x.astype(np.float64) for x in given]),
-                )
-            return operation(*given)
-
-        quick: Step = step
-        if (
-            len(rows) == 1 < len(operands) and not may_overflow
-        ):  # The usual case: a row and a number.
-            left, right = fixed
-            quick = (
-                (lambda x: operation(x, right)) if left is None else (lambda x: operation(left, x))
-            )
-        result = Rows(self.trace, example, self.trace.add(quick, *slots))
+        step = _arithmetic_step(operation, constants, shapes, limits)
+        result = Rows(self.trace, example, self.trace.add(step, *slots))
         result.bound = bound
-        result.values()  # This counts its size.
+        result._note_row_bytes()
         return result
 
 
+def _bounds_of_exact_cast(
+    source: np.dtype[Any], target: np.dtype[Any]
+) -> tuple[float, float] | None:
+    """Return the range of values that all libraries cast alike, or None if every value is safe."""
+    if target.kind in "iu" and not np.can_cast(source, target):
+        return np.iinfo(target).min, np.iinfo(target).max
+    if target.kind == "f" and source == np.int64:
+        return -_EXACT_AS_FLOAT, _EXACT_AS_FLOAT
+    if np.float16 in (source, target) and source.kind == "f":
+        return -math.inf, math.inf  # This excludes NaN, to which libraries give different bits.
+    return None
+
+
+def _may_round_differently(
+    operation: Callable[..., Any], operands: Sequence[Any], example: Any
+) -> bool:
+    """Return whether NumPy's result for a batch might differ from the real one for some row.
+
+    `example` is the real result for index 0.
+    """
+    rows = [each for each in operands if isinstance(each, Rows)]
+    dtype = dtype_of(example)
+    if dtype in (np.bool_, np.float16) or any(each.dtype.kind == "b" for each in rows):
+        return True
+    if dtype.kind == "f" and operation in (operator.floordiv, operator.mod):
+        return True
+
+    row_types = [type(each.example) for each in rows]
+    if type(example) is torch.Tensor:
+        if any(kind not in (torch.Tensor, int, float) for kind in row_types):
+            return True
+        # To divide a number by a tensor, torch multiplies by the reciprocal.
+        first_is_tensor = type(getattr(operands[0], "example", None)) is torch.Tensor
+        if operation is operator.truediv and not first_is_tensor:
+            return True
+    elif torch.Tensor in row_types:
+        return True
+
+    # In NumPy 1, the dtype of a result depends on the values of scalars.
+    has_scalar_rows = any(not each.shape for each in rows)
+    if _IS_NUMPY_1 and has_scalar_rows and isinstance(example, np.generic | np.ndarray):
+        return True
+    ints = [each for each in operands if isinstance(each, int | np.integer)]
+    return any(abs(int(each)) > _EXACT_AS_FLOAT for each in ints)
+
+
+def _bound_of_result(operation: Callable[..., Any], operands: Sequence[Any]) -> float:
+    """Return how far from 0 the result of an operation on ints can be."""
+    bounds = [each.bound if isinstance(each, Rows) else abs(int(each)) for each in operands]
+    if operation is operator.mul:
+        return math.prod(bounds)
+    return sum(bounds)
+
+
+def _limits_to_check(
+    operation: Callable[..., Any], dtype: np.dtype[Any], bound: float
+) -> tuple[int, int] | None:
+    """Return the range that an int result must be checked against. None means that it is safe."""
+    if operation in (operator.floordiv, operator.mod):
+        return None
+    most = min(np.iinfo(dtype).max, _EXACT_AS_FLOAT)
+    if dtype.kind == "u":
+        return 0, most
+    if bound <= most:
+        return None
+    return -most, most
+
+
+def _arithmetic_step(
+    operation: Callable[..., Any],
+    constants: list[Any],
+    shapes: list[tuple[int, ...]],
+    limits: tuple[int, int] | None,
+) -> Step:
+    """Return a step that does `operation`. It is given a batch for each operand that has rows.
+
+    Args:
+        operation: A function of `operator`.
+        constants: For each operand, its number, or None if it depends on the index.
+        shapes: For each batch, the shape that lets its rows broadcast against the others.
+        limits: If given, the step raises for a result outside this range.
+    """
+    # The usual case is a row and a number, which needs no reshaping.
+    if len(constants) == 2 and len(shapes) == 1 and limits is None:
+        left, right = constants
+        if left is None:
+            return lambda batch: operation(batch, right)
+        return lambda batch: operation(left, batch)
+
+    def step(*batches: Array) -> Any:
+        pairs = zip(batches, shapes, strict=True)
+        aligned = (batch.reshape(len(batch), *shape) for batch, shape in pairs)
+        given = [next(aligned) if number is None else number for number in constants]
+        if limits is not None:
+            least, most = limits
+            as_floats = [each.astype(np.float64) for each in given]
+            require_within(least, most, operation(*as_floats))
+        return operation(*given)
+
+    return step
+
+
 def for_each_index(batch: Array, indices: Array) -> Array:
+    """Return the batch with one row for each index, even if it has one row that stands for all."""
     return batch if len(batch) == len(indices) else batch.repeat(len(indices), 0)
 
 
 def require_dtypes(*arguments: Any) -> None:
-    """Even the example of a move to a device would start that device."""
+    """Raise unless each argument is a dtype or the CPU.
+
+    A move to another device cannot be traced, since even making its example would start the device.
+    """
     if not all(isinstance(each, torch.dtype) or str(each) == "cpu" for each in constant(arguments)):
         raise Refusal("moves or converts a tensor by something other than a dtype")
 
 
 def basic_key(key: Any) -> tuple[Any, ...]:
+    """Return a subscript as a tuple. Raise unless it is what NumPy calls basic indexing."""
     parts: tuple[Any, ...] = key if type(key) is tuple else (key,)
     for part in parts:
-        if type(part) not in (int, slice, type(None), type(...)) and not isinstance(
-            part, np.integer
-        ):
+        is_builtin = type(part) in (int, slice, type(None), type(...))
+        if not is_builtin and not isinstance(part, np.integer):
             raise Refusal("indexes with something other than ints and slices")
     return parts
 
 
 def rows_from(trace: Trace, value: Any) -> Rows:
-    """For one of the code's own values: a stand-in, a number, or a list or tuple of such."""
-    if isinstance(symbol := unwrap(value), Rows):
+    """Return the rows for a value of the traced code: a stand-in, a number, or a list of such."""
+    symbol = unwrap(value)
+    if isinstance(symbol, Rows):
         return symbol
     batch = np.array([constant(value)], dtype_of(example_of(value)))
     return Rows(trace, example_of(value), trace.add(lambda: batch))
 
 
 def stacked(trace: Trace, parts: Sequence[Any], convert: Callable[[Any], Any]) -> Rows:
-    """For `torch.tensor([a, b])` and its like, where the code has made the list."""
+    """Trace `torch.tensor([a, b])` or a call like it, where the traced code has made the list."""
     example = convert(example_of(parts))
     columns = [rows_from(trace, each) for each in parts]
     if shape_of(example) != (len(parts),) or not parts or any(each.shape for each in columns):

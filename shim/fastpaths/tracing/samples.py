@@ -1,7 +1,7 @@
-"""The traced samples themselves, for a collate_fn that runs as written.
+"""Making the traced samples themselves, for a collate_fn that runs as written.
 
-That code may edit a sample in place. So each part must be immutable, or the dataset's very object,
-or else in memory that nothing else uses.
+That collate_fn may edit a sample in place. So each part of a sample must be immutable, or the very
+object that the dataset holds, or else in memory that nothing else uses.
 """
 
 from collections.abc import Callable
@@ -27,45 +27,57 @@ from shim.fastpaths.tracing.trace import (
 from shim.memory.allocate import Allocate, no_memory
 from shim.patches import pandas
 
-# From the steps' results and the images, to one part of every sample.
+# Such a function takes the steps' results and the images, and lists one part of every sample.
 Part = Callable[[list[Any], list[Any]], Any]
 
 
 def samples_kernel(trace: Trace, sample: Any) -> Kernel:
-    if not (trace.chain or any(pandas.is_a(x, "DataFrame", "Series") for x in trace.read.values())):
+    """Return a kernel that lists the samples. It saves time only with images or pandas."""
+    reads_pandas = any(pandas.is_a(each, "DataFrame", "Series") for each in trace.read.values())
+    if trace.chain is None and not reads_pandas:
         raise NoGain
     layout = _Layout(trace)
-    assemble, images = layout.part(sample), layout.images
-    require_returned(trace, images is not None)
+    assemble = layout.part(sample)
+    make_images = layout.make_images
+    require_returned(trace, make_images is not None)
     steps = trace.steps
 
     def run(indices: Indices, allocate: Allocate) -> list[Any]:
         with np.errstate(**STRICT):
             values = run_steps(steps, indices)
-        return list(assemble(values, images(values) if images else []))
+        images = [] if make_images is None else make_images(values)
+        return list(assemble(values, images))
 
     return Kernel(run, Form.SAMPLES)
 
 
 class _Layout:
+    """Works out how to make each part of a sample from the steps' results."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self.images: Callable[[list[Any]], list[Any]] | None = None
-        held = (each for each in trace.read.values() if isinstance(each, torch.Tensor))
-        self._used = {each.untyped_storage().data_ptr() for each in held}
+        self.make_images: Callable[[list[Any]], list[Any]] | None = None
+        tensors = (each for each in trace.read.values() if isinstance(each, torch.Tensor))
+        self._used_addresses = {tensor.untyped_storage().data_ptr() for tensor in tensors}
 
     def part(self, node: Any) -> Part:
+        """Return the function that makes `node`, which is the traced sample or a part of it."""
         if type(node) in (dict, list, tuple):
             return self._container(node)
-        if isinstance(symbol := unwrap(node), Picture):
+        symbol = unwrap(node)
+        if isinstance(symbol, Picture):
             chain = symbol.take()
-            pipeline, slot = chain.pipeline(), chain.slot
-            self.images = lambda values: pipeline(values[slot], no_memory)
+            pipeline = chain.pipeline()
+            slot = chain.slot
+            self.make_images = lambda values: pipeline(values[slot], no_memory)
             return lambda values, images: images
-        if isinstance(symbol, Rows) and symbol.objects and symbol.objects.example is symbol.example:
-            symbol = symbol.objects  # Code may ask whether a number `is np.nan`.
+        if isinstance(symbol, Rows):
+            # Numbers from a list stay the same objects, since code may ask if one `is np.nan`.
+            objects = symbol.objects
+            if objects is not None and objects.example is symbol.example:
+                symbol = objects
         if isinstance(symbol, Rows | Objects):
-            slot = symbol.slot if isinstance(symbol, Objects) else self._numbers(symbol)
+            slot = symbol.slot if isinstance(symbol, Objects) else self._unstack(symbol)
             return lambda values, images: values[slot]
         if isinstance(symbol, Symbol):
             symbol.refuse("gives a collate_fn")
@@ -73,10 +85,15 @@ class _Layout:
         return lambda values, images: [value] * len(values[INDICES])
 
     def _container(self, node: Any) -> Part:
-        if (kind := type(node)) is not tuple:
-            self._claim(id(node))
-        keys = list(map(constant, node)) if kind is dict else None
-        parts = list(map(self.part, node.values() if kind is dict else node))
+        kind = type(node)
+        if kind is not tuple:
+            self._require_unshared(id(node))
+        keys = None
+        children = node
+        if kind is dict:
+            keys = list(map(constant, node))
+            children = node.values()
+        parts = list(map(self.part, children))
 
         def assemble(values: list[Any], images: list[Any]) -> list[Any]:
             columns = [part(values, images) for part in parts]
@@ -87,24 +104,27 @@ class _Layout:
 
         return assemble
 
-    def _numbers(self, rows: Rows) -> int:
-        example, kind = rows.example, type(rows.example)
+    def _unstack(self, rows: Rows) -> int:
+        """Return the slot that lists each row as a number or a tensor of its own."""
+        example = rows.example
+        kind = type(example)
         batch = self._trace.add(for_each_index, rows.batch(), INDICES)
         if kind in (bool, int, float):
             return self._trace.add(np.ndarray.tolist, batch)
         if isinstance(example, np.generic):
             return self._trace.add(lambda numbers: list(map(kind, numbers)), batch)
-        is_own = kind is torch.Tensor and example.untyped_storage().resizable()
-        if not is_own or example.stride() != torch.empty(example.shape).stride():
+        owns_its_memory = kind is torch.Tensor and example.untyped_storage().resizable()
+        if not owns_its_memory or example.stride() != torch.empty(example.shape).stride():
             rows.refuse("gives a collate_fn")
-        self._claim(example.untyped_storage().data_ptr())
-        return self._trace.add(_tensors, batch)
+        self._require_unshared(example.untyped_storage().data_ptr())
+        return self._trace.add(_separate_tensors, batch)
 
-    def _claim(self, address: int) -> None:
-        if address in self._used:
+    def _require_unshared(self, address: int) -> None:
+        """Raise if the dataset, or another part of the sample, already uses this memory."""
+        if address in self._used_addresses:
             raise Refusal("gives a collate_fn a value whose memory is shared")
-        self._used.add(address)
+        self._used_addresses.add(address)
 
 
-def _tensors(batch: Array) -> Any:
+def _separate_tensors(batch: Array) -> Any:
     return torch.unbind_copy(torch.from_numpy(batch.copy()))

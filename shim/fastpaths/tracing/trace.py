@@ -4,7 +4,7 @@ Note [Tracing]
 The user's code runs once with a stand-in for its index, for `self` and for all that it could reach
 through globals, closures and builtins. Only immutable values are given to it as they are. A
 stand-in passes each operation to its `Symbol`, which allows it or ends the trace, so the code has
-no effect. What it read of the configuration is watched from then on.
+no effect. Whatever configuration the code has read is watched from then on.
 
 `Symbol` itself refuses everything. A subclass allows an operation by overriding the one method
 that is for it, so no operation is ever answered with the help of another's default.
@@ -13,6 +13,9 @@ Each symbol has an `example`: the real value for index 0, made by the real opera
 dtypes, shapes and errors that do not depend on the data are the libraries' own. A symbol that
 depends on the index also adds steps, which make its value for a batch. A step raises if its rows
 are unlike the example, or if its result might not be exact. That batch takes the general path.
+
+When the steps run, their results are kept in a list. A place in that list is called a slot, and
+each step names its inputs by their slots.
 """
 
 import enum
@@ -20,86 +23,107 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
 
 from shim.fastpaths.base import Context, Indices, Unsupported
 
+if TYPE_CHECKING:
+    from shim.fastpaths.tracing.pictures import Chain, File
+
 Step = Callable[..., Any]
-INDICES = 0  # The slot of the batch's indices. Each step adds one for its result.
-# Code that does more than this has a loop, which is as slow in steps as it was.
-_MAX_STEPS, _MAX_OPERATIONS = 500, 10_000
-# For `np.errstate` around the steps. The user's own code is left to warn of these, or to raise.
+INDICES = 0  # This slot holds the batch's indices. Each step adds a slot for its result.
+# Code that exceeds these limits has a loop, which would be no faster as steps.
+_MAX_STEPS = 500
+_MAX_OPERATIONS = 10_000
+# The steps run under this `np.errstate`. A batch with such an error then takes the general path,
+# where the user's own code warns of it or raises.
 STRICT: dict[str, Any] = {"divide": "raise", "over": "raise", "invalid": "raise"}
 _ATOMS = (type(None), type(...), bool, int, float, str, bytes, range, torch.dtype, torch.Size)
 
 
 class Refusal(Unsupported):
-    """Its message says what the code does, as in "calls print"."""
+    """The code cannot be traced. The message says what it does, as in "calls print"."""
 
-    site: tuple[str, int] | None = None  # For code that has not been run.
+    # Code that is refused before it runs has no traceback, so this has its file and line.
+    site: tuple[str, int] | None = None
 
 
 class Trace:
+    """The record of one run of the user's code on stand-ins."""
+
     def __init__(self, context: Context, symbol_for: "Callable[[Trace, object], Symbol]") -> None:
-        self.context, self._symbol_for = context, symbol_for
-        self.steps: list[tuple[Step, tuple[int, ...]]] = []
-        self.refusal: Exception | None = None  # The first stays, in case the code swallows it.
-        self.row_bytes = 0  # Of the largest value that a step makes.
-        self.calls: list[tuple[type | None, object]] = []  # Each one's class and self, for super().
-        self.read: dict[int, object] = {}  # The objects whose contents the code may depend on.
-        self.chain: Any = None  # See pictures.py, for this and the next.
-        self.file: Any = None
+        self.context = context
+        self._symbol_for = symbol_for
+        self.steps: list[tuple[Step, tuple[int, ...]]] = []  # Each comes with its inputs' slots.
+        # The first error is kept, in case the traced code swallows it.
+        self.refusal: Exception | None = None
+        self.row_bytes = 0  # This is the size of one row of the largest value that a step makes.
+        # `super()` needs the class and the `self` of each call that is in progress.
+        self.calls: list[tuple[type | None, object]] = []
+        self.read: dict[int, object] = {}  # The code may depend on the contents of these objects.
+        self.chain: Chain | None = None  # This is the image that the code has opened, if any.
+        self.file: File | None = None  # This is the file that the code has opened, if any.
         self._operations = 0
-        self._once: dict[Hashable, int] = {}
+        self._slots_by_key: dict[Hashable, int] = {}
 
     def add(self, step: Step, *slots: int, key: Hashable = None) -> int:
-        """Return the slot of what `step` makes of `slots`. With a `key`, it is added only once."""
-        if key is not None and (key, slots) in self._once:
-            return self._once[key, slots]
+        """Add a step that is called with the values in `slots`, and return its result's slot.
+
+        A step with a `key` is added only once for the same `slots`.
+        """
+        if key is not None and (key, slots) in self._slots_by_key:
+            return self._slots_by_key[key, slots]
         if len(self.steps) == _MAX_STEPS:
             raise Refusal("takes too many steps")
         self.steps.append((step, slots))
-        self._once[key, slots] = len(self.steps)
-        return len(self.steps)
+        result_slot = len(self.steps)
+        self._slots_by_key[key, slots] = result_slot
+        return result_slot
 
     def known(self, value: object) -> Any:
-        """What the code gets for a real `value` that is the same for every index."""
-        is_plain = is_atom(value) and type(value) is not range  # The index may go into a range.
-        if is_plain:
+        """Return what the traced code gets for a real `value` that is the same for every index."""
+        # Even a range needs a stand-in, since the code may subscript it with the index.
+        if is_atom(value) and type(value) is not range:
             return value
         if not callable(value) and not isinstance(value, types.ModuleType | tuple | enum.Enum):
             self.read[id(value)] = value
         return StandIn(self._symbol_for(self, value))
 
     def watched(self, getter: Callable[[], object]) -> Any:
+        """Watch `getter`, and return what the traced code gets for its value."""
         return self.known(self.context.watch(getter))
 
     def apply(self, operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Do one operation for the traced code. Once one has failed, every later one fails too."""
         try:
             self._operations += 1
-            if self.refusal is not None or self._operations > _MAX_OPERATIONS:
-                raise self.refusal or Refusal("takes too many steps")
+            if self.refusal is not None:
+                raise self.refusal
+            if self._operations > _MAX_OPERATIONS:
+                raise Refusal("takes too many steps")
             return wrap(operation(*args, **kwargs))
         except Exception as error:
-            self.refusal = self.refusal or error
+            if self.refusal is None:
+                self.refusal = error
             raise
 
 
 def run_steps(steps: list[tuple[Step, tuple[int, ...]]], indices: Indices) -> list[Any]:
-    """The value in each slot."""
+    """Run the steps for one batch, and return the value in each slot."""
     values: list[Any] = [indices]
     for step, slots in steps:
-        values.append(
-            step(values[slots[0]]) if len(slots) == 1 else step(*map(values.__getitem__, slots))
-        )
+        if len(slots) == 1:
+            values.append(step(values[slots[0]]))
+        else:
+            values.append(step(*map(values.__getitem__, slots)))
     return values
 
 
 def is_atom(value: object) -> bool:
-    """Whether the value is immutable, and leads to nothing that is not."""
+    """Return whether the value is immutable, and refers to nothing that is mutable."""
     if type(value) is tuple:
         return len(value) <= 64 and all(map(is_atom, value))
     if type(value) is slice:
@@ -113,7 +137,8 @@ class Symbol:
     """One value of the traced code. Its methods get the code's own arguments, stand-ins and all."""
 
     def __init__(self, trace: Trace, example: Any) -> None:
-        self.trace, self.example = trace, example
+        self.trace = trace
+        self.example = example
 
     def refuse(self, doing: str) -> NoReturn:
         raise Refusal(f"{doing} {describe(self.example)}")
@@ -146,38 +171,40 @@ class Symbol:
         self.refuse("branches on")
 
     def compare(self, operation: Callable[[Any, Any], Any], other: Any) -> bool:
-        """`operation` is one of the six comparisons, such as `operator.ne`."""
+        """Compare this value with `other`. `operation` is a comparison such as `operator.ne`."""
         self.refuse("compares")
 
     def arithmetic(self, operation: Callable[..., Any], operands: Sequence[Any]) -> Any:
-        """This symbol is one of the `operands`. They are symbols or real values."""
+        """Apply `operation` to `operands`, which are symbols or real values, and include `self`."""
         self.refuse("computes with")
 
     def in_place(self, operation: Callable[..., Any], other: Any) -> Any:
-        """This is for an augmented assignment, such as `+=`."""
+        """Do an augmented assignment, such as `+=`."""
         self.refuse("changes in place")
 
     def divmod(self, other: Any) -> tuple[Any, Any]:
         self.refuse("computes with")
 
     def typed_example(self) -> object:
-        """A real value of the type that this one has for every index."""
+        """Return a real value of the type that this value has for every index."""
         self.refuse("asks for the type of")
 
     def first_row(self) -> Any:
-        """The real value for index 0, if no code of the user's runs when a library is given it."""
+        """Return the real value for index 0, if a library can take it without running user code."""
         self.refuse("passes on")
 
     def converted(self, convert: Callable[[Any], Any]) -> "Symbol":
-        """`convert` makes a tensor, an array or a number with the same elements."""
+        """Apply `convert`, which makes a tensor, an array or a number with the same elements."""
         self.refuse("converts")
 
     def constant(self) -> Any:
-        """The real value, as an argument that must be the same for every index."""
+        """Return the real value, for use as an argument that must be the same for every index."""
         self.refuse("passes on")
 
 
 class Method(Symbol):
+    """A method of another symbol. Its `example` is our function that traces a call of it."""
+
     def call(self, *args: Any, **kwargs: Any) -> Any:
         return self.example(*args, **kwargs)
 
@@ -189,7 +216,7 @@ def describe(value: object) -> str:
 
 
 class StandIn:
-    """All that the traced code sees of a symbol."""
+    """What the traced code holds in place of a value. It passes every operation to its symbol."""
 
     __slots__ = ("symbol",)
 
@@ -197,7 +224,8 @@ class StandIn:
         object.__setattr__(self, "symbol", symbol)
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "__class__":  # Only `isinstance` asks, since the traced code may not.
+        # Only `isinstance` asks for `__class__`, since code that reads it is refused.
+        if name == "__class__":
             return StandIn
         symbol = unwrap(self)
         return symbol.trace.apply(symbol.attribute, name)
@@ -213,29 +241,29 @@ def unwrap(value: Any) -> Any:
     return object.__getattribute__(value, "symbol") if type(value) is StandIn else value
 
 
-def _replaced(leaf: Callable[[Symbol], Any], value: Any) -> Any:
-    """`value` with what `leaf` gives in place of each stand-in."""
+def _replace_stand_ins(replace: Callable[[Symbol], Any], value: Any) -> Any:
+    """Return `value` with each stand-in inside it replaced by what `replace` gives for it."""
     if type(value) is StandIn:
-        return leaf(unwrap(value))
+        return replace(unwrap(value))
     if type(value) in (list, tuple):
-        return type(value)([_replaced(leaf, each) for each in value])
+        return type(value)([_replace_stand_ins(replace, each) for each in value])
     if type(value) is dict:
-        return {key: _replaced(leaf, each) for key, each in value.items()}
+        return {key: _replace_stand_ins(replace, each) for key, each in value.items()}
     if type(value) is slice:
-        return slice(*_replaced(leaf, (value.start, value.stop, value.step)))
-    if not is_atom(value):  # Such as a generator or a function, which may hold stand-ins.
+        return slice(*_replace_stand_ins(replace, (value.start, value.stop, value.step)))
+    if not is_atom(value):  # A generator or a function, for example, may hold stand-ins.
         raise Refusal(f"passes on {describe(value)}")
     return value
 
 
 def example_of(value: Any) -> Any:
-    """What one of the code's values really is for index 0."""
-    return _replaced(operator.methodcaller("first_row"), value)
+    """Return what one of the traced code's values really is for index 0."""
+    return _replace_stand_ins(operator.methodcaller("first_row"), value)
 
 
 def constant(value: Any) -> Any:
-    """What one of the code's values really is, if that is the same for every index."""
-    return _replaced(operator.methodcaller("constant"), value)
+    """Return what one of the traced code's values really is. Raise if it depends on the index."""
+    return _replace_stand_ins(operator.methodcaller("constant"), value)
 
 
 # A stand-in passes each of these special methods on to this method of its symbol.
@@ -252,7 +280,8 @@ _PASSED_ON = {
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _OTHER_ARITHMETIC = ("pow", "matmul", "lshift", "rshift", "and", "or", "xor")
-# No symbol allows these. If a stand-in lacked one, Python would use `object`'s or try another.
+# No symbol allows these special methods, and each key is the report's wording for them. A stand-in
+# still defines them all, or else Python would use `object`'s method or try another one.
 _REFUSED = {
     "changes": ("setattr", "delattr", "setitem", "delitem"),
     "makes text of": ("str", "repr", "format", "bytes", "fspath"),
