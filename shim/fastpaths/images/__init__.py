@@ -1,3 +1,4 @@
-"""Image pipelines, with the pixels and the draws of Pillow and torchvision.
-This is imported only once a traced dataset opens an image. pipeline.py is the way in.
+"""Image pipelines, with the same pixels and random draws as Pillow and torchvision.
+
+This package is imported only once a traced dataset opens an image. Start reading at pipeline.py.
 """

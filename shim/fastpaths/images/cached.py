@@ -1,4 +1,4 @@
-"""The option `cache` on the image path: each file's pixels, up to its first random step."""
+"""The option `cache` on the image path. It keeps each file's pixels up to the first random step."""
 
 import itertools
 import os
@@ -11,17 +11,22 @@ from PIL import Image
 
 from shim.fastpaths.images import sources
 from shim.fastpaths.images.draws import Draws
+from shim.fastpaths.images.kernels import Array
 from shim.fastpaths.images.runs import apply_each
-from shim.fastpaths.images.sources import Declined, Source
+from shim.fastpaths.images.sources import Declined, FilePath, Source
 from shim.fastpaths.images.steps import Kind, Step, drawn_by
 from shim.fastpaths.images.views import View
 from shim.memory.cache import SharedCache
 
-_LENGTH = 4  # An entry has its header's length in so many bytes, that header, and the pixels.
+# An entry starts with the length of its header, in so many bytes. The header and the pixels follow.
+_LENGTH_BYTES = 4
 
 
 class CachedPictures:
-    """It does the first `steps`, as many as are known, draw nothing and leave a Pillow image."""
+    """Opens images and applies the first steps to them, through the cache.
+
+    It takes on as many of the first `steps` as draw nothing and leave a Pillow image.
+    """
 
     def __init__(
         self,
@@ -30,62 +35,73 @@ class CachedPictures:
         mode: str | None,
         steps: Sequence[Step],
     ) -> None:
-        self._open, self._mode, self._draws = open_image, mode, Draws()
-        self.steps = list(itertools.takewhile(_is_fixed, steps))
+        self._open = open_image
+        self._mode = mode
+        self._draws = Draws()
+        self.steps = list(itertools.takewhile(_can_be_cached, steps))
         described = [step.description for step in self.steps]
         self.claim = cache.claim("pictures", os.getcwd(), mode, described)
 
-    def has(self, path: Any) -> bool:
+    def has(self, path: FilePath) -> bool:
         return self.claim.get(os.fsencode(path)) is not None
 
-    def __call__(self, path: Any) -> Any:
-        """A `Source`, or else what the real steps give."""
-        key, cache = os.fsencode(path), self.claim.cache
-        if (entry := self.claim.get(key)) is not None:
+    def __call__(self, path: FilePath) -> Any:
+        """Return the image after the cached steps: a `Source`, or what the real transforms give."""
+        cache = self.claim.cache
+        entry = self.claim.get(os.fsencode(path))
+        if entry is not None:
             cache.hits += 1
-            start = _LENGTH + int.from_bytes(entry[:_LENGTH])
-            shape, *rest = pickle.loads(entry[_LENGTH:start])
-            return self._source(path, np.ndarray(shape, np.uint8, entry, start), *rest)
+            pixels_start = _LENGTH_BYTES + int.from_bytes(entry[:_LENGTH_BYTES])
+            shape, info, is_plain = pickle.loads(entry[_LENGTH_BYTES:pixels_start])
+            pixels = np.ndarray(shape, np.uint8, entry, pixels_start)
+            return self._source(path, pixels, info, is_plain)
         cache.misses += 1
-        source = sources.source_of(value := self._open(path, True))
+        value = self._open(path, True)
+        source = sources.source_of(value)
         if source is not None:
             try:
-                return self._loaded(path, source)
+                return self._transform_and_store(path, source)
             except Declined:
                 pass
-        return self._real(value)
+        return self._apply_real_steps(value)
 
-    def _loaded(self, path: Any, source: Source) -> Source:
-        view = start_view = View.of(source)
+    def _transform_and_store(self, path: FilePath, source: Source) -> Source:
+        start = View.of(source)
+        view = start
         for step in self.steps:
             view = step.apply(view, self._draws)
-        if view is not start_view:
+        is_changed = view is not start
+        if is_changed:
             source = sources.of_image(view.image())
         if not self.claim.has_room:
             return source
         pixels = source.pixels(source.height)
-        # What `Image.open` itself returns has a class and attributes that its pixels do not give.
-        rest = source.info, view is not start_view or self._mode is not None
-        header = pickle.dumps((pixels.shape, *rest))
-        self.claim.put(os.fsencode(path), [len(header).to_bytes(_LENGTH), header, pixels])
-        return self._source(path, pixels, *rest)
+        # A plain image can be rebuilt from its pixels. What `Image.open` itself returns cannot,
+        # since it has a class and attributes of its own.
+        is_plain = is_changed or self._mode is not None
+        header = pickle.dumps((pixels.shape, source.info, is_plain))
+        self.claim.put(os.fsencode(path), [len(header).to_bytes(_LENGTH_BYTES), header, pixels])
+        return self._source(path, pixels, source.info, is_plain)
 
-    def _source(self, path: Any, pixels: Any, info: dict[Any, Any], is_plain: bool) -> Source:
+    def _source(
+        self, path: FilePath, pixels: Array, info: dict[Any, Any], is_plain: bool
+    ) -> Source:
         _, height, width, depth = pixels.shape
 
         def original() -> Any:
             if not is_plain:
-                return self._real(self._open(path, False))
-            mode, layout = ("L", "L") if depth == 1 else ("RGB", "RGBX")
+                return self._apply_real_steps(self._open(path, False))
+            mode = "L" if depth == 1 else "RGB"
+            layout = "L" if depth == 1 else "RGBX"
             image = Image.frombytes(mode, (width, height), pixels.data, "raw", layout)
             image.info = info
             return image
 
         return Source(height, width, min(depth, 3), info, lambda _: pixels, original)
 
-    def _real(self, value: Any) -> Any:
+    def _apply_real_steps(self, value: Any) -> Any:
         return apply_each([step.real for step in self.steps], sources.real(value))
 
 
-def _is_fixed(step: Step) -> bool:
+def _can_be_cached(step: Step) -> bool:
     return step.kind in (Kind.PLACES, Kind.RESIZE) and not drawn_by([step])

@@ -13,17 +13,21 @@ import torch
 
 from shim.fastpaths.images.kernels import Array
 
-_FRACTION = 1 << 24
+_FRACTION = 1 << 24  # A float32 `rand` is a word's low 24 bits, divided by this.
+_LEAST_INT64 = -(1 << 63)  # From this bound up, `random_` fills an int64 with two whole words.
 
 
 def scratch(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """A tensor to draw into. One made in inference mode could not be written to after it."""
+    """Return a tensor to draw into.
+
+    It is made outside inference mode, or else it could not be written to once that mode has ended.
+    """
     with torch.inference_mode(False):
         return torch.zeros(shape, dtype=dtype)
 
 
 class Draws:
-    """For one image."""
+    """Makes the draws for one image, as torchvision does."""
 
     def __init__(self) -> None:
         # Filling a tensor costs half as much as making one.
@@ -38,7 +42,7 @@ class Draws:
 
 
 class CountedDraws(Draws):
-    """It draws nothing, and finds how many words an image takes."""
+    """Counts the draws that one image takes, without making any."""
 
     count = 0
 
@@ -52,10 +56,11 @@ class CountedDraws(Draws):
 
 
 class BulkDraws(Draws):
-    """Each draw is an array, with a value for each image."""
+    """Makes the draws for a whole batch. Each draw is an array, with a value for each image."""
 
     def __init__(self, images: int, words_each: int) -> None:
-        self._words = iter(_words(images * words_each).reshape(images, words_each).T)
+        by_image = _draw_words(images * words_each).reshape(images, words_each)
+        self._words = iter(by_image.T)
 
     def below(self, bound: int) -> Array:
         drawn: Array = next(self._words) % bound
@@ -66,14 +71,17 @@ class BulkDraws(Draws):
         return fractions < np.float32(probability).item()
 
 
-def _words(count: int) -> Array:
+def _draw_words(count: int) -> Array:
+    """Take exactly `count` 32-bit words from torch's generator."""
     pairs = torch.empty((count + 1) // 2, dtype=torch.int64)
     if count % 2 == 0:
-        pairs.random_(-(1 << 63), None)
-    else:  # No call gives a single word whole. So look at two, and then take one.
-        pairs[:-1].random_(-(1 << 63), None)
+        pairs.random_(_LEAST_INT64, None)
+    else:
+        # No call returns one whole word. So draw a last pair, undo that draw, and skip one word.
+        pairs[:-1].random_(_LEAST_INT64, None)
         state = torch.get_rng_state()
-        pairs[-1:].random_(-(1 << 63), None)
+        pairs[-1:].random_(_LEAST_INT64, None)
         torch.set_rng_state(state)
         torch.rand(())
-    return pairs.numpy().astype(">i8").view(">u4")[:count].astype(np.int64)
+    words = pairs.numpy().astype(">i8").view(">u4")  # The high half of a pair was drawn first.
+    return words[:count].astype(np.int64)

@@ -17,19 +17,25 @@ from PIL import Image, JpegImagePlugin
 from shim.fastpaths.images.kernels import Array
 
 _SMOOTHED_ROWS = 2
-_MARKER, _START_OF_SCAN, _END = 0xFF, 0xDA, b"\xff\xd9"
+_MARKER = 0xFF
+_START_OF_SCAN = 0xDA
+_END = b"\xff\xd9"
+_HEIGHT_OFFSET = 5  # In a frame's header, the height follows the marker, a length and a precision.
 _BASELINE_FRAMES = (0xC0, 0xC1)
-# Huffman and quantisation tables, the restart interval, a comment, and application data.
+# These mark Huffman and quantisation tables, the restart interval, a comment and application data.
 _HARMLESS = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))
 
 
 class Jpeg:
+    """The bytes of a baseline JPEG. `height_at` is where its header has the height."""
+
     def __init__(self, data: bytearray, height_at: int) -> None:
-        self._data, self._height_at = data, height_at
+        self._data = data
+        self._height_at = height_at
         self.height, self.width = struct.unpack_from(">HH", data, height_at)
 
     def decode(self, rows: int) -> Array:
-        """Four bytes a pixel. Only the first `rows` hold anything."""
+        """Return the image with four bytes for each pixel. Only the first `rows` are decoded."""
         pixels = np.empty((self.height, self.width, 4), np.uint8)
         rows = min(rows + _SMOOTHED_ROWS, self.height)
         struct.pack_into(">H", self._data, self._height_at, rows)
@@ -39,21 +45,27 @@ class Jpeg:
 
 
 def read(image: Image.Image) -> Jpeg | None:
-    """For an image that Pillow has opened and not yet loaded. None if it is not a plain JPEG."""
+    """Read an image that Pillow has opened but not loaded, if it is a plain JPEG."""
     if type(image) is not JpegImagePlugin.JpegImageFile or image.mode != "RGB" or not image.fp:
         return None
     image.fp.seek(0)
-    return _parse(bytearray(image.fp.read())) if _is_exact() else None
+    if not _is_exact():
+        return None
+    return _parse(bytearray(image.fp.read()))
 
 
 def _parse(data: bytearray) -> Jpeg | None:
-    at, frames = 2, list[int]()
+    """Walk the markers up to the first scan. Return None unless the file can be cut short."""
+    at = 2  # The file starts with a marker of two bytes.
+    frames: list[int] = []
     while at + 4 < len(data) and data[at] == _MARKER:
         kind, length = struct.unpack_from(">BH", data, at + 1)
         if kind == _START_OF_SCAN:
             has_all_colours = data[at + 4] == 3
-            is_plain = len(frames) == 1 and has_all_colours and data.rfind(_END, at) > at + length
-            return Jpeg(data, frames[0] + 5) if is_plain else None
+            if len(frames) != 1 or not has_all_colours:
+                return None
+            has_end_marker = data.rfind(_END, at) > at + length
+            return Jpeg(data, frames[0] + _HEIGHT_OFFSET) if has_end_marker else None
         if kind in _BASELINE_FRAMES:
             frames.append(at)
         elif kind not in _HARMLESS:
@@ -64,14 +76,19 @@ def _parse(data: bytearray) -> Jpeg | None:
 
 @functools.cache
 def _is_exact() -> bool:
-    """Whether the installed Pillow decodes like this."""
+    """Return whether the installed Pillow decodes as Note [Cutting a JPEG short] says."""
     noise = np.random.default_rng(0).integers(256, size=(48, 24, 3), dtype=np.uint8)
-    Image.fromarray(noise).save(file := io.BytesIO(), "JPEG", subsampling="4:2:0")
-    expected, jpeg = np.asarray(Image.open(file)), _parse(bytearray(file.getvalue()))
+    file = io.BytesIO()
+    Image.fromarray(noise).save(file, "JPEG", subsampling="4:2:0")
+    expected = np.asarray(Image.open(file))
+    jpeg = _parse(bytearray(file.getvalue()))
+    if jpeg is None:
+        return False
     try:
-        return jpeg is not None and all(
-            np.array_equal(jpeg.decode(rows)[:rows, :, :3], expected[:rows])
-            for rows in (16, 31, 48)
-        )
+        for rows in (16, 31, 48):
+            decoded = jpeg.decode(rows)[:rows, :, :3]
+            if not np.array_equal(decoded, expected[:rows]):
+                return False
     except (ValueError, TypeError):
         return False
+    return True

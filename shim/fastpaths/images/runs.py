@@ -1,8 +1,7 @@
-"""Known steps that follow each other, done in one pass over the pixels."""
+"""Applying a sequence of known steps in one pass over the pixels."""
 
-import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,14 +19,18 @@ from shim.fastpaths.images.views import Fill, View
 from shim.patches import torchvision
 from shim.sampling import generators
 
-_AS_INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NumPy lacks bfloat16.
-_RAMP_SIDE = 16
+# Values are copied as ints with the same number of bytes, since NumPy has no bfloat16.
+_AS_INTS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_RAMP_SIDE = 16  # A square image with this side has one pixel for each of the 256 bytes.
+_MAX_IMAGES = (1 << 31) - 1  # The kernels number the images of an array with an int32.
 
 
 class Table(NamedTuple):
-    bits: Array  # By channel and byte.
+    """A lookup table of what the steps that change values make of each byte."""
+
+    bits: Array  # This has the bits of each result, by channel and by byte.
     dtype: torch.dtype
-    is_plain: bool  # The real steps give a contiguous tensor of no subclass, as we do.
+    is_plain: bool  # If so, the real steps give a contiguous tensor of no subclass, as we do.
 
 
 class Pending(NamedTuple):
@@ -44,14 +47,16 @@ class Pending(NamedTuple):
         self.view.write(self.table.bits, out.view(_AS_INTS[out.itemsize]).numpy())
 
     def tensor(self) -> torch.Tensor:
-        self.write((out := torch.empty(self.shape, dtype=self.table.dtype))[None])
+        out = torch.empty(self.shape, dtype=self.table.dtype)
+        self.write(out[None])
         return out
 
 
 class Run:
-    """If the result `is_stacked`, only its values matter, and it comes as a `Pending`.
+    """Applies known steps to one image, or to a batch of images of one size.
 
-    Otherwise a collate_fn gets it, and it is just what the real steps would have given.
+    If the result `is_stacked`, only its values matter, and it is returned as a `Pending`.
+    Otherwise a collate_fn gets it, so it is exactly what the real steps would have given.
     """
 
     def __init__(self, steps: Sequence[Step], is_stacked: bool) -> None:
@@ -61,71 +66,93 @@ class Run:
         self._conversions = [step.real for step in steps if step.kind is Kind.VALUES]
         self._draws = Draws()
         self._tables: dict[object, Table | None] = {}
-        self._words: dict[tuple[int, ...], int | None] = {}
+        # For each shape of image, this has how many draws it takes, or None if it is declined.
+        self._draw_counts: dict[tuple[int, ...], int | None] = {}
+        # For each shape of result, this has a tensor that the real steps have made.
         self._patterns: dict[tuple[int, ...], torch.Tensor] = {}
         self._has_resize = any(step.kind is Kind.RESIZE for step in steps)
         self._generators = [generators.GLOBALS[name] for name in drawn_by(steps)]
 
     def real(self, value: Any) -> Any:
+        """Apply the user's own transforms to one image."""
         return apply_each([step.real for step in self._steps], sources.real(value))
 
     def __call__(self, value: Any) -> Any:
         source = sources.source_of(value)
         if source is None:
             return self.real(value)
-        undo = list(map(generators.snapshot, self._generators))
+        snapshots = list(map(generators.snapshot, self._generators))
         try:
-            view = self._view(start := View.of(source), self._draws)
+            start = View.of(source)
+            view = self._apply_steps(start, self._draws)
             if self._is_stacked:
                 return self._pending(view)
-            if self._conversions and (table := self._table(view)) and table.is_plain:
-                return self._pending(view).tensor()
+            if self._conversions:
+                table = self._table(view)
+                if table is not None and table.is_plain:
+                    return self._pending(view).tensor()
             if view is start:  # The real steps hand on the very object that they got.
                 raise Declined
             return apply_each(self._conversions, view.image())
         except Declined:
-            for put_back in undo:
-                put_back()
+            for restore in snapshots:
+                restore()
         return self.real(value)
 
     def batch(self, arrays: Array, indices: Array) -> Pending | None:
-        """For images of one size. See Note [Drawing in bulk]. None if they must go one by one."""
-        if self._has_resize or len(arrays) >> 31:
+        """Apply the steps to all of `arrays[indices]` at once. See Note [Drawing in bulk].
+
+        Return None if the images must go through the steps one by one.
+        """
+        if self._has_resize or len(arrays) > _MAX_IMAGES:
             return None
         start = View.of(sources.of_arrays(arrays, indices))
-        if arrays.shape[1:] not in self._words:
-            try:
-                self._pending(self._view(start, counted := CountedDraws()))
-                self._words[arrays.shape[1:]] = counted.count
-            except Declined:
-                self._words[arrays.shape[1:]] = None
-        if (words := self._words[arrays.shape[1:]]) is None:
+        shape = arrays.shape[1:]
+        if shape not in self._draw_counts:
+            self._draw_counts[shape] = self._count_draws(start)
+        draws_each = self._draw_counts[shape]
+        if draws_each is None:
             return None
-        draws = BulkDraws(len(indices), words) if words else self._draws
-        return self._pending(self._view(start, draws))
+        draws = BulkDraws(len(indices), draws_each) if draws_each else self._draws
+        return self._pending(self._apply_steps(start, draws))
+
+    def _count_draws(self, start: View) -> int | None:
+        """Return how many draws the steps make for one image, or None if they decline it."""
+        counted = CountedDraws()
+        try:
+            self._pending(self._apply_steps(start, counted))
+        except Declined:
+            return None
+        return counted.count
 
     def samples(self, batch: Pending, count: int) -> list[torch.Tensor]:
-        """Each in memory of its own, with the type and strides that the real steps give it."""
+        """Return each image in memory of its own, with the real steps' type and strides."""
         channels, height, width = batch.shape
         if batch.shape not in self._patterns:
             blank = Image.new("L" if channels == 1 else "RGB", (width, height))
             self._patterns[batch.shape] = apply_each(self._conversions, blank)
-        kind, strides = type(pattern := self._patterns[batch.shape]), pattern.stride()
-        batch.write(whole := torch.empty((count, *batch.shape), dtype=batch.table.dtype))
+        pattern = self._patterns[batch.shape]
+        kind = type(pattern)
+        strides = pattern.stride()
+        whole = torch.empty((count, *batch.shape), dtype=batch.table.dtype)
+        batch.write(whole)
         if strides == whole.stride()[1:]:
-            rows = list(cast(Any, torch).unbind_copy(whole))  # Its stub returns None.
+            rows = list(
+                cast(Any, torch).unbind_copy(whole)
+            )  # torch's stub says that it returns None.
         else:
             rows = [row.new_empty_strided(batch.shape, strides).copy_(row) for row in whole]
         return rows if kind is torch.Tensor else [row.as_subclass(kind) for row in rows]
 
-    def _view(self, view: View, draws: Draws) -> View:
+    def _apply_steps(self, view: View, draws: Draws) -> View:
         for step in self._steps:
             view = step.apply(view, draws)
         return view
 
     def _pending(self, view: View) -> Pending:
+        table = self._table(view)
         # With a single pixel, the strides of the real tensor would decide those of the batch.
-        if (table := self._table(view)) is None or view.size == (1, 1):
+        if table is None or view.size == (1, 1):
             raise Declined
         return Pending(view, table)
 
@@ -140,23 +167,29 @@ class Run:
         return self._tables[key]
 
     def _make_table(self, channels: int, fill: Fill | None) -> Table | None:
-        ramp = np.arange(FILL, dtype=np.uint8).reshape(_RAMP_SIDE, -1, 1).repeat(channels, 2)
+        """Run the real conversions on an image of every byte, and on the padding's colour."""
+        every_byte = np.arange(FILL, dtype=np.uint8)
+        ramp = every_byte.reshape(_RAMP_SIDE, -1, 1).repeat(channels, 2)
         result = apply_each(self._conversions, Image.fromarray(ramp.squeeze()))
-        shape = channels, _RAMP_SIDE, _RAMP_SIDE
+        shape = (channels, _RAMP_SIDE, _RAMP_SIDE)
         if not torchvision.is_image_tensor(result) or result.shape != shape or result.requires_grad:
             return None
-        colour, after = fill or Fill((0,) * channels, 0)
-        filled = Image.fromarray(np.full_like(ramp, colour).squeeze())
-        if after:
-            filled = apply_each(self._conversions[:after], filled).fill_(colour[0])
-        filled = apply_each(self._conversions[after:], filled)
+        if fill is None:
+            fill = Fill((0,) * channels, 0)
+        filled = Image.fromarray(np.full_like(ramp, fill.colour).squeeze())
+        if fill.after:  # The padding was added to a tensor, so only the later steps change it.
+            filled = apply_each(self._conversions[: fill.after], filled).fill_(fill.colour[0])
+        filled = apply_each(self._conversions[fill.after :], filled)
         values = torch.cat([result.flatten(1), filled[:, 0, :1]], 1).contiguous()
+        bits = values.view(_AS_INTS[values.itemsize]).numpy()
         is_plain = type(result) is torch.Tensor and result.stride() == (FILL, _RAMP_SIDE, 1)
-        return Table(values.view(_AS_INTS[values.itemsize]).numpy(), values.dtype, is_plain)
+        return Table(bits, values.dtype, is_plain)
 
 
-def apply_each(transforms: Sequence[Any], value: Any) -> Any:
-    return functools.reduce(lambda value, transform: transform(value), transforms, value)
+def apply_each(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:
+    for transform in transforms:
+        value = transform(value)
+    return value
 
 
 def _require_one_pass(steps: Sequence[Step], is_stacked: bool) -> None:

@@ -4,7 +4,8 @@ import contextlib
 import io
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -13,50 +14,61 @@ from shim import interrupts
 from shim.fastpaths.images import jpeg
 from shim.fastpaths.images.kernels import Array
 
-CHANNELS = {"L": 1, "RGB": 3}  # The modes whose steps are known.
+FilePath = str | Path
+CHANNELS = {"L": 1, "RGB": 3}  # The steps are known only for images of these modes.
 
 
 class Declined(Exception):
-    """The real steps must do this image. They also raise whatever is wrong with it."""
+    """The real transforms must process this image. They also raise any error that it causes."""
 
 
 class Source(NamedTuple):
+    """An image, or a batch of images of one size, whose pixels may be yet to be decoded."""
+
     height: int
     width: int
     channels: int
-    info: dict[Any, Any]  # Pillow's, which has the EXIF data.
-    # From how many rows are needed, to bytes by image, row, column and channel. A fourth is unused.
+    info: dict[Any, Any]  # This is Pillow's `info`, which has the EXIF data.
+    # This is told how many rows are needed, from the top. It returns bytes by image, row, column
+    # and channel. If there is a fourth channel, it is unused.
     pixels: Callable[[int], Array]
-    original: Callable[[], Any]  # What the user's code would hold.
-    which: Array = np.zeros((1, 1), np.int32)  # The images among the pixels that are meant.
+    original: Callable[[], Any]  # This returns the image that the user's code would hold.
+    which: Array = np.zeros((1, 1), np.int32)  # These index the images in `pixels` that are meant.
 
 
 def source_of(value: Any) -> Source | None:
-    """None for an image that only the real steps can take."""
+    """Return the source for an image, or None if only the real transforms can take it."""
     if type(value) is Source:
         return value
     is_known = value.mode in CHANNELS and type(value).__module__.startswith("PIL.")
     is_loaded = not getattr(value, "tile", None)
-    return of_image(value) if is_known and is_loaded and all(value.size) else None
+    if is_known and is_loaded and all(value.size):
+        return of_image(value)
+    return None
 
 
 def real(value: Any) -> Any:
+    """Return the Pillow image that the user's code would hold in place of `value`."""
     return value.original() if type(value) is Source else value
 
 
 def of_image(image: Image.Image) -> Source:
-    mode, size = image.mode, image.size
+    mode = image.mode
+    width, height = image.size
 
     def pixels(rows: int) -> Array:
         data = image.tobytes("raw", "RGBX" if mode == "RGB" else mode)
         return np.frombuffer(data, np.uint8).reshape(1, image.height, image.width, -1)
 
-    channels = CHANNELS[mode]
-    return Source(*size[::-1], channels, image.info, pixels, lambda: image)
+    return Source(height, width, CHANNELS[mode], image.info, pixels, lambda: image)
 
 
 def _loads_plainly(image: Image.Image) -> bool:
-    """If not, the real steps must get a fresh one: a failed load may pass the next time."""
+    """Load the image, and return whether that worked and left its mode and size as they were.
+
+    If not, the real transforms must get a freshly opened image, since a load that has failed may
+    pass when it is tried again.
+    """
     before = image.mode, image.size
     try:
         image.load()
@@ -68,7 +80,7 @@ def _loads_plainly(image: Image.Image) -> bool:
 
 
 def of_arrays(arrays: Array, indices: Array) -> Source:
-    """A whole batch of images of one size: `arrays[indices]`."""
+    """Return the source for `arrays[indices]`, a whole batch of images of one size."""
     pixels = arrays if arrays.ndim == 4 else arrays[..., None]
     _, height, width, channels = pixels.shape
     which = indices.astype(np.int32)[None]
@@ -76,31 +88,43 @@ def of_arrays(arrays: Array, indices: Array) -> Source:
 
 
 def open_file(
-    path: Any, is_opened: bool, mode: str | None, may_wait: bool, data: bytes | None = None
+    path: FilePath, is_opened: bool, mode: str | None, may_wait: bool, data: bytes | None = None
 ) -> Any:
-    """`Image.open`, on the path or on the file that `is_opened`, and then `convert(mode)`.
+    """Do what `Image.open` and then `convert(mode)` do.
 
-    A plain JPEG comes as a `Source`, if its decoding `may_wait`. `data` is the file's contents.
+    Args:
+        path: The image's file.
+        is_opened: Whether the user's code opens the file itself, and gives that to `Image.open`.
+        mode: The mode to convert the image to, if any.
+        may_wait: Whether decoding may be put off. A plain JPEG is then returned as a `Source`.
+        data: The file's contents, if they have been read already.
     """
     if data is not None and (mode is not None or may_wait):
         try:
-            value = _opened(io.BytesIO(data), path, is_opened, mode, may_wait)
+            value: Any = _open_image(io.BytesIO(data), path, is_opened, mode, may_wait)
         except Exception:
-            interrupts.pass_on()  # The file itself raises it again, under its own name.
+            interrupts.pass_on()  # Opening the file below raises the error again, with its name.
         else:
             if mode is None and type(value) is not Source:
                 value.filename = os.fspath(path)
             return value
     with open(path, "rb") if is_opened else contextlib.nullcontext(path) as file:
-        return _opened(file, path, is_opened, mode, may_wait)
+        return _open_image(file, path, is_opened, mode, may_wait)
 
 
-def _opened(file: Any, path: Any, is_opened: bool, mode: str | None, may_wait: bool) -> Any:
+def _open_image(
+    file: FilePath | IO[bytes], path: FilePath, is_opened: bool, mode: str | None, may_wait: bool
+) -> Image.Image | Source:
     image = Image.open(file)
-    if not (may_wait and mode in (None, "RGB") and (found := jpeg.read(image))):
+    undecoded = None
+    if may_wait and mode in (None, "RGB"):
+        undecoded = jpeg.read(image)
+    if undecoded is None:
         if mode is not None:
             return image.convert(mode)
-        return image if not may_wait or _loads_plainly(image) else Image.open(path)
+        if may_wait and not _loads_plainly(image):
+            return Image.open(path)
+        return image
     image.close()
 
     def original() -> Any:
@@ -108,8 +132,8 @@ def _opened(file: Any, path: Any, is_opened: bool, mode: str | None, may_wait: b
 
     def pixels(rows: int) -> Array:
         try:
-            return found.decode(rows)[None]
+            return undecoded.decode(rows)[None]
         except ValueError:
             raise Declined from None
 
-    return Source(found.height, found.width, 3, image.info, pixels, original)
+    return Source(undecoded.height, undecoded.width, 3, image.info, pixels, original)

@@ -1,14 +1,13 @@
-"""The transforms that are known, v1's, v2's and timm's, as operations on a view.
+"""The known transforms of torchvision's v1 and v2 and of timm, as operations on a view.
 
-Each function here takes the user's transform, and returns what it does to a view. It raises
-`Declined` for arguments that it does not know, and the dataset then takes the general path.
+Each function under `@_knows` takes the user's transform, and returns what it does to a view. It
+raises `Declined` for settings that it does not know, and the dataset then takes the general path.
 """
 
 import contextlib
 import enum
 import math
 import numbers
-import operator
 import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -26,17 +25,23 @@ from shim.patches import torchvision
 
 Apply = Callable[[View, Draws], View]
 Describe = Callable[[Any], Apply]
-_V1, _V2, _TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
-_CROP_ATTEMPTS = 10
+_V1 = "torchvision.transforms"
+_V2 = "torchvision.transforms.v2"
+_TIMM = "timm.data.transforms"
+_CROP_ATTEMPTS = 10  # torchvision's RandomResizedCrop tries so many random crops.
 
 
 class Kind(enum.Enum):
-    PLACES = enum.auto()  # It moves pixels about: a crop, a flip or padding.
-    RESIZE = enum.auto()  # On a tensor this is torch's interpolation, which is another function.
-    VALUES = enum.auto()  # It does one thing to every value of a channel.
+    """What a step does to an image."""
+
+    PLACES = enum.auto()  # The step moves pixels about: it crops, flips or pads.
+    RESIZE = enum.auto()  # The step resizes. On a tensor it uses torch's interpolation, not ours.
+    VALUES = enum.auto()  # The step does one thing to every value of a channel.
 
 
 class Step(NamedTuple):
+    """One known transform. `real` is the user's own, and `apply` does the same to a view."""
+
     real: Callable[[Any], Any]
     kind: Kind
     apply: Apply
@@ -47,7 +52,7 @@ class Step(NamedTuple):
 
     @property
     def description(self) -> str:
-        """It is the same in every process, unless the step does something else."""
+        """A text that is the same in every process, and differs if the step does something else."""
         return f"{type(self.real).__module__}.{self.name}{vars(self.real)}"
 
 
@@ -57,6 +62,8 @@ _KNOWN: list[tuple[str, str, Kind, Describe]] = []
 def _knows(
     kind: Kind, *names: str, modules: tuple[str, ...] = (_V1, _V2)
 ) -> Callable[[Describe], Describe]:
+    """Register a function that describes the transforms with these class `names` in `modules`."""
+
     def register(function: Describe) -> Describe:
         _KNOWN.extend((module, name, kind, function) for module in modules for name in names)
         return function
@@ -73,11 +80,11 @@ def _is_v2(transform: object) -> bool:
 
 
 class UnknownStep(Exception):
-    """Its message is the name of a transform that only its own code can apply."""
+    """Only the transform's own code can apply it. The message is the transform's name."""
 
 
 def steps_of(transform: Any, context: Context) -> Iterator[Step]:
-    """Yield its steps, through any `Compose`, and watch their settings."""
+    """Yield the steps of a transform, looking inside any `Compose`, and watch their settings."""
     if _is_a(transform, _V1, "Compose") or _is_a(transform, _V2, "Compose"):
         parts = transform.transforms
         if type(parts) in (list, tuple) and parts and torchvision.is_released(transform):
@@ -99,7 +106,7 @@ def _step_for(transform: Any) -> Step:
 
 
 def drawn_by(steps: Sequence[Step]) -> set[str]:
-    """The names of the global generators that these known steps draw from."""
+    """Return the names of the global generators that these known steps draw from."""
     classes = [type(step.real) for step in steps if step.name.startswith("Random")]
     return {"random" if cls.__module__ == _TIMM else "torch" for cls in classes}
 
@@ -115,7 +122,8 @@ def _watch_value(value: Any, context: Context) -> None:
         context.watch(value.tolist, by_value=True)
     elif isinstance(value, list | tuple | dict):
         context.guard(value)
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             _watch_value(item, context)
 
 
@@ -125,13 +133,17 @@ def _require(condition: object) -> None:
 
 
 def _ints(value: Any, *counts: int, least: int = 1) -> list[int]:
+    """Return a setting as a list of ints. Its length must be one of `counts`."""
     values = list(value) if type(value) in (list, tuple, torch.Size) else [value]
-    _require(len(values) in counts and all(type(x) is int and x >= least for x in values))
+    _require(len(values) in counts)
+    _require(all(type(each) is int and each >= least for each in values))
     return values
 
 
 def _filter(transform: Any, mode: Any) -> Image.Resampling:
-    _require(getattr(transform, "antialias", True) is not False)  # That warns.
+    """Return Pillow's filter for one of the transform's interpolation modes."""
+    # With `antialias=False`, the real transform issues a warning.
+    _require(getattr(transform, "antialias", True) is not False)
     _require(isinstance(mode, enum.Enum) or _is_v2(transform))
     if isinstance(mode, int):
         _require(0 <= mode <= Image.Resampling.HAMMING)
@@ -142,12 +154,16 @@ def _filter(transform: Any, mode: Any) -> Image.Resampling:
 
 
 def _padding(value: Any) -> Padding:
-    left, top, right, bottom = (_ints(value, 1, 2, 4, least=0) * 4)[:4]
+    """Return all four sides of a padding, which may be given as one, two or four numbers."""
+    given = _ints(value, 1, 2, 4, least=0)
+    left, top, right, bottom = given * (4 // len(given))
     return left, top, right, bottom
 
 
 def _padder(transform: Any) -> Callable[[View, Padding], View]:
-    fill, mode = torchvision.fill_of(transform), transform.padding_mode
+    """Return a function that pads a view with the transform's colour and padding mode."""
+    fill = torchvision.fill_of(transform)
+    mode = transform.padding_mode
     colour = tuple(fill) if type(fill) in (list, tuple) else fill
     parts = colour if type(colour) is tuple else (colour,)
     _require(all(type(part) in (int, float) and part in range(256) for part in parts))
@@ -159,7 +175,7 @@ def _padder(transform: Any) -> Callable[[View, Padding], View]:
 @_knows(Kind.VALUES, "ToImage", "ToDtype", "ToPureTensor", modules=(_V2,))
 @_knows(Kind.VALUES, "MaybeToTensor", "MaybePILToTensor", modules=(_TIMM,))
 def _values(transform: Any) -> Apply:
-    """These are run on a ramp of all 256 bytes, and that table then does their work."""
+    """Only count the step. `Run` applies it to all 256 bytes once, to make a lookup table."""
     _require(isinstance(getattr(transform, "dtype", torch.uint8), torch.dtype))
     for name in ("mean", "std"):
         value: Any = getattr(transform, name, 0)
@@ -172,46 +188,63 @@ def _values(transform: Any) -> Apply:
 
 @_knows(Kind.PLACES, "RandomHorizontalFlip", "RandomVerticalFlip")
 def _flip(transform: Any) -> Apply:
-    axis, chance = COLUMNS if "Horizontal" in type(transform).__name__ else ROWS, transform.p
+    axis = COLUMNS if "Horizontal" in type(transform).__name__ else ROWS
+    chance = transform.p
     _require(type(chance) in (int, float) and 0 <= chance <= 1)
     return lambda view, draws: view.flipped(axis, draws.chance(chance))
 
 
 @_knows(Kind.PLACES, "Pad")
 def _pad(transform: Any) -> Apply:
-    pad, padding = _padder(transform), _padding(transform.padding)
+    pad = _padder(transform)
+    padding = _padding(transform.padding)
     return lambda view, draws: pad(view, padding)
 
 
 @_knows(Kind.PLACES, "CenterCrop")
 def _center_crop(transform: Any) -> Apply:
-    size = _ints(transform.size, 2)
+    height, width = _ints(transform.size, 2)
 
     def apply(view: View, draws: Draws) -> View:
-        down, across = (max(wanted - has, 0) for wanted, has in zip(size, view.size, strict=True))
-        if down or across:
-            padding = across // 2, down // 2, (across + 1) // 2, (down + 1) // 2
-            view = view.padded(padding, "constant", 0)
-        top, left = (round(spare / 2) for spare in map(operator.sub, view.size, size))
-        return view.cropped(top, left, *size)
+        rows, columns = view.size
+        more_rows = max(height - rows, 0)
+        more_columns = max(width - columns, 0)
+        if more_rows or more_columns:
+            left = more_columns // 2
+            top = more_rows // 2
+            view = view.padded((left, top, more_columns - left, more_rows - top), "constant", 0)
+        rows, columns = view.size
+        top = round((rows - height) / 2)
+        left = round((columns - width) / 2)
+        return view.cropped(top, left, height, width)
 
     return apply
 
 
 @_knows(Kind.PLACES, "RandomCrop", modules=(_V1,))
 def _random_crop_v1(transform: Any) -> Apply:
-    pad, (height, width) = _padder(transform), _ints(transform.size, 2)
+    pad = _padder(transform)
+    height, width = _ints(transform.size, 2)
     padding = None if transform.padding is None else _padding(transform.padding)
 
     def apply(view: View, draws: Draws) -> View:
-        view = pad(view, padding) if padding else view
-        if transform.pad_if_needed and (lack := width - view.size[1]) > 0:
-            view = pad(view, (lack, 0, lack, 0))
-        if transform.pad_if_needed and (lack := height - view.size[0]) > 0:
-            view = pad(view, (0, lack, 0, lack))
-        down, across = map(operator.sub, view.size, (height, width))
-        _require(min(down, across) >= 0)
-        top, left = (draws.below(down + 1), draws.below(across + 1)) if down or across else (0, 0)
+        if padding is not None:
+            view = pad(view, padding)
+        if transform.pad_if_needed:
+            more_columns = width - view.size[1]
+            if more_columns > 0:
+                view = pad(view, (more_columns, 0, more_columns, 0))
+            more_rows = height - view.size[0]
+            if more_rows > 0:
+                view = pad(view, (0, more_rows, 0, more_rows))
+        rows, columns = view.size
+        spare_rows = rows - height
+        spare_columns = columns - width
+        _require(spare_rows >= 0 and spare_columns >= 0)
+        if spare_rows == 0 and spare_columns == 0:
+            return view.cropped(0, 0, height, width)
+        top = draws.below(spare_rows + 1)
+        left = draws.below(spare_columns + 1)
         return view.cropped(top, left, height, width)
 
     return apply
@@ -219,30 +252,42 @@ def _random_crop_v1(transform: Any) -> Apply:
 
 @_knows(Kind.PLACES, "RandomCrop", modules=(_V2,))
 def _random_crop_v2(transform: Any) -> Apply:
-    """Unlike v1's, it pads once, and draws only for an axis that has room."""
-    pad, (height, width) = _padder(transform), _ints(transform.size, 2)
+    """Unlike v1's RandomCrop, this one pads once, and draws only for an axis that has room."""
+    pad = _padder(transform)
+    height, width = _ints(transform.size, 2)
     left, right, top, bottom = _ints(transform.padding or [0] * 4, 4, least=0)
 
     def apply(view: View, draws: Draws) -> View:
-        down, across = view.size[0] + top + bottom - height, view.size[1] + left + right - width
-        _require(transform.pad_if_needed or min(down, across) >= 0)
-        more_rows, more_columns = max(-down, 0), max(-across, 0)
-        padding = left + more_columns, top + more_rows, right + more_columns, bottom + more_rows
-        view = pad(view, padding) if any(padding) else view
-        starts = [draws.below(abs(spare) + 1) if spare else 0 for spare in (down, across)]
-        return view.cropped(starts[0], starts[1], height, width) if down or across else view
+        rows, columns = view.size
+        spare_rows = rows + top + bottom - height
+        spare_columns = columns + left + right - width
+        _require(transform.pad_if_needed or min(spare_rows, spare_columns) >= 0)
+        # What an axis lacks is added on both of its sides, which leaves that much to spare.
+        more_rows = max(-spare_rows, 0)
+        more_columns = max(-spare_columns, 0)
+        padding = (left + more_columns, top + more_rows, right + more_columns, bottom + more_rows)
+        if any(padding):
+            view = pad(view, padding)
+        if spare_rows == 0 and spare_columns == 0:
+            return view
+        first_row = draws.below(abs(spare_rows) + 1) if spare_rows else 0
+        first_column = draws.below(abs(spare_columns) + 1) if spare_columns else 0
+        return view.cropped(first_row, first_column, height, width)
 
     return apply
 
 
 @_knows(Kind.RESIZE, "Resize")
 def _resize(transform: Any) -> Apply:
-    size, most = _ints(transform.size, 1, 2), transform.max_size
-    _require(most is None or (len(size) == 1 and _ints(most, 1, least=size[0] + 1)))
+    size = _ints(transform.size, 1, 2)
+    max_size = transform.max_size
+    if max_size is not None:
+        _require(len(size) == 1)
+        _ints(max_size, 1, least=size[0] + 1)  # This declines a limit that is too small.
     filter = _filter(transform, transform.interpolation)
 
     def apply(view: View, draws: Draws) -> View:
-        height, width = torchvision.resized_size(*view.size, size, most)
+        height, width = torchvision.resized_size(*view.size, size, max_size)
         return view.resized(height, width, filter)
 
     return apply
@@ -250,56 +295,75 @@ def _resize(transform: Any) -> Apply:
 
 @_knows(Kind.RESIZE, "RandomResizedCrop")
 def _random_resized_crop(transform: Any) -> Apply:
-    (height, width), filter = _ints(transform.size, 2), _filter(transform, transform.interpolation)
-    scale, ratio = transform.scale, transform.ratio
-    _require(all(len(pair) == 2 and {*map(type, pair)} <= {int, float} for pair in (scale, ratio)))
-    _require(0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1])
-    least, most = torchvision.log_ratio(transform)
+    height, width = _ints(transform.size, 2)
+    filter = _filter(transform, transform.interpolation)
+    scale = transform.scale
+    ratio = transform.ratio
+    for bounds in (scale, ratio):
+        _require(len(bounds) == 2 and set(map(type, bounds)) <= {int, float})
+    _require(0 <= scale[0] <= scale[1])
+    _require(0 < ratio[0] <= ratio[1])
+    least_log_ratio, most_log_ratio = torchvision.log_ratio(transform)
     number = scratch(torch.float32, 1)
 
     def cropped(view: View, draws: Draws) -> View:
         rows, columns = view.size
         for _ in range(_CROP_ATTEMPTS):
             area = rows * columns * number.uniform_(*scale).item()
-            aspect = number.uniform_(least, most).exp_().item()
-            down, across = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-            if 0 < down <= rows and 0 < across <= columns:
-                top = draws.below(rows - down + 1)
-                return view.cropped(top, draws.below(columns - across + 1), down, across)
-        # The largest central crop that has an allowed shape.
-        down = round(columns / ratio[0]) if columns / rows < ratio[0] else rows
-        across = round(rows * ratio[1]) if columns / rows > ratio[1] else columns
-        return view.cropped((rows - down) // 2, (columns - across) // 2, down, across)
+            aspect = number.uniform_(least_log_ratio, most_log_ratio).exp_().item()
+            crop_height = round(math.sqrt(area / aspect))
+            crop_width = round(math.sqrt(area * aspect))
+            if 0 < crop_height <= rows and 0 < crop_width <= columns:
+                top = draws.below(rows - crop_height + 1)
+                left = draws.below(columns - crop_width + 1)
+                return view.cropped(top, left, crop_height, crop_width)
+        # No attempt has fitted, so take the largest central crop that has an allowed shape.
+        aspect = columns / rows
+        crop_height = round(columns / ratio[0]) if aspect < ratio[0] else rows
+        crop_width = round(rows * ratio[1]) if aspect > ratio[1] else columns
+        top = (rows - crop_height) // 2
+        left = (columns - crop_width) // 2
+        return view.cropped(top, left, crop_height, crop_width)
 
     return lambda view, draws: cropped(view, draws).resized(height, width, filter)
 
 
 @_knows(Kind.RESIZE, "RandomResizedCropAndInterpolation", modules=(_TIMM,))
 def _timms_random_resized_crop(transform: Any) -> Apply:
-    (height, width), modes = _ints(transform.size, 2), transform.interpolation
-    is_drawn = type(modes) in (list, tuple)
-    filters = [_filter(transform, mode) for mode in (modes if is_drawn else [modes])]
+    height, width = _ints(transform.size, 2)
+    is_filter_drawn = type(transform.interpolation) in (list, tuple)
+    modes = transform.interpolation if is_filter_drawn else [transform.interpolation]
+    filters = [_filter(transform, mode) for mode in modes]
     byte = torch.empty(1, dtype=torch.uint8)
 
     def apply(view: View, draws: Draws) -> View:
+        # timm's own code draws the crop. It looks only at the size of the image that it is given.
         of_this_size = byte.expand(3, *view.size)
-        view = view.cropped(*transform.get_params(of_this_size, transform.scale, transform.ratio))
-        return view.resized(height, width, random.choice(filters) if is_drawn else filters[0])
+        box = transform.get_params(of_this_size, transform.scale, transform.ratio)
+        view = view.cropped(*box)
+        filter = random.choice(filters) if is_filter_drawn else filters[0]
+        return view.resized(height, width, filter)
 
     return apply
 
 
 def resize_method(size: Any, filter: Any = None) -> Step:
-    """Pillow's own `image.resize(size, filter)`."""
+    """Return the step for a call of Pillow's own `image.resize(size, filter)`."""
 
-    def resize(image: Any) -> Any:
-        return image.resize(size, *() if filter is None else (filter,))
+    def resize(image: Image.Image) -> Image.Image:
+        if filter is None:
+            return image.resize(size)
+        return image.resize(size, filter)
 
-    vars(resize).update(size=size, filter=filter)
+    vars(resize).update(size=size, filter=filter)  # `Step.description` shows these settings.
     try:
         width, height = _ints(size, 2)
         known = Image.Resampling(Image.Resampling.BICUBIC if filter is None else filter)
     except (Declined, ValueError):
         raise UnknownStep("resize") from None
-    # It makes a copy even of an image that has this size.
-    return Step(resize, Kind.RESIZE, lambda view, _: view.resized(height, width, known)._replace())
+
+    def apply(view: View, draws: Draws) -> View:
+        # Pillow makes a copy even of an image that has this size, so the view must be a new one.
+        return view.resized(height, width, known)._replace()
+
+    return Step(resize, Kind.RESIZE, apply)

@@ -10,27 +10,33 @@ from shim.fastpaths.images import kernels
 from shim.fastpaths.images.kernels import Array, Resize
 from shim.fastpaths.images.sources import Declined, Source, source_of
 
-# Which of the rows, or columns, each place of the result has. An array has one line for each image
-# or one for all, with -1 for padding.
+# An axis says which row, or column, of the source each place of the result shows. As an array, it
+# has one line for each image or one line for them all, and -1 stands for padding.
 Axis = range | Array
-Padding = tuple[int, int, int, int]  # Left, top, right and bottom.
-ROWS, COLUMNS = "rows", "columns"
-_SAME = np.tile(np.arange(kernels.FILL + 1).astype(np.uint8), (3, 1))
+Padding = tuple[int, int, int, int]  # The sides are in the order left, top, right and bottom.
+ROWS = "rows"
+COLUMNS = "columns"
+# This lookup table leaves every byte of three channels as it is.
+_IDENTITY_TABLE = np.tile(np.arange(kernels.FILL + 1).astype(np.uint8), (3, 1))
 
 
 class Fill(NamedTuple):
-    colour: tuple[float, ...]  # For each channel.
-    after: int  # How many steps had changed the values before it was filled in.
+    """The colour that an image has been padded with."""
+
+    colour: tuple[float, ...]  # There is one value for each channel.
+    after: int  # So many steps had changed the image's values before it was padded.
 
 
 class View(NamedTuple):
+    """A source, and the steps that have been applied to it. Its pixels are made at the end."""
+
     source: Source
     rows: Axis
     columns: Axis
-    resize: Resize | None = None  # `rows` and `columns` are those of its result.
+    resize: Resize | None = None  # If there is a resize, `rows` and `columns` index its result.
     fill: Fill | None = None
     has_info: bool = True  # Padding makes a new image, without Pillow's `info`.
-    conversions: int = 0  # How many steps have changed its type or its values.
+    conversions: int = 0  # So many steps have changed the image's type or its values.
 
     @classmethod
     def of(cls, source: Source) -> "View":
@@ -44,12 +50,14 @@ class View(NamedTuple):
     def is_tensor(self) -> bool:
         return self.conversions > 0
 
-    def cropped(self, top: Any, left: Any, height: int, width: int) -> "View":
-        """`top` and `left` are ints, or arrays with one for each image."""
-        rows, columns = _cropped(self.rows, top, height), _cropped(self.columns, left, width)
+    def cropped(self, top: int | Array, left: int | Array, height: int, width: int) -> "View":
+        """Crop the view. `top` and `left` are ints, or arrays with one int for each image."""
+        rows = _cropped(self.rows, top, height)
+        columns = _cropped(self.columns, left, width)
         return self._replace(rows=rows, columns=columns)
 
     def flipped(self, name: str, which: bool | Array) -> "View":
+        """Reverse the axis called `name`. `which` says whether to, for all images or for each."""
         axis = getattr(self, name)
         if isinstance(which, np.ndarray):
             axis = _as_array(axis)
@@ -63,12 +71,15 @@ class View(NamedTuple):
 
     def padded(self, padding: Padding, mode: str, colour: Any) -> "View":
         left, top, right, bottom = padding
-        fill, channels, is_number = self.fill, self.source.channels, not isinstance(colour, tuple)
+        fill = self.fill
+        channels = self.source.channels
+        is_number = not isinstance(colour, tuple)
         is_mirrored_twice = mode != "constant" and max(padding) >= min(self.size)
         if self.is_tensor and (is_mirrored_twice or not is_number):
             raise Declined
         if mode == "constant":
-            fill = Fill((colour,) * channels if is_number else colour, self.conversions)
+            by_channel = (colour,) * channels if is_number else colour
+            fill = Fill(by_channel, self.conversions)
             if len(fill.colour) != channels or self.fill not in (None, fill):
                 raise Declined
         rows = _padded(self.rows, top, bottom, mode)
@@ -80,10 +91,12 @@ class View(NamedTuple):
             raise Declined
         if (height, width) == self.size:
             return self
-        view, rows, columns = self, self.rows, self.columns
-        if self.resize or not (_is_box(rows) and _is_box(columns)):
+        view = self
+        # A view can note only one resize, of a plain box. Any other view is made an image first.
+        if self.resize is not None or not (_is_box(self.rows) and _is_box(self.columns)):
             view = _of_image(self.image())
-            rows, columns = view.rows, view.columns
+        rows = view.rows
+        columns = view.columns
         assert isinstance(rows, range)
         assert isinstance(columns, range)
         resize = Resize(rows, columns, height, width, filter)
@@ -92,38 +105,52 @@ class View(NamedTuple):
         return _of_image(view.image().resize((width, height), filter))
 
     def image(self) -> Image.Image:
-        channels, (height, width) = self.source.channels, self.size
+        """Return the view's pixels as a Pillow image."""
+        channels = self.source.channels
+        height, width = self.size
         if self.fill is None and _is_box(self.rows) and _is_box(self.columns) and channels == 3:
             pixels, rows, columns = self._pixels()
-            top, left = rows[0, 0], columns[0, 0]
+            top = rows[0, 0]
+            left = columns[0, 0]
             data = pixels[0, top : top + height, left : left + width].tobytes()
             image = Image.frombytes("RGB", (width, height), data, "raw", "RGBX")
         else:
-            table, out = _SAME[:channels].copy(), np.empty((height, width, channels), np.uint8)
-            table[:, kernels.FILL] = self.fill.colour if self.fill else 0
+            table = _IDENTITY_TABLE[:channels].copy()
+            table[:, kernels.FILL] = 0 if self.fill is None else self.fill.colour
+            out = np.empty((height, width, channels), np.uint8)
             self.write(table, out.transpose(2, 0, 1)[None])
-            image = Image.frombytes("RGB" if channels == 3 else "L", (width, height), out.tobytes())
+            mode = "RGB" if channels == 3 else "L"
+            image = Image.frombytes(mode, (width, height), out.tobytes())
         image.info = self.source.info.copy() if self.has_info else {}
         return image
 
     def write(self, table: Array, out: Array) -> None:
-        """`out` is by image, channel, row and column. `table` has each channel's values."""
+        """Write the pixels into `out`, whose axes are image, channel, row and column.
+
+        `table` has the value to write for each channel and byte.
+        """
         pixels, rows, columns = self._pixels()
-        kernels.gather(
-            pixels[..., : self.source.channels], self.source.which, rows, columns, table, out
-        )
+        used_channels = pixels[..., : self.source.channels]
+        kernels.gather(used_channels, self.source.which, rows, columns, table, out)
 
     def _pixels(self) -> tuple[Array, Array, Array]:
-        """Decode and resize no more than is kept. The maps point into the result."""
-        rows, columns = _as_array(self.rows), _as_array(self.columns)
+        """Return pixels, and the rows and columns of them that the view shows.
+
+        No more of the image is decoded and resized than the view keeps.
+        """
+        rows = _as_array(self.rows)
+        columns = _as_array(self.columns)
         if self.resize is None:
-            return self.source.pixels(rows.item(rows.argmax()) + 1), rows, columns
+            last_row = rows.item(rows.argmax())
+            return self.source.pixels(last_row + 1), rows, columns
         kept_rows = _extent(self.rows)
-        pixels = self.source.pixels(kernels.rows_read(self.resize, kept_rows))[0]
         kept_columns = _extent(self.columns)
+        pixels = self.source.pixels(kernels.rows_read(self.resize, kept_rows))[0]
         pixels = kernels.resized(pixels, self.resize, kept_rows, kept_columns)
-        rows, columns = rows - kept_rows.start, columns - kept_columns.start
-        return pixels[None], np.maximum(rows, -1), np.maximum(columns, -1)
+        # The axes now count from the first place that was kept, and padding stays at -1.
+        rows = np.maximum(rows - kept_rows.start, -1)
+        columns = np.maximum(columns - kept_columns.start, -1)
+        return pixels[None], rows, columns
 
 
 def _of_image(image: Image.Image) -> View:
@@ -137,15 +164,17 @@ def _length(axis: Axis) -> int:
 
 
 def _is_box(axis: Axis) -> bool:
+    """Return whether the axis has only been cropped, and neither flipped nor padded."""
     return isinstance(axis, range) and axis.step == 1
 
 
 def _extent(axis: Axis) -> range:
-    """From the least place that it has to the greatest. Never empty."""
+    """Return the range from the least place on the axis to the greatest. It is never empty."""
     if isinstance(axis, range):
         return axis if axis.step == 1 else axis[::-1]
     last = max(int(axis.max()), 0)
-    return range(int(axis.min(where=axis >= 0, initial=last)), last + 1)
+    first = int(axis.min(where=axis >= 0, initial=last))
+    return range(first, last + 1)
 
 
 def _as_array(axis: Axis) -> Array:
@@ -160,14 +189,19 @@ def _cropped(axis: Axis, start: int | Array, length: int) -> Axis:
             raise Declined
         window = slice(start, start + length)
         return axis[window] if isinstance(axis, range) else axis[:, window]
+    # Each image has its own start. So view every possible window, and pick one for each image.
     axis = _as_array(axis)
-    shape, strides = (len(axis), axis.shape[1] - length + 1, length), (*axis.strides, axis.itemsize)
-    windows = np.ndarray(shape, axis.dtype, axis, 0, strides)
-    return windows[0][start] if len(axis) == 1 else windows[np.arange(len(axis)), start]
+    shape = (len(axis), axis.shape[1] - length + 1, length)
+    strides = (*axis.strides, axis.itemsize)
+    windows: Array = np.ndarray(shape, axis.dtype, axis, 0, strides)
+    if len(axis) == 1:
+        shared: Array = windows[0]  # One line of the axis serves all the images.
+        return shared[start]
+    return windows[np.arange(len(axis)), start]
 
 
 def _padded(axis: Axis, before: int, after: int, mode: str) -> Axis:
-    if not before + after:
+    if before + after == 0:
         return axis
     if isinstance(axis, range):
         return _padded_range(axis, before, after, mode)
@@ -177,6 +211,6 @@ def _padded(axis: Axis, before: int, after: int, mode: str) -> Axis:
 
 @functools.lru_cache(256)
 def _padded_range(axis: range, before: int, after: int, mode: Any) -> Array:
-    # Counted from 1 here, so that the constant, 0, becomes -1.
+    # The places are counted from 1 while they are padded, so that NumPy's constant, 0, becomes -1.
     padded: Array = np.pad(_as_array(axis) + 1, ((0, 0), (before, after)), mode) - 1
     return padded
