@@ -1,5 +1,6 @@
-"""`Options`, and the checks that each field must pass.
-Options files and the names of backends are here too.
+"""`Options`, and the checks that each of its fields must pass.
+
+This package also reads options files, and knows the names of the backends.
 """
 
 import dataclasses
@@ -20,19 +21,28 @@ from shim.options import files
 from shim.options.backend_names import Named, canonical_name
 from shim.pickling import stored_as
 
-# A message quotes the bad value, which may be most of a file. Its cause and cure are at its ends.
-_MESSAGE_ENDS = 250
+# An error message quotes the bad value, which may be most of a file. A long message is cut down to
+# this many characters at each end, because the ends give the cause and the fix.
+_MESSAGE_END_LENGTH = 250
 
 
 class _Choice(enum.StrEnum):
+    """An enum of strings whose values can be looked up in any letter case."""
+
     @classmethod
-    def _missing_(cls, value: object) -> Any:
-        return cls.__members__.get(value.upper()) if isinstance(value, str) else None
+    def _missing_(cls, value: object) -> "_Choice | None":
+        if not isinstance(value, str):
+            return None
+        return cls.__members__.get(value.upper())
 
 
 @stored_as("LastBatch")
 class LastBatch(_Choice):
-    """What happens to an epoch's short last batch."""
+    """What happens to an epoch's last batch if it has too few rows.
+
+    `KEEP` delivers the short batch, and `DROP` leaves it out. `PAD` fills it with repeats of its
+    own rows, and gives every batch a mask that is True for the real rows.
+    """
 
     KEEP = "keep"
     DROP = "drop"
@@ -41,7 +51,10 @@ class LastBatch(_Choice):
 
 @stored_as("OnError")
 class OnError(_Choice):
-    """What happens when a sample raises."""
+    """What happens when loading a sample raises an exception.
+
+    `RAISE` passes the exception on to the training loop. `SKIP` leaves the sample out.
+    """
 
     RAISE = "raise"
     SKIP = "skip"
@@ -49,7 +62,12 @@ class OnError(_Choice):
 
 @stored_as("DataLoaderMode")
 class DataLoaderMode(_Choice):
-    """Where batches are made."""
+    """Where batches are made.
+
+    `SYNC` uses as many workers as the loader asks for, and `ASYNC` uses at least one.
+    `ASYNC_REBATCHED` is like `ASYNC`, but also joins the short batches that the workers of an
+    iterable dataset end with, so that an epoch has at most one short batch.
+    """
 
     SYNC = "sync"
     ASYNC = "async"
@@ -59,12 +77,54 @@ class DataLoaderMode(_Choice):
 @stored_as("Options")
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Options:
-    """How a loader behaves. Give the fields as keywords; docs/options.md describes each.
+    """How a loader behaves. The fields are given as keywords, and are checked at once.
 
-    An `Options` remembers which fields were given. Only those override an outer scope's.
+    An `Options` is frozen. It remembers which fields were given, and only those override the
+    options of an enclosing scope. Names of choices may have any letter case. docs/options.md has
+    the details.
+
+    Args:
+        backend: The name of a backend, or a `Backend`. None uses the default device.
+        device: An index, a name or a `torch.device`. None uses the device that is current when a
+            loop starts.
+        seed: Any int. It makes the batches reproducible.
+        last_batch: What to do with a short last batch: "keep", "drop" or "pad". None follows the
+            loader's `drop_last`.
+        drop_last: Another way to set `last_batch`. True means "drop", and False means "keep".
+        mask_key: The key under which "pad" puts its mask in a mapping. None adds no mask.
+        mode: "sync", "async" or "async_rebatched". See `DataLoaderMode`.
+        rebatched_worker_size: How many rows a worker reads from an iterable dataset at a time in
+            the mode "async_rebatched".
+        num_workers: Overrides the loader's number of workers. "auto" measures and chooses.
+        device_iterations: A factor by which the loader's `batch_size` is multiplied.
+        replication_factor: A second such factor.
+        gradient_accumulation: A third such factor.
+        partition: Whether to split the data between the processes of a distributed job.
+        process_id: The rank of this process for `partition`, counted from 0.
+        num_processes: The number of processes for `partition`.
+        prefetch: How many batches from workers are copied to a GPU ahead of their use.
+        max_buffer_bytes: The bound on the pool of batch memory. None allows a quarter of the
+            available memory.
+        device_transform: A function that is called on each batch once it is on the device. Its
+            result is delivered.
+        max_restarts: How many deaths of workers an epoch survives.
+        on_error: "raise" passes on a sample's exception, and "skip" leaves the sample out.
+        max_skipped: How many samples an epoch may skip before it raises.
+        vendor: The vendor's own options, for XLA or the IPU.
+        strict: Whether to raise, instead of warning, if a loader cannot be taken over.
+        fast_paths: If False, the dataset and `collate_fn` themselves are always called.
+        cache: True, or a number of bytes, keeps loaded samples in memory that all workers share.
+        threads: How many of a batch's samples each process loads at once.
+        persistent_workers: Overrides the loader's setting, and also covers workers that an option
+            adds.
+
+    Raises:
+        OptionsError: A field does not exist, or has a bad value.
     """
 
-    # `dataclasses.replace` passes the caller's changes, then this, then all the other fields.
+    # This pseudo-field lets `dataclasses.replace` keep track of which fields were given. That
+    # function passes the caller's changes, then `_replaces`, whose value is the original object,
+    # and then all the other fields.
     _replaces: dataclasses.InitVar[object] = dataclasses.field(
         default=property(lambda self: self), kw_only=True
     )
@@ -96,7 +156,8 @@ class Options:
     persistent_workers: bool | None = None
 
     def __init__(self, /, **fields: Any) -> None:
-        if isinstance(original := fields.get("_replaces"), Options):
+        original = fields.get("_replaces")
+        if isinstance(original, Options):
             changes = itertools.takewhile(lambda item: item[0] != "_replaces", fields.items())
             vars(self).update(vars(original))
             fields = dict(changes)
@@ -105,37 +166,53 @@ class Options:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Options":
-        """Build options from a mapping. An unknown key or a bad value is an error."""
+        """Build options from a mapping. An unknown key or a bad value is an error.
+
+        Args:
+            values: The fields, by name. It may also have the key "format", whose value must be 1.
+        """
         if not isinstance(values, Mapping):
             raise OptionsTypeError(f"Options are a table of names and values, not {values!r}.")
-        return cls(**files.without_format({str(name): v for name, v in values.items()}))
+        fields = {str(name): value for name, value in values.items()}
+        return cls(**files.without_format(fields))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Options":
-        """Read options from a TOML or JSON file."""
+        """Read options from a TOML or JSON file. An error in its contents names the file.
+
+        Args:
+            path: The file, of at most 1 MB. If its suffix is neither .toml nor .json, it is read
+                as JSON if it starts with "{", and otherwise as TOML.
+        """
         try:
             return cls.from_dict(files.read(Path(path)))
         except RecursionError:
             raise OptionsError(f"{path}: The file is nested too deeply for options.") from None
-        except ValueError as error:  # Python's own is for a number with thousands of digits.
-            kind, text = (
-                type(error) if isinstance(error, OptionsError) else OptionsError,
-                str(error),
-            )
-            if len(text) > 2 * _MESSAGE_ENDS:
-                text = f"{text[:_MESSAGE_ENDS]} ... {text[-_MESSAGE_ENDS:]}"
-            raise kind(f"{path}: {text}") from None
+        except ValueError as error:
+            # Python itself raises a plain ValueError for a number with thousands of digits.
+            error_type = type(error) if isinstance(error, OptionsError) else OptionsError
+            text = str(error)
+            if len(text) > 2 * _MESSAGE_END_LENGTH:
+                text = f"{text[:_MESSAGE_END_LENGTH]} ... {text[-_MESSAGE_END_LENGTH:]}"
+            raise error_type(f"{path}: {text}") from None
 
     def replace(self, /, **fields: Any) -> "Options":
-        """Return a copy with these fields changed."""
+        """Return a copy of these options with some fields changed.
+
+        Args:
+            **fields: The new values, which are checked as in `Options(**fields)`.
+        """
         return layered(self, Options(**fields))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (dict(vars(self)),)
 
     def __repr__(self) -> str:
-        shown = {k: str(v) if isinstance(v, enum.StrEnum) else v for k, v in vars(self).items()}
-        return f"Options({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        arguments = []
+        for name, value in vars(self).items():
+            shown = str(value) if isinstance(value, enum.StrEnum) else value
+            arguments.append(f"{name}={shown!r}")
+        return f"Options({', '.join(arguments)})"
 
 
 @stored_as("_options")
@@ -152,7 +229,7 @@ def layered(*layers: Options) -> Options:
 
 
 def from_arguments(options: object, fields: dict[str, Any]) -> Options:
-    """Join the two ways in which a public function takes options."""
+    """Merge a public function's `options` argument with its keyword `fields`, which override it."""
     if options is None:
         return Options(**fields)
     if not isinstance(options, Options):
@@ -164,13 +241,13 @@ def from_arguments(options: object, fields: dict[str, Any]) -> Options:
 
 
 def batch_factor(options: Options) -> int:
-    """How many of the caller's batches form one delivered batch."""
+    """Return how many batches of the caller's `batch_size` form one delivered batch."""
     return options.device_iterations * options.replication_factor * options.gradient_accumulation
 
 
 @stored_as("_OptionsWithRole")
 class OptionsWithRole(NamedTuple):
-    """Options together with the role of the code that builds the loader."""
+    """Options, together with whether the code that builds the loader does so for training."""
 
     options: Options
     for_training: bool | None = None
@@ -182,11 +259,14 @@ class OptionsWithRole(NamedTuple):
 
     @property
     def forces_drop(self) -> bool:
+        """Whether a short last batch is dropped only because the loader is for training."""
         return bool(self.for_training) and self.options.last_batch is None
 
     def resolved(self) -> Options:
-        """Return the options with the role's default filled in."""
-        return self.options.replace(last_batch="drop") if self.forces_drop else self.options
+        """Return the options, with `last_batch` set to "drop" if the role calls for that."""
+        if self.forces_drop:
+            return self.options.replace(last_batch="drop")
+        return self.options
 
 
 def integer(name: str, value: object, least: int | None = None) -> int:
@@ -206,6 +286,7 @@ def flag(name: str, value: object) -> bool:
 
 
 def _one_of(noun: str, choices: Iterable[str]) -> Callable[[str, object], str]:
+    """Return a check that accepts any of `choices`. Its error says that a value is not `noun`."""
     by_name = {str(choice): choice for choice in choices}
     *first, last = map(repr, by_name)
 
@@ -218,6 +299,7 @@ def _one_of(noun: str, choices: Iterable[str]) -> Callable[[str, object], str]:
 
 
 def check_device(name: str, value: object) -> torch.device | int:
+    """Return `value` as a device or a device's index, or raise an error that calls it `name`."""
     if not isinstance(value, str | torch.device):
         return integer(name, value, least=0)
     try:
@@ -228,19 +310,25 @@ def check_device(name: str, value: object) -> torch.device | int:
         ) from None
 
 
-def _text(name: str, value: object) -> str:
+def _check_backend(name: str, value: object) -> Named | str:
+    if isinstance(value, Named):
+        return value
+    return canonical_name(value)
+
+
+def _check_string(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise OptionsTypeError(f"{name}={value!r} is not a string. Use a string or None.")
     return value
 
 
-def _function(name: str, value: object) -> object:
+def _check_callable(name: str, value: object) -> object:
     if not callable(value):
         raise OptionsTypeError(f"{name}={value!r} cannot be called. Use a function or None.")
     return value
 
 
-def _workers(name: str, value: object) -> int | str:
+def _check_num_workers(name: str, value: object) -> int | str:
     if not isinstance(value, str):
         return integer(name, value, least=0)
     if value.lower() != "auto":
@@ -248,13 +336,14 @@ def _workers(name: str, value: object) -> int | str:
     return "auto"
 
 
-def _cache(name: str, value: object) -> bool | int:
+def _check_cache(name: str, value: object) -> bool | int:
     fix = "Use True for a safe share of the memory, a number of bytes as an int, or False."
     if not isinstance(value, numbers.Integral):
         raise OptionsTypeError(f"{name}={value!r} is a {type(value).__name__}. {fix}")
     if isinstance(value, bool) or value == 0:
         return bool(value)
-    if int(value) <= 1:  # Whoever writes 1 means True, which also compares equal to it.
+    # A size of 1 is refused: whoever writes it means True, and True also compares equal to 1.
+    if int(value) <= 1:
         raise OptionsError(f"{name}={value!r} is too few bytes to hold anything. {fix}")
     return int(value)
 
@@ -262,15 +351,15 @@ def _cache(name: str, value: object) -> bool | int:
 _positive = functools.partial(integer, least=1)
 _not_negative = functools.partial(integer, least=0)
 _CHECKS: dict[str, Callable[[str, object], object]] = {
-    "backend": lambda name, value: value if isinstance(value, Named) else canonical_name(value),
+    "backend": _check_backend,
     "device": check_device,
     "seed": integer,
     "last_batch": _one_of("a policy", LastBatch),
     "drop_last": flag,
-    "mask_key": _text,
+    "mask_key": _check_string,
     "mode": _one_of("a mode", DataLoaderMode),
     "rebatched_worker_size": _positive,
-    "num_workers": _workers,
+    "num_workers": _check_num_workers,
     "device_iterations": _positive,
     "replication_factor": _positive,
     "gradient_accumulation": _positive,
@@ -279,29 +368,34 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "num_processes": _positive,
     "prefetch": _not_negative,
     "max_buffer_bytes": _positive,
-    "device_transform": _function,
+    "device_transform": _check_callable,
     "max_restarts": _not_negative,
     "on_error": _one_of("a way to handle errors", OnError),
     "max_skipped": _not_negative,
     "vendor": lambda name, value: value,
     "strict": flag,
     "fast_paths": flag,
-    "cache": _cache,
+    "cache": _check_cache,
     "threads": _positive,
     "persistent_workers": flag,
 }
 
 
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+    """Check each field and how the fields fit together. Return their normalized values."""
     checked: dict[str, Any] = {}
     for name, value in fields.items():
         if name not in _CHECKS:
-            close = difflib.get_close_matches(name, _CHECKS, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Use any of {', '.join(_CHECKS)}."
-            raise OptionsTypeError(f"{name!r} is not an option. {hint}")
-        takes_none = name == "mask_key" or getattr(Options, name, None) is None
-        checked[name] = None if value is None and takes_none else _CHECKS[name](name, value)
-    if (drop := checked.pop("drop_last", None)) is not None:
+            raise _unknown_option_error(name)
+        accepts_none = name == "mask_key" or getattr(Options, name, None) is None
+        if value is None and accepts_none:
+            checked[name] = None
+        else:
+            check = _CHECKS[name]
+            checked[name] = check(name, value)
+
+    drop = checked.pop("drop_last", None)
+    if drop is not None:
         policy = LastBatch.DROP if drop else LastBatch.KEEP
         if checked.get("last_batch") not in (None, policy):
             raise OptionsError(
@@ -309,7 +403,15 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
                 "Pass only one of them."
             )
         checked["last_batch"] = policy
-    rank, world = checked.get("process_id"), checked.get("num_processes")
+
+    rank = checked.get("process_id")
+    world = checked.get("num_processes")
     if rank is not None and world is not None and rank >= world:
         raise OptionsError(f"process_id={rank} is not one of {world} processes. They count from 0.")
     return checked
+
+
+def _unknown_option_error(name: str) -> OptionsTypeError:
+    similar = difflib.get_close_matches(name, _CHECKS, n=1)
+    hint = f"Did you mean {similar[0]!r}?" if similar else f"Use any of {', '.join(_CHECKS)}."
+    return OptionsTypeError(f"{name!r} is not an option. {hint}")
