@@ -1,3 +1,4 @@
 """Walking, padding and moving nested batches.
-These are plain functions, with no state.
+
+This package has only plain functions, which keep no state.
 """

@@ -14,34 +14,42 @@ HOLDS_NO_TENSOR = (str, bytes, numbers.Number, type(None), np.ndarray, np.generi
 
 
 def moves_itself(node: object) -> bool:
-    """True for tensors too. An object's own `to` may know better, as PackedSequence's does."""
-    # BatchEncoding and its like are plain mappings, which are quicker to walk than to ask.
+    """Whether `node` should be moved by its own `to` method. This is true of tensors too.
+
+    An object's own `to` may know better than we do what to move, as PackedSequence's does.
+    """
+    # BatchEncoding and similar classes of transformers are plain mappings, and walking one is
+    # quicker than calling its `to`.
     is_encoding = isinstance(node, UserDict) and type(node).__module__.startswith("transformers.")
     return callable(getattr(type(node), "to", None)) and not is_encoding
 
 
 def map_movable(function: Callable[[Any], Any], batch: object) -> Any:
-    """Apply `function` to each part of `batch` that has `to`. Strings and arrays stay put."""
+    """Apply `function` to each part of `batch` that has `to`. Strings and arrays are unchanged."""
     return map_leaves(
         lambda leaf: function(leaf) if moves_itself(leaf) else leaf, batch, moves_itself
     )
 
 
 def plain_leaves(batch: object) -> list[Any] | None:
-    """The leaves of `batch`, or None if one is an object that may keep a tensor on the host."""
+    """Return the leaves of `batch`, or None if one is an object that may hold a host tensor."""
     found: list[Any] = []
 
-    def note(leaf: object) -> Any:
+    def collect(leaf: object) -> object:
         found.append(leaf)
         return leaf
 
-    map_leaves(note, batch, moves_itself)
-    return (
-        found if all(isinstance(leaf, (torch.Tensor, *HOLDS_NO_TENSOR)) for leaf in found) else None
-    )
+    map_leaves(collect, batch, moves_itself)
+    if all(isinstance(leaf, (torch.Tensor, *HOLDS_NO_TENSOR)) for leaf in found):
+        return found
+    return None
 
 
 def move_object(leaf: Any, device: torch.device) -> Any:
-    """Make a blocking copy: an object that moves in place lets go of its block at once."""
+    """Move `leaf` to `device` with its own `to` method, and return the moved object.
+
+    The copy is blocking, because an object that moves in place drops its host tensors at once, and
+    their block of memory may then be reused.
+    """
     moved = leaf.to(device)
     return leaf if moved is None else moved

@@ -1,4 +1,4 @@
-"""The one walker for nested batches."""
+"""Walking the containers of a nested batch. The whole library does so through this module."""
 
 import copy
 import dataclasses
@@ -8,10 +8,11 @@ from typing import Any
 
 from shim.errors import BatchError
 
-# Far deeper than any real batch, and far short of Python's recursion limit.
+# This is far deeper than any real batch, and far short of Python's recursion limit.
 MAX_DEPTH = 64
-_PLAIN = (dict, list, tuple)
-_ENDS = 16
+_PLAIN_CONTAINERS = (dict, list, tuple)
+# `check_depth` looks at only this many items at each end of a long container.
+_ITEMS_AT_EACH_END = 16
 
 
 def map_leaves(
@@ -20,40 +21,52 @@ def map_leaves(
     is_leaf: Callable[[Any], bool] = lambda node: False,
     depth: int = 0,
 ) -> Any:
-    """Return a copy of `node`, with the same container types, and `function` of each leaf."""
+    """Return a copy of `node` in which each leaf is replaced by `function(leaf)`.
+
+    The containers keep their types. One for which `is_leaf` is true is treated as a leaf.
+    """
     if is_leaf(node):
         return function(node)
     if depth > MAX_DEPTH:
         raise _too_deep(node)
 
-    # This must not call itself: such a cycle would hold device memory until the next collection.
+    # `visit` must not call itself. A closure that refers to itself is a reference cycle, which
+    # would hold device memory until the next garbage collection.
     def visit(child: object) -> Any:
         return map_leaves(function, child, is_leaf, depth + 1)
 
     if isinstance(node, Mapping):
         return with_items(node, {key: visit(item) for key, item in node.items()})
     if isinstance(node, list | tuple | deque):
-        return _like(node, [visit(item) for item in node])
+        return _sequence_like(node, [visit(item) for item in node])
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         clone = copy.copy(node)
         for field in dataclasses.fields(node):
             if hasattr(node, field.name):
-                # This also works on a frozen class, and does not run __post_init__ again.
+                # object.__setattr__ also works on a frozen class. Setting the fields of a copy
+                # does not run __post_init__ again.
                 object.__setattr__(clone, field.name, visit(getattr(node, field.name)))
         return clone
     return function(node)
 
 
 def check_depth(node: object, depths: dict[int, int] | None = None, depth: int = 0) -> None:
-    """Raise if dicts, lists and tuples are nested too deeply. Only a long one's ends are read."""
+    """Raise if dicts, lists and tuples are nested too deeply in `node`.
+
+    Only the first and last items of a long container are checked. `depths` has the greatest depth
+    at which each container has been checked so far, by its id.
+    """
     if depth > MAX_DEPTH:
         raise _too_deep(node)
-    if not isinstance(node, _PLAIN):
+    if not isinstance(node, _PLAIN_CONTAINERS):
         return
     items = list(node.values()) if isinstance(node, dict) else node
-    for item in items if len(items) <= 2 * _ENDS else [*items[:_ENDS], *items[-_ENDS:]]:
-        if isinstance(item, _PLAIN):
-            depths = {} if depths is None else depths
+    if len(items) > 2 * _ITEMS_AT_EACH_END:
+        items = [*items[:_ITEMS_AT_EACH_END], *items[-_ITEMS_AT_EACH_END:]]
+    for item in items:
+        if isinstance(item, _PLAIN_CONTAINERS):
+            if depths is None:
+                depths = {}
             if depths.get(id(item), -1) < depth:
                 depths[id(item)] = depth
                 check_depth(item, depths, depth + 1)
@@ -61,7 +74,8 @@ def check_depth(node: object, depths: dict[int, int] | None = None, depth: int =
 
 def leaves(node: object, seen: set[int] | None = None) -> Iterator[Any]:
     """Yield what `map_leaves` would visit, without copying anything. A cycle is followed once."""
-    seen = set() if seen is None else seen
+    if seen is None:
+        seen = set()
     if isinstance(node, Mapping):
         children = list(node.values())
     elif isinstance(node, list | tuple | deque):
@@ -78,14 +92,20 @@ def leaves(node: object, seen: set[int] | None = None) -> Iterator[Any]:
 
 
 def rows_in(item: object) -> int:
-    """For an item that a stream may have batched itself: the length that its parts share, or 1."""
+    """Return the number of rows in an item that an iterable dataset may have batched itself.
+
+    It is the length that all the item's parts have in common, or 1 if their lengths differ.
+    """
     parts = list(item.values()) if isinstance(item, Mapping) else item
     if not isinstance(parts, list | tuple):
         parts = [item]
     lengths = set()
     for part in parts:
         shape = [len(part)] if isinstance(part, list | tuple) else getattr(part, "shape", None)
-        lengths.add(shape[0] if isinstance(shape, list | tuple) and shape else 1)
+        if isinstance(shape, list | tuple) and shape:
+            lengths.add(shape[0])
+        else:
+            lengths.add(1)
     return int(lengths.pop()) if len(lengths) == 1 else 1
 
 
@@ -98,7 +118,8 @@ def _too_deep(node: object) -> BatchError:
 
 def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
     """Return a mapping of the same type in which `items` are added or replaced."""
-    # Only these are known to give a copy that does not share its contents with the original.
+    # Only a dict, or a mapping that defines __copy__, is known to give a copy that does not share
+    # its contents with the original.
     if isinstance(mapping, MutableMapping) and (
         isinstance(mapping, dict) or hasattr(mapping, "__copy__")
     ):
@@ -113,9 +134,12 @@ def with_items(mapping: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any
         return merged
 
 
-def _like(sequence: Any, items: list[Any]) -> Any:
+def _sequence_like(sequence: list[Any] | tuple[Any, ...] | deque[Any], items: list[Any]) -> Any:
+    """Return a sequence of the same type as `sequence` that holds `items`."""
     if isinstance(sequence, tuple):
-        return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)
+        if hasattr(sequence, "_fields"):  # A named tuple takes its items as separate arguments.
+            return type(sequence)(*items)
+        return type(sequence)(items)
     clone = copy.copy(sequence)
     clone.clear()
     clone.extend(items)
