@@ -1,4 +1,4 @@
-"""One long, sparse file. Only the ranges that are reserved use memory, or address space."""
+"""An arena is one long, sparse file. Only its reserved ranges use memory or address space."""
 
 import contextlib
 import ctypes
@@ -9,41 +9,55 @@ import sys
 import tempfile
 import weakref
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-# Linux 5.14 has it, but the mmap module has no name for it.
+# A range of memory that this process has mapped. It is unmapped when the array is collected.
+_MappedRange = ctypes.Array[ctypes.c_uint8]
+
+# Linux has had this advice since 5.14, but the mmap module has no name for it.
 _MADV_POPULATE_READ = 22
 CAN_SHARE = os.name == "posix"
-_NAME, _MFD_CLOEXEC = "dataloader-shim", 1
+_MEMFD_NAME = "dataloader-shim"
+_MFD_CLOEXEC = 1
+
+
+class SentDescriptor(Protocol):
+    """A file descriptor on its way to another process, as `reduction.DupFd` wraps it."""
+
+    def detach(self) -> int: ...
 
 
 def address_of(buffer: Any) -> int:
-    """Where a writable, non-empty buffer starts."""
+    """Return the address at which a writable, non-empty buffer starts."""
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
-    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
-    number = ctypes.c_int
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [*span, number, number, number, ctypes.c_int64]
-    libc.munmap.argtypes, libc.madvise.argtypes = span, [*span, number]
+    pointer = ctypes.c_void_p
+    length = ctypes.c_size_t
+    integer = ctypes.c_int
+    libc.mmap.restype = pointer
+    libc.mmap.argtypes = [pointer, length, integer, integer, integer, ctypes.c_int64]
+    libc.munmap.argtypes = [pointer, length]
+    libc.madvise.argtypes = [pointer, length, integer]
     return libc
 
 
-def _mapped(fd: int | None, offset: int, size: int) -> Any:
-    # Not the mmap module: each of its maps holds a descriptor for as long as any batch lives.
+def _mmap(fd: int | None, offset: int, size: int) -> _MappedRange:
+    """Map a range of the file `fd`, or private memory if `fd` is None."""
+    # This avoids the mmap module, each of whose maps holds a file descriptor for as long as any
+    # batch uses the map.
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    private = (mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
-    address = _libc().mmap(
-        None, size, access, *(private if fd is None else (mmap.MAP_SHARED, fd, offset))
-    )
+    if fd is None:
+        address = _libc().mmap(None, size, access, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    else:
+        address = _libc().mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), "mmap failed")
     memory = (ctypes.c_uint8 * size).from_address(address)
@@ -54,17 +68,18 @@ def _mapped(fd: int | None, offset: int, size: int) -> Any:
 
 
 def _unmap(pid: int, address: int, size: int) -> None:
-    if pid == os.getpid():  # A fork may not have inherited it, and have other memory there now.
+    # A forked process may not have inherited the range, and may have other memory at its address.
+    if pid == os.getpid():
         _libc().munmap(address, size)
 
 
-def _advise(memory: Any, advice: int | None) -> None:
+def _advise(memory: _MappedRange, advice: int | None) -> None:
     if advice is not None:
         _libc().madvise(ctypes.addressof(memory), len(memory), advice)
 
 
 class Arena:
-    """`size` bytes of a file that workers share, or else of private memory.
+    """An arena is `size` bytes of a file that workers share, or of private memory if `fd` is None.
 
     Each process maps the ranges that it uses. A range starts at a page, and keeps its size until
     it is discarded.
@@ -75,15 +90,17 @@ class Arena:
         self._fd = fd
         if fd is not None:
             weakref.finalize(self, os.close, fd).atexit = False
-        self._maps: dict[tuple[int, int], Any] = {}
+        self._maps: dict[tuple[int, int], _MappedRange] = {}  # The keys are (offset, size).
 
     @classmethod
     def create(cls, size: int, shared: bool) -> "Arena | None":
         """Return an arena of at most `size` bytes, or None if this system can give none."""
         while CAN_SHARE and size >= mmap.PAGESIZE:
-            # `ulimit -f` counts the whole range, although little of it is used.
+            # `ulimit -f` counts the file's whole length, although little of it is used. So after a
+            # failure, a shorter file may still work.
             with contextlib.suppress(OSError, OverflowError):
-                return cls(size, unnamed_file(size) if shared else None)
+                fd = unnamed_file(size) if shared else None
+                return cls(size, fd)
             size //= 4
         return None
 
@@ -95,31 +112,44 @@ class Arena:
         return self._fd
 
     def forget_inherited(self) -> None:
-        """In a forked worker. A GPU's driver may keep the ranges that it has locked from forks."""
+        """Forget the parent's maps. A forked worker calls this.
+
+        A GPU's driver may keep a fork from inheriting the ranges that it has page-locked.
+        """
         self._maps = {}
 
-    def _map(self, offset: int, size: int) -> Any:
-        if (memory := self._maps.get((offset, size))) is None:
-            # A worker does not know when a range is discarded.
+    def _map(self, offset: int, size: int) -> _MappedRange:
+        memory = self._maps.get((offset, size))
+        if memory is None:
+            # A worker is not told when a range is discarded, so it drops the maps that overlap.
             for start, length in list(self._maps):
                 if start < offset + size and offset < start + length:
                     del self._maps[start, length]
-            memory = self._maps[offset, size] = _mapped(self._fd, offset, size)
+            memory = _mmap(self._fd, offset, size)
+            self._maps[offset, size] = memory
             if self._fd is not None and sys.platform == "linux":
-                _advise(memory, _MADV_POPULATE_READ)  # Much cheaper than a fault for each page.
+                # Populating the whole range is much cheaper than taking a fault for each page.
+                _advise(memory, _MADV_POPULATE_READ)
         return memory
 
     def address(self, offset: int, size: int) -> int:
         return ctypes.addressof(self._map(offset, size))
 
     def view(self, offset: int, size: int) -> Bytes:
-        """Return a new array that every array or tensor made from it keeps alive."""
-        return np.frombuffer(self._maps.get((offset, size)) or self._map(offset, size), np.uint8)
+        """Return a new array over a range. Every array or tensor made from it keeps it alive."""
+        # NumPy's type stubs do not accept a ctypes array as a buffer.
+        memory: Any = self._maps.get((offset, size))
+        if memory is None:
+            memory = self._map(offset, size)
+        return np.frombuffer(memory, np.uint8)
 
     def reserve(self, offset: int, size: int) -> bool:
-        """Claim the pages now, so that a lack of memory is an answer here and not SIGBUS later."""
+        """Allocate the pages of a range, and return whether that worked.
+
+        Otherwise a lack of memory would only show later, as SIGBUS.
+        """
         try:
-            memory = _mapped(self._fd, offset, size)
+            memory = _mmap(self._fd, offset, size)
             if self._fd is not None and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._fd, offset, size)
         except OSError:
@@ -130,21 +160,29 @@ class Arena:
     def discard(self, offset: int, size: int) -> None:
         """Give the pages back to the system."""
         name = "MADV_DONTNEED" if self._fd is None else "MADV_REMOVE"
-        _advise(self._maps.pop((offset, size)), getattr(mmap, name, None))
+        memory = self._maps.pop((offset, size))
+        _advise(memory, getattr(mmap, name, None))
 
 
 def _memfd() -> int | None:
     if hasattr(os, "memfd_create"):
-        return os.memfd_create(_NAME)
-    # Python lacks it if it was built for an old libc, as conda's is.
+        return os.memfd_create(_MEMFD_NAME)
+    # Python lacks memfd_create if it was built for an old libc, as conda's is.
     create = getattr(_libc(), "memfd_create", None)
-    fd = -1 if create is None else int(create(_NAME.encode(), _MFD_CLOEXEC))
+    if create is None:
+        return None
+    fd = int(create(_MEMFD_NAME.encode(), _MFD_CLOEXEC))
     return None if fd < 0 else fd
 
 
 def unnamed_file(size: int) -> int:
-    # Neither kind has a name that could be left behind, and a memfd is not bound by /dev/shm.
-    if (fd := _memfd()) is None:
+    """Return the descriptor of a new sparse file: a memfd if possible, or else a temporary file.
+
+    Neither kind has a name that could be left behind, and the size of /dev/shm does not bound a
+    memfd.
+    """
+    fd = _memfd()
+    if fd is None:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
     try:
@@ -155,7 +193,7 @@ def unnamed_file(size: int) -> int:
     return fd
 
 
-def _attach(size: int, handle: Any) -> Arena:
+def _attach(size: int, handle: SentDescriptor) -> Arena:
     fd = handle.detach()
     os.set_inheritable(fd, False)
     return Arena(size, fd)

@@ -15,7 +15,7 @@ from typing import Protocol
 
 
 class Guard:
-    """True for as long as one child, or one of its own forks, lives."""
+    """A guard is true for as long as one forked child, or any fork of that child, is alive."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
@@ -38,23 +38,26 @@ lenders: weakref.WeakSet[Lender] = weakref.WeakSet()
 _forking = threading.local()
 
 
-def _before() -> None:
+def _before_fork() -> None:
     _forking.write_end = None
-    lists = [guards for lender in list(lenders) for guards in lender.guard_lists()]
-    if lists:
-        with contextlib.suppress(OSError):  # Out of descriptors. The fork must still happen.
-            read_end, _forking.write_end = os.pipe()
-            guard = Guard(read_end)
-            for guards in lists:
-                guards[:] = [*filter(None, guards), guard]
+    guard_lists = [guards for lender in list(lenders) for guards in lender.guard_lists()]
+    if not guard_lists:
+        return
+    # The fork must still happen if the process has run out of file descriptors.
+    with contextlib.suppress(OSError):
+        read_end, _forking.write_end = os.pipe()
+        new_guard = Guard(read_end)
+        for guards in guard_lists:
+            alive = [guard for guard in guards if guard]
+            guards[:] = [*alive, new_guard]
 
 
-def _after_in_parent() -> None:
+def _after_fork_in_parent() -> None:
     if _forking.write_end is not None:
         os.close(_forking.write_end)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before, after_in_parent=_after_in_parent, after_in_child=lenders.clear
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=lenders.clear
     )

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import torch
 
-# For a system that reports nothing.
+# This much memory is taken to be available on a system that reports nothing.
 _ASSUMED_BYTES = 4 << 30
 
 
 def available_bytes(root: Path = Path("/")) -> int:
-    """The least of the host's free memory and the room under each enclosing cgroup limit."""
+    """Return the least of the host's free memory and the room under each enclosing cgroup limit."""
     return min([_host_bytes(root), *_cgroup_room(root)])
 
 
 def address_space_left() -> float:
-    """The room under `ulimit -v`."""
+    """Return how many more bytes this process may map under `ulimit -v`."""
     if os.name != "posix":
         return float("inf")
     import resource
@@ -25,11 +25,11 @@ def address_space_left() -> float:
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY:
         return float("inf")
-    return max(limit - (_table(Path("/proc/self/status")).get("VmSize:", 0) << 10), 0)
+    return max(limit - _status_bytes("VmSize:"), 0)
 
 
 def descriptors_left() -> float:
-    """The room under `ulimit -n`."""
+    """Return how many more file descriptors this process may open under `ulimit -n`."""
     if os.name != "posix":
         return float("inf")
     import resource
@@ -39,17 +39,23 @@ def descriptors_left() -> float:
         return float("inf")
     try:
         return limit - len(os.listdir("/dev/fd"))
-    except OSError:  # Listing them takes one too.
+    except OSError:  # Listing the descriptors needs a free descriptor too.
         return 0
 
 
 def private_bytes() -> int:
-    """What a fork of this process could come to copy. 0 if the system does not say."""
-    return _table(Path("/proc/self/status")).get("RssAnon:", 0) << 10
+    """Return how much memory a fork of this process could come to copy, or 0 if that is unknown."""
+    return _status_bytes("RssAnon:")
+
+
+def _status_bytes(label: str) -> int:
+    """Return one of the sizes in /proc/self/status, or 0 if it is not there."""
+    kibibytes = _read_table(Path("/proc/self/status")).get(label, 0)
+    return kibibytes << 10
 
 
 def _host_bytes(root: Path) -> int:
-    if kibibytes := _table(root / "proc/meminfo").get("MemAvailable:"):
+    if kibibytes := _read_table(root / "proc/meminfo").get("MemAvailable:"):
         return kibibytes << 10
     try:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
@@ -58,85 +64,113 @@ def _host_bytes(root: Path) -> int:
 
 
 def _cgroup_room(root: Path) -> Iterator[int]:
-    versions = [
+    """Yield the bytes that are left under each memory limit of the enclosing cgroups."""
+    # Each row has a controller, its files for the limit and the usage, and the prefix of the names
+    # in its memory.stat. The first two are for cgroups version 2, and the last is for version 1.
+    kinds_of_limit = [
         ("", "memory.max", "memory.current", ""),
-        # Past this one nothing is killed, but the job is slowed almost to a stop.
+        # Past memory.high nothing is killed, but the job is slowed almost to a stop.
         ("", "memory.high", "memory.current", ""),
         ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     ]
-    for controller, limit, usage, prefix in versions:
+    for controller, limit_file, usage_file, prefix in kinds_of_limit:
         for folder in cgroup_folders(root, controller):
-            with contextlib.suppress(OSError, ValueError):  # No such file, or the word "max".
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-                # Usage counts the page cache, which the kernel gives up on demand.
-                # Shared memory cannot be given up, and is on neither of these lists.
-                stat = _table(folder / "memory.stat")
-                cache = sum(stat.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
-                yield max(room + cache, 0)
+            # A file may be missing, or may hold the word "max", which means that there is no limit.
+            with contextlib.suppress(OSError, ValueError):
+                limit = int((folder / limit_file).read_text())
+                usage = int((folder / usage_file).read_text())
+                # The usage includes the page cache, which the kernel gives up on demand. Shared
+                # memory cannot be given up, and is counted in neither of these two figures.
+                stat = _read_table(folder / "memory.stat")
+                active = stat.get(f"{prefix}active_file", 0)
+                inactive = stat.get(f"{prefix}inactive_file", 0)
+                yield max(limit - usage + active + inactive, 0)
 
 
 def local_ranks() -> int:
-    """How many ranks share this host."""
-    if told := _count("LOCAL_WORLD_SIZE") or _count("OMPI_COMM_WORLD_LOCAL_SIZE"):
-        return told
-    return _slurm_tasks() if _slurm_tasks() > 1 else _most_local_ranks()
+    """Return how many ranks share this host."""
+    from_launcher = _env_count("LOCAL_WORLD_SIZE") or _env_count("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if from_launcher:
+        return from_launcher
+    if _slurm_tasks() > 1:
+        return _slurm_tasks()
+    return _estimate_local_ranks()
 
 
-def _most_local_ranks() -> int:
-    """Lightning's launcher gives the size of the whole job only. A host has a rank for each GPU."""
+def _estimate_local_ranks() -> int:
+    """Estimate the ranks on this host, assuming that it has at most one for each GPU.
+
+    This is for Lightning's launcher, which gives only the size of the whole job.
+    """
     if "LOCAL_RANK" not in os.environ:
         return 1
-    world = _count("WORLD_SIZE")
-    return max(min(world, torch.cuda.device_count() or world), _count("LOCAL_RANK") + 1)
+    world_size = _env_count("WORLD_SIZE")
+    gpus = torch.cuda.device_count()
+    estimate = min(world_size, gpus) if gpus else world_size
+    return max(estimate, _env_count("LOCAL_RANK") + 1)
 
 
 def cpus(root: Path = Path("/")) -> int:
-    """This rank's part of the CPUs that its affinity and every enclosing cgroup quota allow."""
-    ranks, host = local_ranks(), os.cpu_count() or 1
-    own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
-    # A mask may be the whole job's, or one that the launcher has cut out for this rank. Only Slurm
-    # says which. Sharing it out again wastes CPUs in the second case, which is the lesser harm.
-    share = own / ranks
+    """Return this rank's part of the CPUs that its affinity and the cgroups' quotas allow."""
+    ranks = local_ranks()
+    host_cpus = os.cpu_count() or 1
+    in_mask = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host_cpus
+    # The affinity mask may be the whole job's, or one that the launcher has cut out for this rank.
+    # Only Slurm says which. Dividing the mask among the ranks wastes CPUs in the second case, which
+    # does less harm than oversubscribing them in the first.
+    share = in_mask / ranks
     if ranks == _slurm_tasks():
-        given = _count("SLURM_CPUS_PER_TASK") or (_count("SLURM_CPUS_ON_NODE") or host) / ranks
-        share = max(share, min(own, given))
-    return max(int(min([share, *(quota / ranks for quota in _cgroup_quotas(root))])), 1)
+        node_cpus = _env_count("SLURM_CPUS_ON_NODE") or host_cpus
+        task_cpus = _env_count("SLURM_CPUS_PER_TASK") or node_cpus / ranks
+        share = max(share, min(in_mask, task_cpus))
+    for quota in _cgroup_quotas(root):
+        share = min(share, quota / ranks)
+    return max(int(share), 1)
 
 
 def _slurm_tasks() -> int:
-    return _count("SLURM_NTASKS_PER_NODE")
+    return _env_count("SLURM_NTASKS_PER_NODE")
 
 
-def _count(variable: str) -> int:
-    return int(value) if (value := os.environ.get(variable, "")).isdecimal() else 0
+def _env_count(variable: str) -> int:
+    """Return the value of an environment variable, or 0 if it is not a whole number."""
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0
 
 
 def _cgroup_quotas(root: Path) -> Iterator[float]:
+    """Yield the CPU quota of each enclosing cgroup that has one, as a number of CPUs."""
     versions = [("", ["cpu.max"]), ("cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"])]
     for controller, files in versions:
         for folder in cgroup_folders(root, controller):
-            with contextlib.suppress(OSError, ValueError):  # No such file, or the word "max".
-                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+            # A file may be missing, or may hold the word "max", which means that there is no quota.
+            with contextlib.suppress(OSError, ValueError):
+                text = " ".join((folder / name).read_text() for name in files)
+                quota, period = map(int, text.split())
                 if quota > 0:
                     yield quota / period
 
 
 def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
-    """Yield this process's cgroup and its ancestors. Version 2's `controller` is the empty name."""
-    for line in _lines(root / "proc/self/cgroup"):
+    """Yield the folders of this process's cgroup and of its ancestors.
+
+    For cgroups version 2, `controller` is the empty string.
+    """
+    for line in _read_lines(root / "proc/self/cgroup"):
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            for folder in (own, *own.parents):
+            innermost = Path(path.lstrip("/"))
+            for folder in (innermost, *innermost.parents):
                 yield root / "sys/fs/cgroup" / controllers / folder
 
 
-def _table(path: Path) -> dict[str, int]:
-    rows = [line.split() for line in _lines(path)]
+def _read_table(path: Path) -> dict[str, int]:
+    """Read a file whose lines each start with a name and a number. Other lines are ignored."""
+    rows = [line.split() for line in _read_lines(path)]
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
-def _lines(path: Path) -> list[str]:
+def _read_lines(path: Path) -> list[str]:
     try:
         return path.read_text().splitlines()
     except OSError:

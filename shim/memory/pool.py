@@ -13,13 +13,17 @@ from typing import Protocol
 from shim.memory import fork_guard, limits
 from shim.memory.arena import Arena, Bytes
 
-# By default the pool may take this share of the available memory. It takes only what it needs.
-_SHARE_OF_MEMORY = 4
-# A caller who holds this many batches is collecting them. Copies keep the pool from growing.
+# By default the pool may take a quarter of the available memory. It takes only what it needs.
+_MEMORY_DIVISOR = 4
+# A caller who holds this many batches is collecting them. Further batches are copied out of their
+# blocks, which keeps the pool from growing.
 _MAX_LOANS = 32
-# A block this many times too large is left for the outliers that it was made for. It is given back
-# once it has been passed over this often.
-_TOO_LARGE, _PATIENCE = 4, 16
+# A block that is this many times larger than a batch, and then larger by this margin, is not used
+# for that batch. It is left for the outliers that it was made for.
+_OVERSIZE_FACTOR = 4
+_OVERSIZE_MARGIN_BYTES = 1 << 20
+# An oversized block is given back to the system once it has been passed over this many times.
+_MAX_TIMES_PASSED_OVER = 16
 
 
 class PageLock(Protocol):
@@ -32,37 +36,47 @@ class PageLock(Protocol):
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Block:
+    """A range of the arena that holds one batch at a time."""
+
     offset: int
     size: int
-    writer: int = -1
-    passed_over: int = 0
+    writer: int = -1  # The worker that the block was last acquired for.
+    passed_over: int = 0  # How often the block has been too large since it was last acquired.
     guards: list[fork_guard.Guard] = dataclasses.field(default_factory=list)
-    least: int = dataclasses.field(init=False)  # It is too large for a batch below this size.
+    least: int = dataclasses.field(init=False)  # The block is too large for a smaller batch.
     extent: tuple[int, int] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
-        self.least, self.extent = (self.size - (1 << 20)) // _TOO_LARGE, (self.offset, self.size)
+        self.least = (self.size - _OVERSIZE_MARGIN_BYTES) // _OVERSIZE_FACTOR
+        self.extent = (self.offset, self.size)
 
 
 class _Loan(weakref.ref[Bytes]):
+    """A weak reference to the bytes of a block that has been lent."""
+
     __slots__ = ("block",)
     block: Block
 
 
 class Pool:
-    """Hands out blocks. One comes back by `release`, or by itself at the end of a `lend`."""
+    """Hands out the blocks of one arena.
+
+    A block comes back through `release`. After `lend` it comes back by itself, once nothing uses
+    its bytes.
+    """
 
     def __init__(self, limit: int | None, shared: bool, page_lock: PageLock | None = None) -> None:
         self.limit = limit
         room = int(min(limits.available_bytes(), limits.address_space_left()))
-        self.arena = Arena.create(limit or room // _SHARE_OF_MEMORY, shared)
-        self.capacity = self.arena.size - self.arena.size % mmap.PAGESIZE if self.arena else 0
+        self.arena = Arena.create(limit or room // _MEMORY_DIVISOR, shared)
+        arena_size = 0 if self.arena is None else self.arena.size
+        self.capacity = arena_size - arena_size % mmap.PAGESIZE
         self._page_lock = page_lock
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._blocks: list[Block] = []  # By offset.
-        self._free: list[Block] = []  # Oldest first.
-        self._guarded: list[Block] = []
+        self._blocks: list[Block] = []  # These are all the blocks, sorted by offset.
+        self._free: list[Block] = []  # The block that has been free for longest comes first.
+        self._guarded: list[Block] = []  # These are free, but a forked child may still read them.
         # Finalizers run in any thread and at any point, so they take no lock and only append here.
         self._returned: deque[Block | _Loan] = deque()
         self._loans: dict[Block, _Loan] = {}
@@ -76,31 +90,38 @@ class Pool:
     def acquire(self, size: int, writer: int = -1) -> Block | None:
         """Return a block of at least `size` bytes, or None if there is no room just now."""
         with self._lock:
-            self._collect()
-            fitting = []
-            for age, each in enumerate(self._free[::-1]):
-                if size < each.least:
-                    each.passed_over += 1
-                    if each.passed_over > _PATIENCE:
-                        self._discard(each)
-                elif each.size >= size:
-                    # A writer has mapped the pages of its own blocks, and may have them cached.
-                    fitting.append((each.size // (2 * size), each.writer != writer, age, each))
-            block = min(fitting)[-1] if fitting else self._grow(size)
-            if fitting and block is not None:
+            self._collect_returned()
+            candidates = []
+            for age, free in enumerate(self._free[::-1]):
+                if size < free.least:
+                    free.passed_over += 1
+                    if free.passed_over > _MAX_TIMES_PASSED_OVER:
+                        self._discard(free)
+                elif free.size >= size:
+                    # The closest fit wins. Next comes a block that this writer had last, since the
+                    # writer has mapped its pages and may have them cached. Next comes the newest.
+                    excess = free.size // (2 * size)
+                    had_other_writer = free.writer != writer
+                    candidates.append((excess, had_other_writer, age, free))
+            block: Block | None
+            if candidates:
+                block = min(candidates)[-1]
                 self._free.remove(block)
+            else:
+                block = self._grow(size)
             if block is not None:
-                block.writer, block.passed_over = writer, 0
+                block.writer = writer
+                block.passed_over = 0
             return block
 
     def release(self, block: Block) -> None:
         self._returned.append(block)
 
     def lend(self, block: Block) -> Bytes:
-        """Return the block's bytes. It is released when they, and all views of them, are gone."""
+        """Return the block's bytes. The block is released once they and their views are gone."""
         assert self.arena is not None
         memory = self.arena.view(block.offset, block.size)
-        # A callback written in Python could swallow a Ctrl-C.
+        # The callback is a built-in method, because one written in Python could swallow a Ctrl-C.
         loan = _Loan(memory, self._returned.append)
         loan.block = block
         self._loans[block] = loan
@@ -114,12 +135,17 @@ class Pool:
     def guard_lists(self) -> list[list[fork_guard.Guard]]:
         return [loan.block.guards for loan in list(self._loans.values()) if loan() is not None]
 
-    def _collect(self) -> None:
+    def _collect_returned(self) -> None:
+        """Move the blocks that have come back to the free list, unless a fork may read them."""
         while self._returned:
             block = self._returned.popleft()
             if isinstance(block, _Loan):
-                block = self._loans.pop(block.block).block
-            (self._guarded if block.guards else self._free).append(block)
+                block = block.block
+                del self._loans[block]
+            if block.guards:
+                self._guarded.append(block)
+            else:
+                self._free.append(block)
         for block in list(self._guarded):
             # See Note [Forked readers].
             block.guards[:] = filter(None, block.guards)
@@ -128,17 +154,21 @@ class Pool:
                 self._free.append(block)
 
     def _grow(self, size: int) -> Block | None:
+        """Add a block of at least `size` bytes. With no room, return an oversized one or None."""
         if self.arena is None or size > self.capacity:
             return None
         # Keeping the free blocks that are too small would let memory creep up as batches grow.
         for block in [each for each in self._free if each.size < size]:
             self._discard(block)
         size = min(_size_class(size), self.capacity)
-        offset = index = 0
+        # Find the first gap between the blocks that is large enough.
+        offset = 0
+        index = 0
         for block in self._blocks:
             if block.offset - offset >= size:
                 break
-            offset, index = block.offset + block.size, index + 1
+            offset = block.offset + block.size
+            index += 1
         if offset + size > self.capacity or not self.arena.reserve(offset, size):
             return self._free.pop() if self._free else None
         block = Block(offset, size)
@@ -159,14 +189,15 @@ class Pool:
         """Give back the pages that no batch is using."""
         if self._pid == os.getpid() and self._lock.acquire(blocking=False):
             try:
-                self._collect()
+                self._collect_returned()
                 while self._free:
                     self._discard(self._free[-1])
             finally:
                 self._lock.release()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # Batches that the caller still holds keep the file, so free the rest of it now.
+        # Batches that the caller still holds keep the whole file alive, so the pages that they do
+        # not use are freed now.
         if is_exiting() or getattr(self, "_pid", None) != os.getpid() or self.arena is None:
             return
         self.discard_free()
@@ -176,6 +207,6 @@ class Pool:
 
 
 def _size_class(size: int) -> int:
-    """Round up by at most an eighth, so that batches of nearly one size share blocks."""
+    """Round `size` up by at most an eighth, so that batches of nearly one size share blocks."""
     step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
     return -(-size // step) * step
