@@ -1,3 +1,4 @@
-"""How batches reach a device: one file for each kind, with its backend and placer.
-The registry chooses among them.
+"""How batches reach a device.
+
+Each kind of device has one file, with its backend and its placer. The registry chooses among them.
 """

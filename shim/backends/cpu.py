@@ -1,5 +1,6 @@
 """The CPU: the caller gets the memory that the batch was collated into."""
 
+import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -14,7 +15,8 @@ from shim.patches.torch_threads import call_on_one_thread
 
 
 class CpuBackend(Backend):
-    name = backend_type = BackendType.CPU
+    name = BackendType.CPU
+    backend_type = BackendType.CPU
 
     @classmethod
     def _placer(cls, request: PlacerRequest) -> Placer:
@@ -24,14 +26,15 @@ class CpuBackend(Backend):
 
 
 class PinningPlacer(Placer):
-    """For `pin_memory=True`: the caller wants to make the copy to an accelerator.
+    """The placer for `pin_memory=True`, whose caller will copy batches to an accelerator itself.
 
     As in torch, the batches of workers are pinned in a thread, while the loop trains.
     """
 
     def __init__(self, device: torch.device, accelerator: str, has_workers: bool) -> None:
         super().__init__(device)
-        self._accelerator, self.overlaps = accelerator, has_workers
+        self._accelerator = accelerator
+        self.overlaps = has_workers
         self._pid = os.getpid()
         self._thread: ThreadPoolExecutor | None = None
 
@@ -44,13 +47,21 @@ class PinningPlacer(Placer):
         if self._thread is None:
             # A new thread would pin through the first device, and so take memory on that one.
             device = device_of(self._accelerator, None)
-            choose = getattr(getattr(torch, device.type, None), "set_device", bool)
-            self._thread = ThreadPoolExecutor(1, "shim-pin-memory", choose, (device,))
+            module = getattr(torch, device.type, None)
+            set_device = getattr(module, "set_device", None)
+            initializer = None if set_device is None else functools.partial(set_device, device)
+            self._thread = ThreadPoolExecutor(
+                max_workers=1,
+                thread_name_prefix="shim-pin-memory",
+                initializer=initializer,
+            )
         return self._thread.submit(call_on_one_thread, torch_data.pinned, batch), transform
 
     def receive(self, sent: tuple[Any, Transform | None]) -> Any:
         batch, transform = sent
-        return super().send(batch.result() if self.overlaps else batch, transform)
+        if self.overlaps:
+            batch = batch.result()  # `send` gave the future of the pinned batch.
+        return super().send(batch, transform)
 
     def close(self) -> None:
         if self._thread is not None and self._pid == os.getpid():

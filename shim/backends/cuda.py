@@ -1,14 +1,18 @@
 """CUDA: copies from the page-locked pool, on a side stream.
 
 Note [Lifetimes on CUDA]
-A host batch is held until its copy's event has passed, which keeps its block out of the pool.
+The placer holds a batch's host tensors until the event after their copy has passed. That keeps
+their block out of the pool.
+
 The host waits for that event before it delivers the batch, because a user's prefetcher may read the
-batch on a stream of its own without waiting for any other. With workers, the copy has long ended.
-Such a prefetcher joins its stream before it asks for the next batch, so we hold each batch until
-then. The result was allocated on the side stream, so `record_stream` keeps it from being reused
-while the caller's kernels are queued. We cannot do that for tensors inside an object that we do not
-walk. After meeting one, the side stream waits for the caller's before each copy, which is as safe
-and overlaps less.
+batch on a stream of its own without waiting for any other stream. With workers the wait is free,
+since the copy has long ended. Such a prefetcher joins its stream before it asks for the next batch,
+so the placer holds each delivered batch until then.
+
+The batch's device tensors were allocated on the side stream, so `record_stream` is needed to keep
+their memory from being reused while the caller's kernels are queued. That cannot be done for the
+tensors inside an object that we do not walk. Once the placer has met such an object, the side
+stream waits for the caller's stream before each copy, which is as safe but overlaps less.
 """
 
 import contextlib
@@ -30,7 +34,8 @@ from shim.options.backend_names import BackendType
 
 
 class GpuBackend(Backend):
-    name = backend_type = BackendType.GPU
+    name = BackendType.GPU
+    backend_type = BackendType.GPU
     device_type = "cuda"
 
     @classmethod
@@ -49,9 +54,9 @@ class CudaPageLock:
     def lock(self, address: int, size: int) -> None:
         if self.failed:
             return
-        # CUDA keeps an error for each host thread, and would raise it from the caller's next
-        # kernel. In a thread of its own it is harmless.
-        codes = [-1]
+        # CUDA keeps the last error of each host thread, and would raise it from the caller's next
+        # kernel. So the call is made in a thread of its own, where a failure is harmless.
+        codes = [-1]  # This code stands if the thread cannot start, or raises.
         thread = threading.Thread(target=lambda: codes.append(self._register(address, size)))
         with contextlib.suppress(RuntimeError):  # No thread can start once Python is exiting.
             thread.start()
@@ -72,7 +77,7 @@ class CudaPageLock:
         return int(torch.cuda.cudart().cudaHostRegister(address, size, 0))  # type: ignore[no-untyped-call]
 
     def unlock(self, address: int) -> None:
-        """No copy is reading it: the placer holds a block until its copies have ended."""
+        """Unregister a block. No copy is reading it, as the placer holds it until they all end."""
         if address in self._locked and not sys.is_finalizing():
             self._locked.remove(address)
             with torch.cuda.device(self._device):
@@ -80,25 +85,29 @@ class CudaPageLock:
 
 
 class _Sent(NamedTuple):
+    """A batch on its way to the GPU, its device tensors, and the event that ends its copies."""
+
     batch: Any
     tensors: list[torch.Tensor]
     ready: torch.cuda.Event
 
 
 class CudaPlacer(Placer):
-    """See Note [Lifetimes on CUDA]."""
+    """Copies batches to one GPU on a side stream. See Note [Lifetimes on CUDA]."""
 
     overlaps = True
 
     def __init__(self, device: torch.device, pin_objects: bool) -> None:
         super().__init__(device)
-        self.page_lock = self._page_lock = CudaPageLock(device)
+        self._page_lock = CudaPageLock(device)
+        self.page_lock = self._page_lock
         self._pin_objects = pin_objects
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._audit = TransferAudit()
+        # For each batch whose copies may not have ended, this has their event and their sources.
         self._in_flight: deque[tuple[torch.cuda.Event, list[object]]] = deque()
         self._delivered: _Sent | None = None
-        self._follows_caller = False
+        self._waits_for_caller = False
         self._pid = os.getpid()
 
     def for_epoch(self) -> Placer:
@@ -112,7 +121,7 @@ class CudaPlacer(Placer):
     def send(self, batch: object, transform: Transform | None) -> _Sent:
         self._release_sources()
         caller = torch.cuda.current_stream(self.device)
-        if self._follows_caller:
+        if self._waits_for_caller:
             self._stream.wait_stream(caller)
         transfer = Transfer(self.device)
         with torch.cuda.stream(self._stream):
@@ -124,30 +133,36 @@ class CudaPlacer(Placer):
                 ready = self._stream.record_event()
                 self._in_flight.append((ready, transfer.sources))
         tensors: list[torch.Tensor] = []
-        map_leaves(lambda leaf: self._note(leaf, tensors), batch)
+        map_leaves(lambda leaf: self._collect_tensor(leaf, tensors), batch)
         return _Sent(batch, tensors, ready)
 
     def _copy(
         self, batch: object, transfer: Transfer, caller: torch.cuda.Stream, is_transformed: bool
     ) -> Any:
+        """Start the copies of one batch on the current stream, and return the moved batch."""
+
         def move(leaf: object) -> Any:
             if type(leaf) is torch.Tensor and leaf.is_cpu and _is_dense(leaf):
-                # A clone is in plain memory, so its copy does not depend on our page locks.
-                return leaf.clone().to(self.device) if is_plain else transfer.add(leaf)
+                if uses_plain_copies:
+                    # A clone is in ordinary memory, so its copy does not depend on our page locks.
+                    return leaf.clone().to(self.device)
+                return transfer.add(leaf)
             is_placed = isinstance(leaf, torch.Tensor) and not leaf.is_cpu
             if is_transformed or not is_placed:
-                # This may hold device tensors that the dataset is making on the caller's stream.
+                # The leaf may hold device tensors that the dataset is still computing on the
+                # caller's stream.
                 self._stream.wait_stream(caller)
                 transfer.sources.append(leaf)
             return leaf if is_placed else self._move_object(leaf)
 
-        is_plain = self._audit.has_failed
+        uses_plain_copies = self._audit.has_failed
         moved = map_movable(move, batch)
         if not transfer.pairs:
             return moved
         transfer.finish()
         self._audit.check(transfer, self._stream)
         if self._audit.has_failed:
+            # The audit has just failed on this batch, so repair it with plain copies.
             for source, target in transfer.pairs:
                 target.detach().copy_(source.detach().clone())
         return moved
@@ -155,15 +170,17 @@ class CudaPlacer(Placer):
     def _move_object(self, leaf: Any) -> Any:
         if self._pin_objects and not isinstance(leaf, torch.Tensor) and hasattr(leaf, "pin_memory"):
             pinned = leaf.pin_memory()
-            leaf = leaf if pinned is None else pinned
+            if pinned is not None:
+                leaf = pinned
         return move_object(leaf, self.device)
 
-    def _note(self, leaf: object, tensors: list[torch.Tensor]) -> Any:
+    def _collect_tensor(self, leaf: object, tensors: list[torch.Tensor]) -> object:
+        """Append `leaf` to `tensors` if it is on the GPU. Notice a leaf that may hide tensors."""
         if type(leaf) is torch.Tensor and _is_dense(leaf):
             if leaf.is_cuda:
                 tensors.append(leaf)
         elif not isinstance(leaf, HOLDS_NO_TENSOR):
-            self._follows_caller = True
+            self._waits_for_caller = True
         return leaf
 
     def receive(self, sent: _Sent) -> Any:
@@ -175,6 +192,7 @@ class CudaPlacer(Placer):
         return sent.batch
 
     def _release_sources(self) -> None:
+        """Let go of the host tensors whose copies have ended."""
         while self._in_flight and self._in_flight[0][0].query():  # type: ignore[no-untyped-call]
             self._in_flight.popleft()
 
@@ -182,7 +200,7 @@ class CudaPlacer(Placer):
         self._delivered = None
 
     def close(self) -> None:
-        # A forked child may collect an iterator, but has no CUDA.
+        # A forked child may garbage-collect an iterator, but it cannot use CUDA.
         while self._in_flight and os.getpid() == self._pid:
             self._in_flight[0][0].synchronize()
             self._in_flight.popleft()
@@ -190,7 +208,9 @@ class CudaPlacer(Placer):
     def describe(self) -> str:
         if self._audit.has_failed:
             return f"{self.device} (plain copies, after a failed audit)"
-        return f"{self.device} (staged)" if self._page_lock.failed else str(self.device)
+        if self._page_lock.failed:
+            return f"{self.device} (staged)"
+        return str(self.device)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -5,8 +5,9 @@ import warnings
 
 import torch
 
-# A copy costs 10 us of host time. Past this many, tensors of up to this size share one.
-_SINGLE_COPIES, _SMALL_BYTES = 8, 16 << 10
+# A copy costs 10 us of host time. So after this many tensors, a batch's small ones share a copy.
+_SINGLE_COPIES = 8
+_SMALL_BYTES = 16 << 10
 # A loader's first batches are all audited. Later audits take this share of the time, at most.
 _FIRST_AUDITS = 3
 _AUDIT_SHARE = 0.005
@@ -14,21 +15,21 @@ _LEAST_SECONDS_APART = 1.0
 
 
 class Transfer:
-    """It runs on the current stream."""
+    """The copies of one batch's tensors to a GPU. They run on the current stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self.sources: list[object] = []  # To be held until the copies have ended.
+        self.sources: list[object] = []  # These must be held until the copies have ended.
         self.pairs: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each tensor, and its copy.
         self._device = device
         self._small: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
 
     def add(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return its copy on the device, which may be empty until `finish`."""
-        is_small = len(self.pairs) >= _SINGLE_COPIES and 0 < tensor.nbytes <= _SMALL_BYTES
-        if not is_small or tensor.requires_grad or not tensor.is_contiguous():
+        """Return the copy of `tensor` on the device. It may not be filled until `finish`."""
+        may_share_a_copy = len(self.pairs) >= _SINGLE_COPIES and 0 < tensor.nbytes <= _SMALL_BYTES
+        if not may_share_a_copy or tensor.requires_grad or not tensor.is_contiguous():
             target = self._copy(tensor)
         else:
-            # Each has a storage of its own, as it would from a copy of its own.
+            # Each target gets a storage of its own, as it would if it were copied by itself.
             _, first = self.pairs[0]
             target = first.new_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
             self._small.setdefault(tensor.dtype, []).append((tensor.view(-1), target.view(-1)))
@@ -36,23 +37,27 @@ class Transfer:
         return target
 
     def finish(self) -> None:
+        """Send the small tensors, in one copy for each dtype, and fill their targets from it."""
         for pairs in self._small.values():
             rows, targets = map(list, zip(*pairs, strict=True))
-            # On CUDA this is one kernel.
-            torch.split_with_sizes_copy(
-                self._copy(torch.cat(rows)), list(map(len, rows)), out=targets
-            )
+            joined = self._copy(torch.cat(rows))
+            sizes = list(map(len, rows))
+            # On CUDA, this split is a single kernel.
+            torch.split_with_sizes_copy(joined, sizes, out=targets)
+            del joined  # Free its device memory before the next dtype's is allocated.
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.numel() and not (tensor.is_pinned() and _has_no_gaps(tensor)):
             # pin_memory keeps strides: it would pin every gap, and it refuses an overlap.
-            tensor = (tensor if _has_no_gaps(tensor) else tensor.clone()).pin_memory()
+            if not _has_no_gaps(tensor):
+                tensor = tensor.clone()
+            tensor = tensor.pin_memory()
         self.sources.append(tensor)
         return tensor.to(self._device, non_blocking=True)
 
 
 class TransferAudit:
-    """One loader's. It copies a batch back and compares it with what the host holds."""
+    """Now and then copies one of a loader's batches back, and compares it with the host's."""
 
     def __init__(self) -> None:
         self.has_failed = False
@@ -61,7 +66,10 @@ class TransferAudit:
         self._due = 0.0
 
     def check(self, transfer: Transfer, stream: torch.cuda.Stream) -> None:
-        """The transfer has just been put on `stream`, which is the current one."""
+        """Audit `transfer`, if an audit is due.
+
+        The transfer must just have been put on `stream`, which must be the current stream.
+        """
         started = time.perf_counter()
         if self._audits >= _FIRST_AUDITS and started < self._due:
             self._unaudited += 1
@@ -69,7 +77,7 @@ class TransferAudit:
         copies = [target.detach().to("cpu", non_blocking=True) for _, target in transfer.pairs]
         stream.record_event().synchronize()
         for (source, _), copy in zip(transfer.pairs, copies, strict=True):
-            if not torch.equal(_bytes(source), _bytes(copy)):
+            if not torch.equal(_as_bytes(source), _as_bytes(copy)):
                 self._fail(source)
                 return
         self._audits += 1
@@ -79,25 +87,29 @@ class TransferAudit:
 
     def _fail(self, source: torch.Tensor) -> None:
         self.has_failed = True
-        affected = f"The {self._unaudited} before it were not checked, and may have been wrong."
+        if self._unaudited:
+            earlier = f"The {self._unaudited} before it were not checked, and may have been wrong."
+        else:
+            earlier = "The one before it, if any, was right."
         warnings.warn(
             f"A {source.dtype} tensor of shape {tuple(source.shape)} changed on its way to the "
             "GPU. From this batch on, the loader uses torch's plain copy. "
-            f"{affected if self._unaudited else 'The one before it, if any, was right.'} "
+            f"{earlier} "
             "Run `python -m shim check` on this machine.",
             stacklevel=2,
         )
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """In these, a NaN equals itself."""
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the bytes of a tensor's values. When bytes are compared, a NaN equals itself."""
     values = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return values.as_strided((values.numel(),), (1,)).view(torch.uint8)
 
 
 def _has_no_gaps(tensor: torch.Tensor) -> bool:
-    """Whether it is contiguous, in some order of its axes."""
+    """Whether `tensor` is contiguous in some order of its axes."""
     if tensor.is_contiguous():
         return True
-    order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    strides = tensor.stride()
+    order = sorted(range(tensor.dim()), key=strides.__getitem__, reverse=True)
     return tensor.permute(order).is_contiguous()

@@ -24,11 +24,14 @@ def backend(backend_type: str, /, **arguments: Any) -> Backend: ...
 
 
 def backend(backend_type: str | None = None, /, **arguments: Any) -> Backend | None:
-    """Make the process's backend.
+    """Make the process's backend, which loaders use if they name no backend, and return it.
+
+    A process has one backend at a time. Close it before making another.
 
     Args:
-        backend_type: A name such as "gpu". With none, the current backend is returned, or None.
-        **arguments: For the backend. `get_backend_args` lists them.
+        backend_type: A name such as "gpu". If it is None, nothing is made, and the result is the
+            process's backend, or None if there is none.
+        **arguments: The arguments of that backend's constructor. `get_backend_args` lists them.
     """
     if backend_type is None:
         if arguments:
@@ -64,35 +67,64 @@ def current_backend(raise_exception: bool) -> Backend | None: ...
 
 
 def current_backend(raise_exception: bool = True) -> Backend | None:
-    """Return the process's backend. If it has none, `raise_exception=False` gives None."""
+    """Return the process's backend.
+
+    Args:
+        raise_exception: Whether to raise if the process has no backend. If False, the result is
+            then None.
+    """
     if raise_exception and not claimed:
         raise BackendError("This process has no backend. Make one, as in shim.backend('cpu').")
     return backend()
 
 
 def current_torch_device() -> torch.device:
-    """The device of the process's backend, or the CPU if it has none."""
+    """Return the device of the process's backend, or the CPU if it has none."""
     return claimed[0].torch_device if claimed else torch.device("cpu")
 
 
 def use_cs() -> bool:
     """Whether the process's backend is a Cerebras system."""
-    return bool(claimed and claimed[0].is_csx)
+    if not claimed:
+        return False
+    return bool(claimed[0].is_csx)
 
 
 def get_backend_args(backend_type: str) -> Mapping[str, inspect.Parameter]:
-    """The parameters that `backend` takes for `backend_type`. This does not need its SDK."""
-    return inspect.signature(registry.class_of(canonical_name(backend_type))).parameters
+    """Return the parameters that `backend` takes for a type of backend, by name.
+
+    This does not need the backend's SDK.
+
+    Args:
+        backend_type: The name of a built-in backend or of a plug-in, such as "gpu".
+    """
+    cls = registry.class_of(canonical_name(backend_type))
+    return inspect.signature(cls).parameters
 
 
 class BackendCallback:
-    """Gives a trainer its backend: `backend` itself, or one of the type that `device` names."""
+    """A callback that gives a trainer its backend. Pass exactly one of the two arguments.
+
+    Args:
+        backend: The backend to give to the trainer.
+        device: The name of a type of backend, such as "gpu". If the process has no backend, one of
+            this type is made.
+    """
 
     def __init__(self, backend: Backend | None = None, device: str | None = None) -> None:
-        self.backend, self.device = backend, device
+        self.backend = backend
+        self.device = device
 
     def pre_setup(self, trainer: Any) -> None:
-        """Set `trainer.backend`, and point its `artifact_dir` at the trainer's."""
+        """Set `trainer.backend`, and point that backend's `artifact_dir` at the trainer's folder.
+
+        If the process has a backend of the requested type, the trainer gets that one. If it has one
+        of another type, this raises.
+
+        Args:
+            trainer: Any trainer. Its folder is the first that it has of `artifact_dir`,
+                `args.output_dir` and `default_root_dir`.
+        """
         if (self.backend is None) == (self.device is None):
             raise OptionsError(
                 f"BackendCallback got backend={self.backend!r} and device={self.device!r}. "
@@ -108,13 +140,16 @@ class BackendCallback:
             )
         chosen = backend() or self.backend or backend(name)
         trainer.backend = chosen
+        hugging_face_args = getattr(trainer, "args", None)
         folders = (
             getattr(trainer, "artifact_dir", None),
-            getattr(getattr(trainer, "args", None), "output_dir", None),  # Hugging Face
-            getattr(trainer, "default_root_dir", None),  # Lightning
+            getattr(hugging_face_args, "output_dir", None),
+            getattr(trainer, "default_root_dir", None),  # Lightning's trainer has this one.
         )
-        if folder := next(filter(None, folders), None):
-            chosen.artifact_dir = folder
+        for folder in folders:
+            if folder:
+                chosen.artifact_dir = folder
+                break
 
 
 def offer_to(trainer: object) -> None:

@@ -10,9 +10,10 @@ MODES = {"sync": "Sync", "async": "Async", "async_rebatched": "AsyncRebatched"}
 
 
 class IpuBackend(Backend):
-    """Batches stay on the host, where poptorch's executor takes them from."""
+    """The IPU backend. Batches stay on the host, from where poptorch's executor takes them."""
 
-    name = backend_type = BackendType.IPU
+    name = BackendType.IPU
+    backend_type = BackendType.IPU
 
     def __init__(self, artifact_dir: Folder = None) -> None:
         self._require()
@@ -28,10 +29,15 @@ class IpuBackend(Backend):
 
 
 def is_poptorch(obj: object, class_name: str) -> bool:
-    return isinstance(obj, getattr(sys.modules.get("poptorch"), class_name, ()))
+    """Whether `obj` is an instance of poptorch's class of that name. This imports nothing."""
+    poptorch = sys.modules.get("poptorch")
+    cls = getattr(poptorch, class_name, None)
+    return cls is not None and isinstance(obj, cls)
 
 
 def mode_of(value: Any) -> str | None:
-    """Our name for a `poptorch.DataLoaderMode`."""
-    ours = {theirs: name for name, theirs in MODES.items()}
-    return ours[value.name] if is_poptorch(value, "DataLoaderMode") else None
+    """Return our name for a `poptorch.DataLoaderMode`, or None for any other value."""
+    if not is_poptorch(value, "DataLoaderMode"):
+        return None
+    our_names = {theirs: ours for ours, theirs in MODES.items()}
+    return our_names[value.name]

@@ -10,7 +10,8 @@ STAY_ON_HOST = (torch.float64, torch.complex128)
 
 
 class MpsBackend(Backend):
-    name = device_type = "mps"
+    name = "mps"
+    device_type = "mps"
 
     @classmethod
     def _placer(cls, request: PlacerRequest) -> Placer:

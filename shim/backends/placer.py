@@ -11,8 +11,10 @@ Transform = Callable[[Any], Any]
 
 
 class PlacerRequest(NamedTuple):
+    """What a backend needs to know in order to make a loader's placer."""
+
     device: torch.device
-    pin_for: str | None  # For `pin_memory=True`: the type of the accelerator.
+    pin_for: str | None  # With `pin_memory=True`, this is the type of the accelerator.
     has_workers: bool
     vendor: object
 
@@ -32,7 +34,7 @@ class Placer:
         return self
 
     def generators(self) -> dict[str, torch.Generator]:
-        """The device's generators, from which a `device_transform` may draw."""
+        """Return the device's generators, from which a `device_transform` may draw."""
         return {}
 
     def send(self, batch: object, transform: Transform | None) -> Any:
@@ -40,14 +42,15 @@ class Placer:
         return batch if transform is None else transform(batch)
 
     def receive(self, sent: Any) -> Any:
-        """Return the batch, fit for the caller to use."""
+        """Return the batch that `send` started on, ready for the caller to use."""
         return sent
 
     def finish(self) -> None:
-        """The caller is done with the epoch's last batch."""
+        """End the epoch. This is called when the caller is done with the last batch."""
 
     def close(self) -> None:
         """Wait for the copies that are under way, and let go of their sources."""
 
     def describe(self) -> str:
+        """Return the device as the report shows it."""
         return str(self.device)

@@ -1,4 +1,4 @@
-"""From `backend` and `device` to a `Backend`, a torch device and its placer."""
+"""Turning the options `backend` and `device` into a `Backend`, a torch device and a placer."""
 
 import warnings
 
@@ -27,7 +27,7 @@ for _cls in _BUILT_IN:
 
 
 def class_of(name: str) -> type[Backend]:
-    """`name` is canonical."""
+    """Return the class of a built-in backend or a plug-in. `name` comes from `canonical_name`."""
     if name in _CLASSES:
         return _CLASSES[name]
     entry = backend_names.plug_ins()[name]
@@ -42,7 +42,8 @@ def class_of(name: str) -> type[Backend]:
     return cls
 
 
-def _chosen(options: Options) -> Backend | str | None:
+def _chosen_backend(options: Options) -> Backend | str | None:
+    """Return the backend, or its name, that the options or the process have chosen, if any."""
     if options.backend is not None:
         assert isinstance(options.backend, Backend | str)
         return options.backend
@@ -53,7 +54,8 @@ def _chosen(options: Options) -> Backend | str | None:
 
 
 def type_of(options: Options) -> BackendType | None:
-    chosen = _chosen(options)
+    """Return the type of the chosen backend, or None if none is chosen or it has no type."""
+    chosen = _chosen_backend(options)
     if isinstance(chosen, Backend):
         return chosen.backend_type
     return None if chosen is None else class_of(chosen).backend_type
@@ -63,39 +65,47 @@ def check(options: Options) -> None:
     """Raise if the options name a device or an SDK that is not here. This starts neither."""
     if options.backend is None and options.device is None:
         return
-    chosen = _chosen(options)
+    chosen = _chosen_backend(options)
     if chosen is None:
         kind = default_kind(options)
         base.checked_index(kind, kind, options.device)
         return
     cls = class_of(chosen) if isinstance(chosen, str) else type(chosen)
+    name = chosen if isinstance(chosen, str) else chosen.name
     cls._require()
-    base.checked_index(
-        chosen if isinstance(chosen, str) else chosen.name, cls.device_type, options.device
-    )
+    base.checked_index(name, cls.device_type, options.device)
 
 
 def default_kind(options: Options) -> str:
+    """Return the type of torch device to deliver to when no backend has been chosen."""
     if isinstance(options.device, torch.device):
         return options.device.type
     return _accelerator() or "cpu"
 
 
 def _accelerator() -> str | None:
-    if not hasattr(torch, "accelerator"):  # It came with torch 2.6.
+    """Return the type of this machine's accelerator, or None. This does not start it."""
+    if not hasattr(torch, "accelerator"):  # That module came with torch 2.6.
         return next((kind for kind in _ACCELERATORS if base.device_count(kind)), None)
     try:
         found = torch.accelerator.current_accelerator()
     except RuntimeError:  # Where there is none, torch 2.6 raises. Later releases return None.
         return None
-    return found.type if found is not None and base.device_count(found.type) else None
+    if found is None or not base.device_count(found.type):
+        return None
+    return found.type
 
 
 def _usable_accelerator() -> str | None:
-    """This starts it. A GPU may be listed, and yet have too old a driver, or be taken."""
+    """Start this machine's accelerator, and return its type. Return None if that is not possible.
+
+    A GPU may be listed, and yet have too old a driver, or be taken by another process.
+    """
     kind = _accelerator()
+    module = getattr(torch, kind or "cpu", None)
     try:
-        getattr(getattr(torch, kind or "cpu", None), "init", bool)()
+        if module is not None and hasattr(module, "init"):
+            module.init()
     except (RuntimeError, AssertionError) as error:
         reason = str(error).partition("\n")[0]
         warnings.warn(
@@ -106,7 +116,13 @@ def _usable_accelerator() -> str | None:
 
 
 def current_device(options: Options, frameworks: torch.device | None = None) -> torch.device:
-    """The device that an epoch which starts now delivers to. A framework's is the default."""
+    """Return the device that an epoch which starts now delivers to.
+
+    Args:
+        options: The loader's options.
+        frameworks: The device of the framework that reads the loader, if any. It is used if neither
+            the options nor the process's backend choose a device.
+    """
     if options.backend is None and options.device is None:
         if torch.utils.data.get_worker_info():
             return torch.device("cpu")  # A dataset may use a loader, but a worker has no device.
@@ -118,23 +134,32 @@ def current_device(options: Options, frameworks: torch.device | None = None) -> 
             return default
     if type_of(options) in (BackendType.CSX, BackendType.IPU):
         return torch.device("cpu")  # Their executors take batches from the host.
-    chosen, device = _chosen(options), options.device
+    chosen = _chosen_backend(options)
+    device = options.device
     if chosen is None:
         index = device.index if isinstance(device, torch.device) else device
         return base.device_of(default_kind(options), index)
     if isinstance(chosen, Backend) and device is None:
         return chosen.torch_device
     cls = class_of(chosen) if isinstance(chosen, str) else type(chosen)
-    return (cls() if device is None else cls(device=device)).torch_device
+    backend = cls() if device is None else cls(device=device)
+    return backend.torch_device
 
 
 def class_for(device: torch.device) -> type[Backend]:
-    return next((cls for cls in _CLASSES.values() if cls.device_type == device.type), Backend)
+    """Return the first built-in backend that delivers to this type of device, or else `Backend`."""
+    for cls in _CLASSES.values():
+        if cls.device_type == device.type:
+            return cls
+    return Backend
 
 
 def placer_for(device: torch.device, pin_memory: bool, has_workers: bool, vendor: object) -> Placer:
-    pin_for = (
-        (_usable_accelerator() if device.type == "cpu" else device.type) if pin_memory else None
-    )
+    if not pin_memory:
+        pin_for = None
+    elif device.type == "cpu":
+        pin_for = _usable_accelerator()
+    else:
+        pin_for = device.type
     request = PlacerRequest(device, pin_for, has_workers, vendor)
     return class_for(device)._placer(request)  # noqa: SLF001

@@ -21,7 +21,8 @@ from shim.patches import torch_xla as xla_patches
 
 
 class XlaBackend(Backend):
-    name = backend_type = BackendType.XLA
+    name = BackendType.XLA
+    backend_type = BackendType.XLA
     device_type = "xla"
 
     def __init__(self, artifact_dir: Folder = None, device: Device = None) -> None:
@@ -48,12 +49,17 @@ class XlaBackend(Backend):
 
 
 class _Sent(NamedTuple):
+    """A host batch whose tensors are on their way through MpDeviceLoader."""
+
     batch: Any
-    places: dict[int, Any]  # For each tensor's id, its key in what passes through.
+    # This maps each tensor's id to its key in the dict that passes through MpDeviceLoader.
+    keys: dict[int, Any]
     transform: Transform | None
 
 
 class XlaPlacer(Placer):
+    """Moves the tensors of each batch through an MpDeviceLoader that is built with `keywords`."""
+
     overlaps = True
 
     def __init__(self, device: torch.device, keywords: Mapping[str, Any]) -> None:
@@ -64,7 +70,7 @@ class XlaPlacer(Placer):
                 "Leave it out of `vendor`, and use the option `prefetch`."
             )
         self._keywords = keywords
-        self._feed: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._feed: queue.SimpleQueue[dict[Any, torch.Tensor] | None] = queue.SimpleQueue()
         self._loader: Any = None
         self._arrivals: Any = None
 
@@ -75,21 +81,21 @@ class XlaPlacer(Placer):
         if self._loader is None:
             module = importlib.import_module("torch_xla.distributed.parallel_loader")
             keywords = {**self._keywords, "device_prefetch_size": 1}
-            self._loader = module.MpDeviceLoader(
-                iter(self._feed.get, None), self.device, **keywords
-            )
+            source = iter(self._feed.get, None)
+            self._loader = module.MpDeviceLoader(source, self.device, **keywords)
             self._arrivals = iter(self._loader)
-        # input_sharding may refer to a dict batch's own keys.
+        # The tensors of a dict batch keep their own keys, because input_sharding may refer to them.
         items = batch.items() if isinstance(batch, Mapping) else ()
-        places = {id(value): key for key, value in items if isinstance(value, torch.Tensor)}
+        keys = {id(value): key for key, value in items if isinstance(value, torch.Tensor)}
         tensors: dict[Any, torch.Tensor] = {}
 
-        def collect(leaf: object) -> Any:
+        def collect(leaf: object) -> object:
             if isinstance(leaf, torch.Tensor):
-                tensors[places.setdefault(id(leaf), f"tensor {id(leaf)}")] = leaf
+                key = keys.setdefault(id(leaf), f"tensor {id(leaf)}")
+                tensors[key] = leaf
             return leaf
 
-        sent = _Sent(map_movable(collect, batch), places, transform)
+        sent = _Sent(map_movable(collect, batch), keys, transform)
         self._feed.put(tensors)
         return sent
 
@@ -97,17 +103,21 @@ class XlaPlacer(Placer):
         moved = next(self._arrivals)  # This also ends the previous step's graph.
 
         def place(leaf: object) -> Any:
-            is_tensor = isinstance(leaf, torch.Tensor)
-            return moved[sent.places[id(leaf)]] if is_tensor else move_object(leaf, self.device)
+            if isinstance(leaf, torch.Tensor):
+                key = sent.keys[id(leaf)]
+                return moved[key]
+            return move_object(leaf, self.device)
 
-        return super().send(map_movable(place, sent.batch), sent.transform)
+        batch = map_movable(place, sent.batch)
+        return super().send(batch, sent.transform)
 
     def finish(self) -> None:
         if self._loader is not None:
             importlib.import_module("torch_xla").sync()
 
     def close(self) -> None:
-        loader, self._loader = self._loader, None
+        loader = self._loader
+        self._loader = None
         if loader is not None:
             self._feed.put(None)
             xla_patches.close(loader)

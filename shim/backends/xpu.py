@@ -4,4 +4,5 @@ from shim.backends.base import Backend
 
 
 class XpuBackend(Backend):
-    name = device_type = "xpu"
+    name = "xpu"
+    device_type = "xpu"
