@@ -3,11 +3,14 @@
 from typing import Any
 
 from shim.reporting import advice
-from shim.stats import Stats
+from shim.stats import Profile, Stats
 
 
 def as_data(stats: Stats) -> dict[str, Any]:
-    """Saved reports hold these, so no key may go or change its meaning."""
+    """Return a loader's figures as plain data.
+
+    Saved reports hold these, so no key may be removed or change its meaning.
+    """
     profile = stats.profile
     seconds = profile.loop_seconds
     return {
@@ -37,51 +40,83 @@ def as_data(stats: Stats) -> dict[str, Any]:
 
 
 def waiting(stats: Stats) -> str:
+    """Return the words that say how long the loop waited for batches."""
     return f"the loop waited {stats.wait_seconds:.2f} s, {advice.wait_share(stats):.0%} of its time"
 
 
 def lines(stats: Stats) -> list[str]:
-    """The same figures for people."""
-    found, profile = as_data(stats), stats.profile
-    counts = [f"{stats.batches:,} batches", f"{stats.rows:,} rows"]
-    extras = {"dropped": stats.dropped_rows, "padded": stats.padded_rows}
-    extras |= {"skipped": len(stats.skipped), "restarts": stats.restarts}
-    counts += [f"{count:,} {label}" for label, count in extras.items() if count]
-    text = [", ".join(counts)]
+    """Return the figures of `as_data` as lines of text for people."""
+    data = as_data(stats)
+    profile = stats.profile
+    counts = _counts(stats)
     if not stats.batches:
-        return text
-    text[0] += f"; {found['rows_per_second']:,.0f} rows/s; {waiting(stats)}"
-    reading = "gathering" if profile.is_columnar else "__getitem__"
-    parts = {
-        "reading" if profile.is_stream else reading: profile.load_seconds,
-        "collation": profile.collate_seconds,
-        "transfer": profile.transfer_seconds,
-    }
-    work = sum(parts.values()) or 1.0
-    text.append("work: " + ", ".join(f"{name} {part / work:.0%}" for name, part in parts.items()))
-    if profile.idle_seconds > work / 10:
-        text[-1] += f"; {profile.idle_seconds / work:.0%} of it was waiting, as for storage"
+        return [counts]
+    text = [
+        f"{counts}; {data['rows_per_second']:,.0f} rows/s; {waiting(stats)}",
+        _shares_of_work(profile),
+    ]
     if profile.slowest:
         samples = (f"{index} ({taken * 1000:,.3f} ms)" for taken, index in profile.slowest)
         text.append(f"slowest samples: {', '.join(samples)}")
-    notes = [f"{subject}: {note}" for subject, note in found["notes"].items()]
-    return [*text, *notes, f"advice: {found['advice']}"]
+    notes = [f"{subject}: {note}" for subject, note in data["notes"].items()]
+    return [*text, *notes, f"advice: {data['advice']}"]
+
+
+def _counts(stats: Stats) -> str:
+    """Return the counts of batches and rows, and each other count that is not zero."""
+    counts = [f"{stats.batches:,} batches", f"{stats.rows:,} rows"]
+    others = {
+        "dropped": stats.dropped_rows,
+        "padded": stats.padded_rows,
+        "skipped": len(stats.skipped),
+        "restarts": stats.restarts,
+    }
+    counts += [f"{count:,} {label}" for label, count in others.items() if count]
+    return ", ".join(counts)
+
+
+def _shares_of_work(profile: Profile) -> str:
+    """Return the line that divides the work into loading, collation and transfer."""
+    if profile.is_stream:
+        loading = "reading"
+    elif profile.is_columnar:
+        loading = "gathering"
+    else:
+        loading = "__getitem__"
+    seconds_by_part = {
+        loading: profile.load_seconds,
+        "collation": profile.collate_seconds,
+        "transfer": profile.transfer_seconds,
+    }
+    work = sum(seconds_by_part.values()) or 1.0
+    shares = [f"{name} {seconds / work:.0%}" for name, seconds in seconds_by_part.items()]
+    line = f"work: {', '.join(shares)}"
+    if profile.idle_seconds > work / 10:
+        line += f"; {profile.idle_seconds / work:.0%} of it was waiting, as for storage"
+    return line
 
 
 def _notes(stats: Stats) -> dict[str, str]:
-    """What is worth knowing, by subject. Unlike the advice, it may call for an edit."""
-    profile, notes = stats.profile, dict(stats.profile.notes)
-    if profile.cache_bytes is not None and (asked := profile.cache_hits + profile.cache_misses):
-        use = f"{profile.cache_hits:,} hits of {asked:,}, {profile.cache_bytes:,} bytes held"
-        notes["cache"] = "; ".join(filter(None, [use, notes.get("cache")]))
+    """Return what else is worth knowing, by subject.
+
+    Unlike the advice, which only names an option, a note may call for an edit to the user's code.
+    """
+    profile = stats.profile
+    notes = dict(profile.notes)
+    lookups = profile.cache_hits + profile.cache_misses
+    if profile.cache_bytes is not None and lookups:
+        use = f"{profile.cache_hits:,} hits of {lookups:,}, {profile.cache_bytes:,} bytes held"
+        remark = notes.get("cache")
+        notes["cache"] = f"{use}; {remark}" if remark else use
     if advice.has_outliers(stats):
+        _, slowest_index = profile.slowest[0]
         notes["outliers"] = (
-            "A few samples cost far more than the rest. "
-            f"Look at index {profile.slowest[0][1]} first."
+            f"A few samples cost far more than the rest. Look at index {slowest_index} first."
         )
     if advice.is_oversubscribed(stats):
-        why = "you have set its size, or it is not BLAS's or OpenCV's"
-        if not profile.are_pools_capped:
+        if profile.are_pools_capped:
+            why = "you have set its size, or it is not BLAS's or OpenCV's"
+        else:
             why = "without a seed, its sums must be rounded as in torch's workers"
         notes["thread pools"] = f"each worker runs one of its own. It is not capped, since {why}"
     if profile.worker_growth_bytes:

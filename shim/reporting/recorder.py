@@ -12,7 +12,7 @@ from shim.fetch.skipping import Skipped
 from shim.stats import OUTLIER_SECONDS, Stats
 
 logger = logging.getLogger("shim")
-_DIFFERENCE = (
+_FAILED_AUDIT = (
     "A fast path gave other rows than the dataset and collate_fn do, so this loader has turned it "
     "off."
 )
@@ -20,17 +20,23 @@ _DIFFERENCE = (
 
 @dataclasses.dataclass
 class EpochRecorder:
-    """Warnings wait for a delivery, so that one turned into an error never breaks the engine."""
+    """Counts one epoch into its loader's stats, and collects the epoch's warnings.
+
+    Warnings are held until a batch is delivered, so that a warning which the user has turned into
+    an error never interrupts the engine.
+    """
 
     stats: Stats
     batch_size: int | None
-    must_yield: bool  # An option, not the caller's own drop_last, is what drops rows.
+    # An empty epoch is an error if an option, and not the caller's own drop_last, drops its rows.
+    must_yield: bool
     drop_warning: str | None
-    warned: set[str]  # The loader's, so that nothing is said twice.
+    warned: set[str]  # This set belongs to the loader, so that no epoch repeats a warning.
     max_skipped: int
-    promised_length: int | None = None  # A stream's, if the caller has asked for it.
-    audits: AuditRecord = dataclasses.field(default_factory=AuditRecord)  # The loader's too.
-    may_draw: bool = True  # False on a fast path that draws no random number.
+    promised_length: int | None = None  # This is a stream's length, if the caller has asked for it.
+    # The record of audits also belongs to the loader.
+    audits: AuditRecord = dataclasses.field(default_factory=AuditRecord)
+    may_draw: bool = True  # This is False on a fast path that draws no random number.
     _skipped: int = 0
     unsent_warnings: list[str] = dataclasses.field(default_factory=list)
     _batches: int = 0
@@ -40,42 +46,57 @@ class EpochRecorder:
     _device: str = ""
 
     def on_engine(self, workers: int, is_auto: bool = False, why: str | None = None) -> None:
+        """Record how many workers run this epoch, and `why`, if that was chosen automatically."""
         profile = self.stats.profile
-        profile.workers, profile.is_auto = workers, is_auto
-        self._engine = {0: "inline", 1: "1 worker"}.get(workers) or f"{workers} workers"
-        self._engine += f" (auto{f': {why}' if why else ''})" * is_auto
+        profile.workers = workers
+        profile.is_auto = is_auto
+        if workers == 0:
+            engine = "inline"
+        elif workers == 1:
+            engine = "1 worker"
+        else:
+            engine = f"{workers} workers"
+        if is_auto:
+            engine += f" (auto: {why})" if why else " (auto)"
+        self._engine = engine
         logger.debug("This epoch runs on: %s", self._engine)
-        self._note_path()
+        self._update_path()
 
     def on_device(self, device: str) -> None:
+        """Record the description of the device that this epoch delivers to."""
         self._device = device
-        self._note_path()
+        self._update_path()
 
-    def _note_path(self) -> None:
-        # An iterator that nobody reads must not hide what the others have found.
-        if self._device and (self._batches or not self.stats.batches):
-            before, self.stats.path = (
-                self.stats.path,
-                f"{self._engine}{self._method} -> {self._device}",
-            )
-            if self.stats.path != before:
-                logger.debug("The path is now: %s", self.stats.path)
+    def _update_path(self) -> None:
+        """Describe this epoch's engine, method and device in `stats.path`."""
+        if not self._device:
+            return
+        # An iterator that nobody reads must not overwrite the path that the others have found.
+        if self.stats.batches and not self._batches:
+            return
+        path = f"{self._engine}{self._method} -> {self._device}"
+        if path != self.stats.path:
+            self.stats.path = path
+            logger.debug("The path is now: %s", path)
 
     def _record_diagnostics(self, diagnostics: Diagnostics) -> None:
         profile = self.stats.profile
-        if (why := diagnostics.get("fallback_reason")) is not None:
+        why = diagnostics.get("fallback_reason")
+        if why is not None:  # It is the empty string on a fast path.
             name = f"general ({why})" if why else diagnostics["path_name"]
-            profile.is_columnar, self._method = name == COLUMNAR, f", {name}"
+            self._method = f", {name}"
+            profile.is_columnar = name == COLUMNAR
             profile.is_fast = not why
             self.may_draw = bool(why) or diagnostics.get("path_draws", False)
-            self._note_path()
+            self._update_path()
         if passed := diagnostics.get("audit_passed"):
             self.audits.note_passed(*passed)
         if affected := diagnostics.get("audit_failed"):
-            self._on_difference(affected)
+            self._on_failed_audit(affected)
         if slow := diagnostics.get("slow_samples"):
             profile.note_slow(slow)
-            profile.outlier_seconds += sum(each for each, _ in slow if each > OUTLIER_SECONDS)
+            outliers = (seconds for seconds, _ in slow if seconds > OUTLIER_SECONDS)
+            profile.outlier_seconds += sum(outliers)
         if use := diagnostics.get("cache_use"):
             hits, misses, profile.cache_bytes = use
             profile.cache_hits += hits
@@ -88,16 +109,22 @@ class EpochRecorder:
         grown = diagnostics.get("worker_growth_bytes", 0)
         profile.worker_growth_bytes = max(profile.worker_growth_bytes, grown)
 
-    def _on_difference(self, affected: str) -> None:
+    def _on_failed_audit(self, affected: str) -> None:
+        """Warn that a fast path has failed its audit. `affected` says which batches were wrong."""
         self.audits.has_failed = True
-        if _DIFFERENCE in self.warned:  # Each worker may find it.
+        if _FAILED_AUDIT in self.warned:  # Each worker may find the same difference.
             return
-        self.warned.add(_DIFFERENCE)
+        self.warned.add(_FAILED_AUDIT)
         if self.stats.profile.workers > 1:
             affected += " Other workers' batches may be wrong, up to those that are prefetched now."
-        self.notify(f"{_DIFFERENCE} {affected} fast_paths=False never takes a fast path.")
+        self.notify(f"{_FAILED_AUDIT} {affected} fast_paths=False never takes a fast path.")
 
     def drop(self, rows: int, of_any_rank: int | None = None) -> None:
+        """Count the `rows` that this process leaves out.
+
+        `of_any_rank` is the number that all the processes leave out together. If it is given, the
+        check for an empty epoch uses it instead of `rows`.
+        """
         self.stats.dropped_rows += rows
         self._dropped += rows if of_any_rank is None else of_any_rank
         if rows and self.drop_warning and self.drop_warning not in self.warned:
@@ -105,23 +132,27 @@ class EpochRecorder:
             self.notify(f"for_training=True drops {rows} rows {self.drop_warning}")
 
     def note(self, subject: str, text: str) -> None:
-        """For the report alone."""
+        """Add a note to the report, without a warning."""
         self.stats.profile.notes[subject] = text
 
     def notify(self, text: str) -> None:
+        """Queue a warning, unless this loader has given it before."""
         if text not in self.warned:
             self.warned.add(text)
             self.unsent_warnings.append(text)
 
     def restart(self, message: str) -> None:
+        """Count the restart of a worker, and queue `message` as a warning."""
         logger.debug("Restart: %s", message)
         self.stats.restarts += 1
         self.unsent_warnings.append(message)
 
     def skip(self, skipped: list[Skipped]) -> LoadingError | None:
-        """Return the error to raise, if these are too many."""
+        """Count skipped samples. If they exceed `max_skipped`, return the error to raise."""
         for index, cause, file in skipped:
-            where = f"at index {index!r}" + f" ({file!r})" * (file is not None)
+            where = f"at index {index!r}"
+            if file is not None:
+                where += f" ({file!r})"
             if self._skipped == self.max_skipped:
                 return LoadingError(
                     f"More than max_skipped={self.max_skipped} samples have raised in this epoch. "
@@ -138,6 +169,7 @@ class EpochRecorder:
         return None
 
     def deliver(self, result: FetchResult) -> None:
+        """Count a batch that is being delivered."""
         self._batches += 1
         stats = self.stats
         stats.batches += 1
@@ -147,9 +179,10 @@ class EpochRecorder:
         profile.load_seconds += result.load_seconds
         profile.collate_seconds += result.collate_seconds
         profile.transfer_seconds += result.transfer_seconds
-        (idle, _, helpers), seconds = result.shares, result.load_seconds + result.collate_seconds
-        profile.idle_seconds += idle * seconds
-        profile.helper_seconds += helpers * seconds
+        idle_share, _, helper_share = result.shares
+        seconds = result.load_seconds + result.collate_seconds
+        profile.idle_seconds += idle_share * seconds
+        profile.helper_seconds += helper_share * seconds
         if result.diagnostics is not None:
             self._record_diagnostics(result.diagnostics)
         if self.promised_length is not None and self._batches > self.promised_length:
@@ -160,6 +193,7 @@ class EpochRecorder:
             )
 
     def finish(self) -> None:
+        """End the epoch. Raise if it was empty because an option dropped all its rows."""
         if self._dropped and not self._batches and self.must_yield:
             raise BatchError(
                 f"The epoch would be empty: its {self._dropped} rows do not fill a batch of "

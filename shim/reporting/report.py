@@ -17,24 +17,27 @@ _KEYS_OF_WAITING = ("batches", "loop_seconds", "wait_seconds", "wait_share")
 
 @dataclasses.dataclass
 class LoaderReport:
-    """One loader: its stats if it was taken over, or else the reason why not."""
+    """The report's entry for one loader: its stats if it was taken over, or else why it was not."""
 
     name: str
     site: str
     stats: Stats | None = None
     reason: str | None = None
-    count: int = 1
-    waits: Stats = dataclasses.field(default_factory=Stats)  # Of one that was not taken over.
+    count: int = 1  # An entry may sum up several loaders that the program has dropped.
+    # For a loader that was not taken over, this has the time that the loop waited for it.
+    waits: Stats = dataclasses.field(default_factory=Stats)
 
     def text(self) -> ReportText:
         return with_table(str(self), [self.as_data()])
 
     def __str__(self) -> str:
-        heading = f"{self.name} at {self.site}" + f" ({self.count} of them)" * (self.count > 1)
+        heading = f"{self.name} at {self.site}"
+        if self.count > 1:
+            heading += f" ({self.count} of them)"
         if self.stats is None:
-            text, waits = f"{heading}: not taken over, because {self.reason}", self.waits
-            if waits.batches:
-                text += f"\n  {waits.batches:,} batches; {figures.waiting(waits)}"
+            text = f"{heading}: not taken over, because {self.reason}"
+            if self.waits.batches:
+                text += f"\n  {self.waits.batches:,} batches; {figures.waiting(self.waits)}"
             return text
         return "\n  ".join([f"{heading}: {self.stats.path}", *figures.lines(self.stats)])
 
@@ -48,7 +51,10 @@ class LoaderReport:
 
 
 class DroppedLoader:
-    """Stands in for a loader that the program has let go of, with its dataset and workers."""
+    """Stands in for a loader that the program has dropped.
+
+    It keeps the loader's statistics and plain attributes, but not its dataset or its workers.
+    """
 
     def __init__(self, entry: LoaderReport, attributes: dict[str, object]) -> None:
         vars(self).update(attributes, stats=entry.stats)
@@ -58,7 +64,7 @@ class DroppedLoader:
         return self._entry.text()
 
     def close(self) -> None:
-        """Its workers have ended already."""
+        """Do nothing, since the loader's workers have already ended."""
 
     terminate = close
 
@@ -77,6 +83,8 @@ class DroppedLoader:
 
 @dataclasses.dataclass(eq=False)
 class _Row:
+    """An entry of a scope's report, and a reference to its loader if that was taken over."""
+
     entry: LoaderReport
     loader: weakref.ref[Any] | None
 
@@ -86,48 +94,67 @@ class ScopeReport:
 
     def __init__(self) -> None:
         self._rows: list[_Row] = []
-        # For the latest loader with each key. A program may build one for each epoch.
+        # Only the latest loader with each key has a stand-in, because a program may build a new
+        # loader for each epoch.
         self._stand_ins: dict[Hashable, DroppedLoader] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ScopeReport, ()
 
     def add(self, entry: LoaderReport, loader: Any, key: Hashable, options: object = None) -> None:
+        """Add a loader's entry to the report.
+
+        Args:
+            entry: What the report says about the loader.
+            loader: The loader, to which only a weak reference is kept.
+            key: The loader's stand-in replaces that of an earlier loader with the same key.
+            options: The `options` attribute of the stand-in.
+        """
         if entry.stats is None:
             self._rows.append(_Row(entry, None))
             return
-        plain: dict[str, object] = {
-            k: v for k, v in vars(loader).items() if isinstance(v, int | float | str | None)
+        attributes: dict[str, object] = {
+            name: value
+            for name, value in vars(loader).items()
+            if isinstance(value, int | float | str | None)
         }
-        plain |= {"options": options, "combined_batch_size": loader.combined_batch_size}
-        self._stand_ins[key] = DroppedLoader(entry, plain)
+        attributes["options"] = options
+        attributes["combined_batch_size"] = loader.combined_batch_size
+        self._stand_ins[key] = DroppedLoader(entry, attributes)
         for row in self._rows:
-            if row.entry.stats is entry.stats:  # A framework's copy stands in for the original.
+            if row.entry.stats is entry.stats:  # A framework's copy replaces the original.
                 row.loader = weakref.ref(loader)
                 return
-        self._fold()
+        self._merge_dropped_loaders()
         self._rows.append(_Row(entry, weakref.ref(loader)))
 
-    def _fold(self) -> None:
+    def _merge_dropped_loaders(self) -> None:
         """Sum up loaders that are gone, so that a long run's report does not grow for ever."""
         totals: dict[Hashable, _Row] = {}
         for row in list(self._rows):
-            stats = row.entry.stats
-            if stats is not None and self._loader_of(row) is None:
-                total = totals.setdefault((row.entry.name, row.entry.site, stats.path), row)
-                if total is not row and total.entry.stats is not None:
-                    total.entry = dataclasses.replace(
-                        total.entry,
-                        stats=total.entry.stats + stats,
-                        count=total.entry.count + row.entry.count,
-                    )
-                    self._rows.remove(row)
+            entry = row.entry
+            if entry.stats is None or self._loader_of(row) is not None:
+                continue
+            key = (entry.name, entry.site, entry.stats.path)
+            total = totals.setdefault(key, row)
+            if total is not row and total.entry.stats is not None:
+                total.entry = dataclasses.replace(
+                    total.entry,
+                    stats=total.entry.stats + entry.stats,
+                    count=total.entry.count + entry.count,
+                )
+                self._rows.remove(row)
 
     def _loader_of(self, row: _Row) -> Any:
-        if row.loader is not None and (loader := row.loader()) is not None:
-            return loader
-        stand_ins = self._stand_ins.values()
-        return next((each for each in stand_ins if vars(each)["stats"] is row.entry.stats), None)
+        """Return the row's loader if it is alive, or else its stand-in, or else None."""
+        if row.loader is not None:
+            loader = row.loader()
+            if loader is not None:
+                return loader
+        for stand_in in self._stand_ins.values():
+            if vars(stand_in)["stats"] is row.entry.stats:
+                return stand_in
+        return None
 
     @property
     def loaders(self) -> list[Any]:
@@ -136,14 +163,17 @@ class ScopeReport:
     def __str__(self) -> str:
         entries = [row.entry for row in self._rows]
         taken = sum(entry.count for entry in entries if entry.stats is not None)
-        heading = f"dataloader-shim: {taken} loader{'s' * (taken != 1)} taken over"
-        if left := sum(entry.stats is None for entry in entries):
-            heading += f", {left} not taken over"
-        return "\n".join([heading, *(textwrap.indent(str(entry), "  ") for entry in entries)])
+        left_alone = sum(entry.stats is None for entry in entries)
+        noun = "loader" if taken == 1 else "loaders"
+        heading = f"dataloader-shim: {taken} {noun} taken over"
+        if left_alone:
+            heading += f", {left_alone} not taken over"
+        indented = [textwrap.indent(str(entry), "  ") for entry in entries]
+        return "\n".join([heading, *indented])
 
     def text(self) -> ReportText:
         return with_table(str(self), self.as_data()["loaders"])
 
     def as_data(self) -> dict[str, Any]:
-        """What `--report` saves. docs/report.md describes it."""
+        """Return the data that `--report` saves. docs/report.md describes it."""
         return {"format": FORMAT, "loaders": [row.entry.as_data() for row in self._rows]}
