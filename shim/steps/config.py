@@ -7,7 +7,12 @@ from shim.errors import TargetError
 
 
 def update_dataclass_from_dict(obj: object, values: Mapping[str, Any]) -> None:
-    """Set each of `values` on `obj`, adding any that it lacks. If one fails, none is set."""
+    """Set attributes of a config object. If one of them cannot be set, none is.
+
+    Args:
+        obj: The object to change in place, such as a dataclass that is not frozen.
+        values: The new values, by name. An attribute that `obj` lacks is added.
+    """
     missing = object()
     before: dict[str, Any] = {}
     for name, value in values.items():
@@ -15,8 +20,11 @@ def update_dataclass_from_dict(obj: object, values: Mapping[str, Any]) -> None:
             previous = getattr(obj, name, missing)
             setattr(obj, name, value)
         except (AttributeError, TypeError) as error:
-            for done, old in before.items():
-                delattr(obj, done) if old is missing else setattr(obj, done, old)
+            for changed_name, old_value in before.items():
+                if old_value is missing:
+                    delattr(obj, changed_name)
+                else:
+                    setattr(obj, changed_name, old_value)
             raise TargetError(
                 f"{name!r} cannot be set on a {type(obj).__name__}: {error}. For a frozen object, "
                 "make a changed copy with its replace()."

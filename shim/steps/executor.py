@@ -16,17 +16,23 @@ from shim.sampling import epochs
 from shim.sampling.sharding import this_process
 from shim.steps import closures
 
+# The progress bar is drawn this often on a terminal, and less often when stderr is a file.
 _REDRAW_SECONDS = 0.2
-_LOG_SECONDS = 10.0  # When stderr is a file.
+_LOG_SECONDS = 10.0
+_BAR_WIDTH = 20
 
 
 class DataExecutor:
     """Yields a number of batches, starting new epochs as needed.
 
+    Closures that a `break` or an exception leaves queued run when the loop's iterator is dropped.
+    Inside `with executor:` they run at the end of the block, where their errors can be raised.
+
     Args:
         loader: Any iterable of batches that can be started again.
-        num_steps: How many to yield. The default is one epoch.
-        checkpoint_steps: Each so many steps, and the last, is a checkpoint step.
+        num_steps: How many batches to yield. The default is `len(loader)`, which is one epoch.
+        checkpoint_steps: The number of steps from one checkpoint step to the next. The final step
+            is a checkpoint step too. With None or 0, no step is one.
         writer: The `SummaryWriter` that `summarize_scalar` and `summarize_tensor` write to.
         progress: Whether to show a progress bar on stderr.
     """
@@ -36,78 +42,95 @@ class DataExecutor:
         loader: Iterable[Any],
         num_steps: int | None = None,
         checkpoint_steps: int | None = None,
-        writer: Any = None,
+        writer: closures.Writer | None = None,
         *,
         progress: bool = False,
     ) -> None:
-        self._loader, self._writer = loader, writer
+        self._loader = loader
+        self._writer = writer
         self._steps = _length(loader) if num_steps is None else integer("num_steps", num_steps, 1)
-        self._every = integer("checkpoint_steps", checkpoint_steps or 0, 0)
+        self._checkpoint_steps = integer("checkpoint_steps", checkpoint_steps or 0, 0)
         self._shows_progress = flag("progress", progress)
         self._run = closures.Run()
-        self._held: list[_Loop] | None = None  # The loops of a `with` block.
+        # Inside a `with` block, this has the loops that were started there. Otherwise it is None.
+        self._loops_to_close: list[_Loop] | None = None
         self._batches: Iterator[Any] | None = None
-        self._rows, self._started = 0, 0.0
-        self._samples, self._elapsed, self._waited, self._drawn_at = 0, 0.0, 0.0, 0.0
+        self._rows_in_step = 0
+        self._samples = 0
+        self._started_at = 0.0
+        self._elapsed = 0.0
+        self._waited = 0.0
+        self._drawn_at = 0.0
 
     def __len__(self) -> int:
         return self._steps
 
     @property
     def iteration(self) -> int:
-        """The current step, from 0."""
+        """The number of the current step, counted from 0."""
         return self._run.iteration
 
     @property
     def is_final_step(self) -> bool:
+        """Whether the current step is the last one."""
         return self.iteration + 1 == self._steps
 
     @property
     def is_checkpoint_step(self) -> bool:
-        """True on every `checkpoint_steps`-th step and on the final one, if that is set."""
-        return bool(self._every) and (self.is_final_step or (self.iteration + 1) % self._every == 0)
+        """Whether this is a `checkpoint_steps`-th step or the final one, if that option is set."""
+        if not self._checkpoint_steps:
+            return False
+        return self.is_final_step or (self.iteration + 1) % self._checkpoint_steps == 0
 
     @property
     def samples_per_second(self) -> float:
-        """Over the steps that have ended."""
+        """The rate of samples over the steps that have ended."""
         return self._samples / self._elapsed if self._elapsed else 0.0
 
     @property
     def wait_seconds(self) -> float:
-        """Time spent waiting for the loader."""
+        """The time that the latest loop has spent waiting for the loader."""
         return self._waited
 
     def __enter__(self) -> Self:
-        self._held = []
+        self._loops_to_close = []
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Run the calls that a `break` has left, here where their errors can be raised."""
-        held, self._held = self._held or [], None
-        for loop in held:
+        """Run the closures that a `break` has left queued. Here their errors can be raised."""
+        loops = self._loops_to_close or []
+        self._loops_to_close = None
+        for loop in loops:
             loop.close()
 
     def __iter__(self) -> Iterator[Any]:
         self._run = closures.Run(self._writer, is_over=True)
-        self._samples, self._elapsed, self._waited = 0, 0.0, 0.0
-        steps = _Loop(self._step, self._end_step, self._run, self._steps)
-        self._started, self._batches = time.perf_counter(), None
-        if self._held is not None:
-            self._held.append(steps)
-        return steps
+        self._samples = 0
+        self._elapsed = 0.0
+        self._waited = 0.0
+        loop = _Loop(self._step, self._end_step, self._run, self._steps)
+        self._started_at = time.perf_counter()
+        self._batches = None
+        if self._loops_to_close is not None:
+            self._loops_to_close.append(loop)
+        return loop
 
     def _step(self) -> Any:
+        """Begin a step, and return its batch."""
         self._run.is_checkpoint_step = self.is_checkpoint_step
         stats = runtime_of(self._loader).stats if is_ours(self._loader) else None
-        before, asked = stats.rows if stats else 0, time.perf_counter()
+        rows_before = 0 if stats is None else stats.rows
+        asked_at = time.perf_counter()
         batch = self._next_batch()
-        self._waited += time.perf_counter() - asked
-        self._rows = (stats.rows - before if stats else 0) or _rows(batch)
+        self._waited += time.perf_counter() - asked_at
+        counted_rows = 0 if stats is None else stats.rows - rows_before
+        self._rows_in_step = counted_rows or _estimate_rows(batch)
         return batch
 
     def _next_batch(self) -> Any:
-        # The first pass may be the empty rest of a resumed epoch.
-        self._batches = iter(self._loader) if self._batches is None else self._batches
+        if self._batches is None:
+            self._batches = iter(self._loader)
+        # It is no error if this first pass is empty, since it may be the rest of a resumed epoch.
         with contextlib.suppress(StopIteration):
             return next(self._batches)
         _advance_epoch(self._loader)
@@ -120,24 +143,30 @@ class DataExecutor:
         )
 
     def _end_step(self, is_last: bool) -> None:
-        self._samples, self._elapsed = (
-            self._samples + self._rows,
-            time.perf_counter() - self._started,
-        )
-        self._draw(is_last)
+        self._samples += self._rows_in_step
+        self._elapsed = time.perf_counter() - self._started_at
+        self._draw_progress(is_last)
         if is_last:
-            self._batches = None  # Its workers can go.
+            self._batches = None  # Dropping the loader's iterator lets its workers end.
 
-    def _draw(self, is_last: bool = False) -> None:
+    def _draw_progress(self, is_last: bool) -> None:
         if not self._shows_progress or this_process().rank:
             return
-        live, now = sys.stderr.isatty(), time.perf_counter()
-        if is_last or now - self._drawn_at >= (_REDRAW_SECONDS if live else _LOG_SECONDS):
-            self._drawn_at, done = now, self.iteration + 1
-            bar, share = "#" * (20 * done // self._steps), self._waited / (self._elapsed or 1)
-            line = f"[{bar:<20}] {done}/{self._steps}  {self.samples_per_second:,.0f} samples/s"
-            end = "\r" if live and not is_last else "\n"
-            print(f"{line}  {min(share, 1):4.0%} waiting for data", end=end, file=sys.stderr)
+        is_terminal = sys.stderr.isatty()
+        interval = _REDRAW_SECONDS if is_terminal else _LOG_SECONDS
+        now = time.perf_counter()
+        if not is_last and now - self._drawn_at < interval:
+            return
+        self._drawn_at = now
+        done = self.iteration + 1
+        bar = "#" * (_BAR_WIDTH * done // self._steps)
+        wait_share = min(self._waited / (self._elapsed or 1), 1)
+        line = (
+            f"[{bar:<{_BAR_WIDTH}}] {done}/{self._steps}  "
+            f"{self.samples_per_second:,.0f} samples/s  {wait_share:4.0%} waiting for data"
+        )
+        end = "\r" if is_terminal and not is_last else "\n"
+        print(line, end=end, file=sys.stderr)
 
 
 class _Loop:
@@ -150,7 +179,10 @@ class _Loop:
         run: closures.Run,
         count: int,
     ) -> None:
-        self._step, self._end_step, self._run, self._count = step, end_step, run, count
+        self._step = step
+        self._end_step = end_step
+        self._run = run
+        self._count = count
         self._next = 0
 
     def __iter__(self) -> Self:
@@ -167,10 +199,11 @@ class _Loop:
         except BaseException:
             run.flush(everything=True)
             raise
-        self._next, run.is_over = self._next + 1, False
-        closures.runs.set(
-            (*(r for r in closures.runs.get() if not r.is_over and r is not run), run)
-        )
+        self._next += 1
+        run.is_over = False
+        # Make this run the innermost one, and forget the runs that are over.
+        others = (other for other in closures.runs.get() if not other.is_over and other is not run)
+        closures.runs.set((*others, run))
         return batch
 
     def _finish_step(self, is_last: bool) -> None:
@@ -214,6 +247,9 @@ def _length(loader: Any) -> int:
     return length
 
 
-def _rows(batch: object) -> int:
-    tensors = (leaf for leaf in leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.dim())
-    return len(next(tensors, [None]))
+def _estimate_rows(batch: object) -> int:
+    """Return the length of the first tensor in `batch` that is not a scalar, or else 1."""
+    for leaf in leaves(batch):
+        if isinstance(leaf, torch.Tensor) and leaf.dim():
+            return len(leaf)
+    return 1

@@ -20,6 +20,7 @@ _warned: set[str] = set()
 
 
 def check_tensor(name: object, tensor: object) -> None:
+    """Raise unless a summary has a string for its name and a tensor for its value."""
     if not isinstance(name, str):
         raise TargetError(f"A summary's name is a string, not {name!r}.")
     if not isinstance(tensor, torch.Tensor):
@@ -27,7 +28,16 @@ def check_tensor(name: object, tensor: object) -> None:
 
 
 def summarize_scalar(name: str, value: float | torch.Tensor) -> None:
-    """When the step ends, write `value`, a number or a tensor of one element, under `name`."""
+    """Write a number to the executor's writer when the step ends.
+
+    It is written at the writer's `base_step` plus the executor's `iteration`. If there is no
+    writer, nothing is written, and one warning says so.
+
+    Args:
+        name: The summary's name, which may be any string.
+        value: A number, or a tensor of one element. On a backend that traces the step only once, it
+            must be a tensor.
+    """
     is_number = isinstance(value, numbers.Real)
     tensor = torch.tensor(float(value), dtype=torch.float64, device="cpu") if is_number else value
     check_tensor(name, tensor)
@@ -37,26 +47,41 @@ def summarize_scalar(name: str, value: float | torch.Tensor) -> None:
             f"The scalar {name!r} has shape {tuple(tensor.shape)}. Reduce it to one element, or "
             "use summarize_tensor."
         )
-    if is_number and (current := backend()) and not current.retrace_every_iteration:
+    current = backend() if is_number else None
+    if current is not None and not current.retrace_every_iteration:
         raise BackendError(
             f"The scalar {name!r} is a Python number, but the '{current.name}' backend traces the "
             "step once, so it would never change. Pass a tensor."
         )
-    if found := _writer_and_step():
-        _write_scalar(*found, name, tensor)
+    destination = _writer_and_step()
+    if destination is not None:
+        writer, step = destination
+        _write_scalar(writer, step, name, tensor)
 
 
 def summarize_tensor(name: str, tensor: torch.Tensor) -> None:
-    """When the step ends, write `tensor` under `name` to the executor's writer."""
+    """Write a whole tensor to the executor's writer when the step ends.
+
+    It is written at the writer's `base_step` plus the executor's `iteration`. If there is no
+    writer, nothing is written, and one warning says so.
+
+    Args:
+        name: The summary's name, which may be any string.
+        tensor: The tensor, whose values are taken as they are at this call.
+    """
     check_tensor(name, tensor)
-    if found := _writer_and_step():
-        _write_tensor(*found, name, tensor)
+    destination = _writer_and_step()
+    if destination is not None:
+        writer, step = destination
+        _write_tensor(writer, step, name, tensor)
 
 
 def _writer_and_step() -> tuple[closures.Writer, int] | None:
+    """Return the writer and the step for a summary. With no writer, warn once and return None."""
     run = closures.current_run()
     if run is not None and run.writer is not None:
-        return run.writer, getattr(run.writer, "base_step", 0) + run.iteration
+        base_step = getattr(run.writer, "base_step", 0)
+        return run.writer, base_step + run.iteration
     if "no writer" not in _warned and not this_process().rank:
         _warned.add("no writer")
         warnings.warn(
@@ -78,7 +103,11 @@ def _write_tensor(writer: closures.Writer, step: int, name: str, tensor: torch.T
 
 
 class SummaryReader:
-    """Reads what a `SummaryWriter` has written. If a step was written twice, the newest wins."""
+    """Reads what a `SummaryWriter` has written. If a step was written twice, the newest wins.
+
+    Args:
+        log_dir: The folder that the writer was given. It must exist.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         self._folder = Path(log_dir)
@@ -86,36 +115,69 @@ class SummaryReader:
             raise MissingError(f"{self._folder} is not a folder. Pass the writer's log_dir.")
         self._events: Any = None
 
-    def _scalars(self) -> Any:
+    def _reload_events(self) -> Any:
+        """Return TensorBoard's EventAccumulator for the folder, with the latest events read in."""
         if self._events is None:
             require_sdk("tensorboard", "Reading scalars", INSTALL)
             module = importlib.import_module(
                 "tensorboard.backend.event_processing.event_accumulator"
             )
-            everything = {module.SCALARS: 0}
+            size_guidance = {module.SCALARS: 0}  # A size of 0 keeps every scalar.
             self._events = module.EventAccumulator(
-                str(self._folder), everything, purge_orphaned_data=False
+                str(self._folder), size_guidance, purge_orphaned_data=False
             )
         return self._events.Reload()
 
     def scalar_names(self) -> list[str]:
-        return sorted(self._scalars().Tags()["scalars"])
+        """Return the names of the scalars that have been written, in sorted order."""
+        tags = self._reload_events().Tags()
+        return sorted(tags["scalars"])
 
     def read_scalar(self, name: str) -> dict[int, float]:
-        """Return the value at each step, in order."""
-        if name not in (names := self.scalar_names()):
+        """Return a scalar's value at each step, in the order of the steps.
+
+        Args:
+            name: The name that the scalar was written under.
+
+        Raises:
+            KeyError: There is no scalar of that name.
+        """
+        names = self.scalar_names()
+        if name not in names:
             raise MissingError(f"There is no scalar {name!r} in {self._folder}, only {names}.")
         values = {event.step: event.value for event in self._events.Scalars(name)}
         return dict(sorted(values.items()))
 
     def tensor_names(self) -> list[str]:
-        steps = map(tensor_files.latest, tensor_files.folders(self._folder))
-        return sorted(tensor_files.read(files[min(files)])["name"] for files in steps if files)
+        """Return the names of the tensors that have been written, in sorted order."""
+        names = []
+        for folder in tensor_files.folders(self._folder):
+            files = tensor_files.latest(folder)
+            if files:
+                # The folder is named for a hash, so the name has to be read from one of its files.
+                first_step = min(files)
+                record = tensor_files.read(files[first_step])
+                names.append(record["name"])
+        return sorted(names)
 
     def tensor_steps(self, name: str) -> list[int]:
+        """Return the steps at which a tensor has been written, in order.
+
+        Args:
+            name: The name that the tensor was written under. An unknown name has no steps.
+        """
         return list(tensor_files.latest(tensor_files.folder_of(self._folder, name)))
 
     def read_tensor(self, name: str, step: int) -> torch.Tensor:
+        """Return a tensor as it was written at one step, on the CPU.
+
+        Args:
+            name: The name that the tensor was written under.
+            step: One of the steps that `tensor_steps(name)` returns.
+
+        Raises:
+            KeyError: There is no tensor of that name at that step.
+        """
         files = tensor_files.latest(tensor_files.folder_of(self._folder, name))
         if step not in files:
             raise MissingError(

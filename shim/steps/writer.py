@@ -15,17 +15,18 @@ if TYPE_CHECKING:
 else:
     try:
         from torch.utils.tensorboard import SummaryWriter as _Base
-    except ImportError:  # `from shim import *` must work without it.
+    except ImportError:  # `from shim import *` must work without TensorBoard.
         _Base = object
 
 
 class SummaryWriter(_Base):
-    """torch's writer, plus `add_tensor`.
+    """torch's TensorBoard writer, with `add_tensor` added. `SummaryReader` reads what it writes.
 
     Args:
         log_dir: The folder to write in.
-        base_step: `summarize_*` write at this step plus the executor's iteration.
-        **kwargs: For torch's writer.
+        base_step: `summarize_scalar` and `summarize_tensor` write at this step plus the executor's
+            iteration.
+        **kwargs: Further arguments of `torch.utils.tensorboard.SummaryWriter`.
     """
 
     def __init__(self, log_dir: str | os.PathLike[str], base_step: int = 0, **kwargs: Any) -> None:
@@ -34,6 +35,12 @@ class SummaryWriter(_Base):
         super().__init__(os.fspath(log_dir), **kwargs)
 
     def add_tensor(self, name: str, tensor: torch.Tensor, step: int) -> None:  # type: ignore[override]
-        """Save `tensor` whole, at exactly `step`."""
+        """Save a whole tensor, in a file of its own.
+
+        Args:
+            name: The summary's name, which may be any string.
+            tensor: The tensor to save.
+            step: The step to save it at, from 0. `base_step` is not added to it.
+        """
         summaries.check_tensor(name, tensor)
         tensor_files.write(Path(self.log_dir), name, tensor, integer("step", step, 0))
