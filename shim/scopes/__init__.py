@@ -1,3 +1,4 @@
 """Which options are in force here, and catching a loader as it is built.
-What the options then do to it is in loader/.
+
+What the options then do to the loader is in loader/.
 """

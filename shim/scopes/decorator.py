@@ -11,19 +11,25 @@ from shim.backends import default_device
 from shim.errors import TargetError
 from shim.scopes import on_construct, stack
 
-# Takes the instance, or None for a plain function.
+# This makes the scope's entry for one call. It takes the method's instance, or None for a plain
+# function.
 NewEntry = Callable[[Any], stack.ScopeEntry]
 
 
 class _Call:
-    """One call. Its scope is active only while its own code runs."""
+    """One call of a decorated function. Its scope is active only while its own code runs.
+
+    `entry` is None if the library is disabled.
+    """
 
     def __init__(self, entry: stack.ScopeEntry | None) -> None:
         self._entry = entry
-        # The function may be suspended inside a `with` block of its own.
+        # The function may be suspended inside a `with` block of its own, so its innermost scope is
+        # kept from one resumption to the next.
         self._innermost = entry
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` inside this call's scope, and then restore the caller's."""
         with self.patched():
             token = stack.innermost.set(self._innermost)
             try:
@@ -34,6 +40,7 @@ class _Call:
 
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
+        """Watch for new loaders in the block, and annotate errors about the default device."""
         if self._entry is None:
             yield
             return
@@ -51,30 +58,39 @@ class _Call:
             self._entry.close()
 
     def drive(self, generator: Any) -> Generator[Any, Any, Any]:
-        """`yield from generator`, with each resumption in the scope."""
-        resume, value = generator.send, None
+        """Do what `yield from generator` does, but run each resumption inside the scope."""
+        resume = generator.send
+        value = None
         while True:
             try:
                 item = self.run(resume, value)
             except StopIteration as stop:
                 return stop.value
             try:
-                resume, value = generator.send, (yield item)
+                value = yield item
+                resume = generator.send
             except GeneratorExit:
                 self.run(generator.close)
                 raise
             except BaseException as error:
-                resume, value = generator.throw, error
+                value = error
+                resume = generator.throw
 
     @types.coroutine
     def wait_for(self, awaitable: object) -> Generator[Any, Any, Any]:
-        # Tasks that the coroutine starts inherit its scope, and run while it is suspended.
+        """Await `awaitable`, and run each of its resumptions inside the scope."""
+        # The patch stays in place while the coroutine is suspended, because the tasks that it has
+        # started inherit its scope and run meanwhile.
         with self.patched():
             return (yield from self.drive(awaitable))
 
 
 def decorate(function: Callable[..., Any], new_entry: NewEntry) -> Any:
-    """Wrap with a real function of the same kind: those pickle, and pass `inspect`'s checks."""
+    """Return a wrapper that runs `function` inside a scope, which `new_entry` opens for each call.
+
+    The wrapper is a real function of the same kind, such as a generator function, because real
+    functions can be pickled and pass `inspect`'s checks.
+    """
     if isinstance(function, classmethod | staticmethod):
         return type(function)(decorate(function.__func__, new_entry))
     if isinstance(function, type) or not callable(function):
@@ -84,7 +100,7 @@ def decorate(function: Callable[..., Any], new_entry: NewEntry) -> Any:
         )
     takes_self = _first_parameter(function) in ("self", "cls")
 
-    def visit(args: tuple[Any, ...]) -> contextlib.closing[_Call]:
+    def open_call(args: tuple[Any, ...]) -> contextlib.closing[_Call]:
         if stack.is_disabled():
             return contextlib.closing(_Call(None))
         instance = function.__self__ if inspect.ismethod(function) else None
@@ -93,40 +109,44 @@ def decorate(function: Callable[..., Any], new_entry: NewEntry) -> Any:
         return contextlib.closing(_Call(new_entry(instance)))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with visit(args) as this:
-            return this.run(function, *args, **kwargs)
+        with open_call(args) as scoped:
+            return scoped.run(function, *args, **kwargs)
 
     def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        with visit(args) as this:
-            return (yield from this.drive(function(*args, **kwargs)))
+        with open_call(args) as scoped:
+            return (yield from scoped.drive(function(*args, **kwargs)))
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        with visit(args) as this:
-            return await this.wait_for(function(*args, **kwargs))
+        with open_call(args) as scoped:
+            return await scoped.wait_for(function(*args, **kwargs))
 
     async def generate_async(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        with visit(args) as this:
+        with open_call(args) as scoped:
             generator = function(*args, **kwargs)
             step = generator.asend(None)
             while True:
                 try:
-                    item = await this.wait_for(step)
+                    item = await scoped.wait_for(step)
                 except StopAsyncIteration:
                     return
                 try:
-                    step = generator.asend((yield item))
+                    sent = yield item
+                    step = generator.asend(sent)
                 except GeneratorExit:
-                    await this.wait_for(generator.aclose())
+                    await scoped.wait_for(generator.aclose())
                     raise
                 except BaseException as error:
                     step = generator.athrow(error)
 
-    kinds: list[tuple[Callable[[Any], bool], Callable[..., Any]]] = [
-        (inspect.isasyncgenfunction, generate_async),
-        (inspect.iscoroutinefunction, call_async),
-        (inspect.isgeneratorfunction, generate),
-    ]
-    wrapper = next((kind for is_kind, kind in kinds if is_kind(function)), call)
+    wrapper: Callable[..., Any]
+    if inspect.isasyncgenfunction(function):
+        wrapper = generate_async
+    elif inspect.iscoroutinefunction(function):
+        wrapper = call_async
+    elif inspect.isgeneratorfunction(function):
+        wrapper = generate
+    else:
+        wrapper = call
     return functools.wraps(function)(wrapper)
 
 
@@ -137,5 +157,6 @@ def _first_parameter(function: Callable[..., Any]) -> str | None:
         return None
 
 
-def _is_method_of(candidate: object, wrapper: Any) -> bool:
+def _is_method_of(candidate: object, wrapper: Callable[..., Any]) -> bool:
+    """Whether `wrapper` is a method of the class of `candidate`."""
     return getattr(type(candidate), wrapper.__name__, None) is wrapper

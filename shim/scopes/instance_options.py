@@ -10,32 +10,43 @@ from shim.sampling.series import ScopeEpochs
 
 
 def options_of(instance: object, for_training: bool | None) -> Options:
-    """Read `args`, then `opts` or `eval_opts`. Attributes that mean something else are ignored."""
+    """Return the options that the instance of a decorated method gives through its attributes.
+
+    They come from `args`, and then from `opts` for training or else `eval_opts`, which override
+    `args`. An attribute whose type shows that it means something else is ignored.
+    """
     args = getattr(instance, "args", None)
     fields: dict[str, Any] = {}
     seed = _field(args, "seed")
     if isinstance(seed, numbers.Integral) and not isinstance(seed, bool):
         fields["seed"] = seed
     mode = _field(args, "dataloader_mode")
-    if isinstance(mode := ipu.mode_of(mode) or mode, str):
+    mode = ipu.mode_of(mode) or mode
+    if isinstance(mode, str):
         fields["mode"] = mode
     if not for_training and _field(args, "dataloader_drop_last") is True:
         fields["last_batch"] = "drop"
-    own = getattr(instance, "opts" if for_training else "eval_opts", None)
-    if ipu.is_poptorch(own, "Options"):
-        fields["vendor"] = own
-    return layered(Options(**fields), own) if isinstance(own, Options) else Options(**fields)
+    opts = getattr(instance, "opts" if for_training else "eval_opts", None)
+    if ipu.is_poptorch(opts, "Options"):
+        fields["vendor"] = opts
+    options = Options(**fields)
+    if isinstance(opts, Options):
+        return layered(options, opts)
+    return options
 
 
 def _field(args: object, name: str) -> object:
     try:
         return getattr(args, name, None)
-    except KeyError:  # A dict with attribute access.
+    except KeyError:  # A dict with attribute access raises this for a missing name.
         return None
 
 
 class InstanceEpochs:
-    """Epochs count for each instance, so two trainers with one seed get the same batches."""
+    """A separate count of epochs for each instance on which a decorated method is called.
+
+    That way, two trainers with the same seed get the same batches.
+    """
 
     def __init__(self) -> None:
         self._shared = ScopeEpochs()
@@ -45,11 +56,13 @@ class InstanceEpochs:
         return InstanceEpochs, ()
 
     def of(self, instance: object) -> ScopeEpochs:
+        """Return the count of epochs for `instance`, which lasts as long as the instance does."""
         key = id(instance)
         if key not in self._by_id:
             try:
                 weakref.finalize(instance, self._by_id.pop, key, None).atexit = False
-            except TypeError:  # None, for a plain function, or an object that cannot be watched.
+            except TypeError:
+                # No weak reference can be made to some objects, or to a plain function's None.
                 return self._shared
             self._by_id[key] = ScopeEpochs()
         return self._by_id[key]

@@ -22,14 +22,14 @@ _UNUSED = (
     "to_device_dataloader(...) does nothing by itself. Use it in a `with` statement or as a "
     "decorator, or call shim.install(...) for the whole process."
 )
-_installed: list[stack.ScopeEntry] = []  # At most one.
+_installed: list[stack.ScopeEntry] = []  # This holds the entry of `install`, if there is one.
 
 
 class Scope:
     """What `to_device_dataloader` returns. Use it in a `with` statement, or as a decorator."""
 
     def __init__(self, settings: OptionsWithRole, site: str | None = None) -> None:
-        """With a `site`, it warns if it is dropped unused."""
+        """If `site` says where the scope was made, the scope warns if it is dropped unused."""
         self._settings = settings
         self._report = ScopeReport()
         self._scope_epochs = ScopeEpochs()
@@ -40,18 +40,21 @@ class Scope:
     def loaders(self) -> list[DeviceDataLoader[Any]]:
         """The loaders taken over in the `with` block, oldest first.
 
-        One that the program has dropped has a stand-in, until its line has built a newer one.
+        If the program drops a loader, this list keeps its statistics but not its dataset, until the
+        same line of code builds a newer loader.
         """
         return self._report.loaders
 
     def report(self) -> str:
-        """For each loader built in the `with` block: what it did, or why it was left alone."""
+        """Return what each loader built in the `with` block did, or why it was not taken over."""
         if stack.is_disabled():
             return "dataloader-shim: off (SHIM_DISABLE)"
         return self._report.text()
 
     def _repr_html_(self) -> str:
-        return html.escape(_UNUSED) if self._unused_at else self._report.text()._repr_html_()
+        if self._unused_at:
+            return html.escape(_UNUSED)
+        return self._report.text()._repr_html_()
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if self._unused_at and not is_exiting():
@@ -60,32 +63,42 @@ class Scope:
     def __enter__(self) -> Self:
         self._unused_at = None
         if not stack.is_disabled():
-            # A scope that only refines the one around it goes on with that one's epochs.
+            # A nested scope with no seed of its own only refines the scope around it, so it goes on
+            # with that scope's count of epochs.
             refines = self._settings.options.seed is None and any(stack.open_entries())
-            entry = stack.ScopeEntry(
-                self._settings, self._report, None if refines else self._scope_epochs
-            )
+            scope_epochs = None if refines else self._scope_epochs
+            entry = stack.ScopeEntry(self._settings, self._report, scope_epochs)
             on_construct.watch.hold()
             self._entries.append(entry)
             stack.innermost.set(entry)
         return self
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
-        # Threads may share this object, and a generator may be closed from another context.
-        here = [entry for entry in stack.open_entries() if entry in self._entries]
-        if entries := here or self._entries[-1:]:
-            entry = entries[0]
-            self._entries.remove(entry)
-            entry.close()
-            stack.innermost.set(next(stack.open_entries(), None))
-            on_construct.watch.release()
-            default_device.explain(error, since=entry.opened_at)
+        open_here = [entry for entry in stack.open_entries() if entry in self._entries]
+        if open_here:
+            # Threads may share this object, so the entry to close is the one in this context.
+            entry = open_here[0]
+        elif self._entries:
+            # A generator may be closed from another context than the one that it entered in.
+            entry = self._entries[-1]
+        else:
+            return
+        self._entries.remove(entry)
+        entry.close()
+        stack.innermost.set(next(stack.open_entries(), None))
+        on_construct.watch.release()
+        default_device.explain(error, since=entry.opened_at)
 
     def __call__(self, function: F) -> F:
-        name, self._unused_at = getattr(function, "__name__", ""), None
-        new_entry = functools.partial(
-            _entry_for_call, self._settings, instance_options.InstanceEpochs(), name
-        )
+        """Decorate a function, so that the loaders which it builds are taken over.
+
+        Args:
+            function: A function, method, class or static method, generator or coroutine function.
+        """
+        self._unused_at = None
+        name = getattr(function, "__name__", "")
+        by_instance = instance_options.InstanceEpochs()
+        new_entry = functools.partial(_entry_for_call, self._settings, by_instance, name)
         decorated: F = decorate(function, new_entry)
         return decorated
 
@@ -94,8 +107,9 @@ def _entry_for_call(
     settings: OptionsWithRole,
     by_instance: instance_options.InstanceEpochs,
     name: str,
-    instance: Any,
+    instance: object,
 ) -> stack.ScopeEntry:
+    """Open the scope for one call of the decorated function `name`, on `instance` if it has one."""
     options, role = settings
     if instance is not None:
         options = layered(instance_options.options_of(instance, role), options)
@@ -122,9 +136,15 @@ def to_device_dataloader(
     """Take over every DataLoader that is built in a `with` block or by a decorated function.
 
     Args:
-        options: An `Options`, or else the function to decorate.
+        options: An `Options` that says how the loaders are to behave. When this is used as a bare
+            decorator, it is the function to decorate.
         for_training: If True, an epoch's short last batch is dropped, unless `last_batch` is set.
-        **fields: Fields of `Options`. They beat those of `options`.
+            On a method, True also reads options from `self.opts` instead of `self.eval_opts`.
+        **fields: Fields of `Options`. They override those of `options`.
+
+    Returns:
+        A scope, to use in a `with` statement or as a decorator. It has `loaders` and `report()`. If
+        `options` is a function, the result is the decorated function instead.
     """
     if callable(options) or isinstance(options, classmethod | property):
         if options is Options:
@@ -145,14 +165,19 @@ def install(options: Options | None = None, /, **fields: Any) -> Scope:
 
     Args:
         options: How the loaders are to behave.
-        **fields: Fields of `Options`. They beat those of `options`.
+        **fields: Fields of `Options`. They override those of `options`.
+
+    Returns:
+        The scope, which has `loaders` and `report()`. `uninstall` ends it.
     """
-    scope = Scope(settings := OptionsWithRole(from_arguments(options, fields)))
+    settings = OptionsWithRole(from_arguments(options, fields))
+    scope = Scope(settings)
     if not stack.is_disabled():
         registry.check(settings.options)
         on_construct.watch.hold()
         uninstall()
-        _installed.append(stack.cover_the_process(settings, scope._report))  # noqa: SLF001
+        entry = stack.cover_the_process(settings, scope._report)  # noqa: SLF001
+        _installed.append(entry)
     return scope
 
 
@@ -164,9 +189,10 @@ def uninstall() -> None:
 
 
 def to_poptorch_dataloader(for_training: bool = False) -> Scope:
-    """`to_device_dataloader` for the IPU.
+    """Return a scope for the IPU. It is `to_device_dataloader` with `backend="ipu"`.
 
     Args:
-        for_training: Whether a method's poptorch.Options is `self.opts`, and not `self.eval_opts`.
+        for_training: If True, a decorated method's poptorch.Options is `self.opts`, and a short
+            last batch is dropped by default. If False, it is `self.eval_opts`.
     """
     return to_device_dataloader(backend="ipu", for_training=for_training)
