@@ -1,4 +1,4 @@
-"""The library's exceptions. Each is also the built-in that a caller would expect."""
+"""The library's exceptions. Each also derives from the built-in that a caller would expect."""
 
 
 class ShimError(Exception):
@@ -36,7 +36,7 @@ class MissingSdkError(BackendError, ImportError):
 class MissingError(ShimError, KeyError):
     """A summary that was asked for is not there."""
 
-    __str__ = Exception.__str__  # KeyError's would put the message in quotes.
+    __str__ = Exception.__str__  # KeyError's __str__ would put the message in quotes.
 
 
 class DroppedError(ShimError, AttributeError):
@@ -64,5 +64,8 @@ class BufferLimitError(ShimError, MemoryError):
 
 
 def annotate(error: BaseException, note: str) -> None:
-    """`add_note`, but also for a class that forbids new attributes, as a frozen dataclass does."""
+    """Add a note to `error`, as `add_note` does.
+
+    This also works if the error's class forbids new attributes, as a frozen dataclass does.
+    """
     vars(error).setdefault("__notes__", []).append(note)

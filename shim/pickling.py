@@ -8,10 +8,14 @@ T = TypeVar("T", bound=Callable[..., object])
 
 
 def stored_as(name: str) -> Callable[[T], T]:
-    """Have pickles call this `shim.<name>`. Users store them, so the name can never change."""
+    """Return a decorator that makes pickles refer to a class or function as `shim.<name>`.
+
+    Users store those pickles, so the name can never change.
+    """
 
     def register(obj: T) -> T:
-        obj.__module__, obj.__qualname__ = "shim", name
+        obj.__module__ = "shim"
+        obj.__qualname__ = name
         setattr(sys.modules["shim"], name, obj)
         return obj
 

@@ -7,31 +7,35 @@ from typing import Any
 from shim.pickling import stored_as
 
 SLOWEST = 5  # How many samples the report names.
-OUTLIER_SECONDS = 0.01  # No quicker sample is worth a look.
+OUTLIER_SECONDS = 0.01  # A sample that loads more quickly than this is never called an outlier.
+# This is the report's note on a cache that has no room left.
 FULL = "it is full, so further samples are loaded anew"
 
 
 @dataclass(slots=True)
 class Profile:
-    """Where the time went. Only the report reads this."""
+    """Where a loader's time went. Only the report reads this."""
 
     epochs: int = 0
-    loop_seconds: float = 0.0  # From asking for an epoch's first batch to getting its last.
-    startup_seconds: float = 0.0  # Spent waiting for first batches.
-    # These three are summed over all the processes.
+    # The loop's time runs from asking for an epoch's first batch to getting its last.
+    loop_seconds: float = 0.0
+    startup_seconds: float = 0.0  # The time spent waiting for the first batch of each epoch.
+    # The next three times are summed over all the processes.
     load_seconds: float = 0.0
     collate_seconds: float = 0.0
     transfer_seconds: float = 0.0
     idle_seconds: float = 0.0  # The part of loading and collating that used no CPU.
-    helper_seconds: float = 0.0  # The CPU time of other threads meanwhile.
-    slowest: list[tuple[float, Any]] = field(default_factory=list)  # Seconds and index.
-    outlier_seconds: float = 0.0  # Spent on such samples, each time that they were loaded.
+    helper_seconds: float = 0.0  # The CPU time of other threads during loading and collating.
+    # The slowest samples, each as its seconds and its index.
+    slowest: list[tuple[float, Any]] = field(default_factory=list)
+    outlier_seconds: float = 0.0  # The time spent on outliers, each time that they were loaded.
     worker_growth_bytes: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
-    # How the latest batch was made.
-    cache_bytes: int | None = None  # None: there is no cache.
-    notes: dict[str, str] = field(default_factory=dict)  # By subject, such as an option.
+
+    # The remaining fields say how the latest batch was made.
+    cache_bytes: int | None = None  # This is None if there is no cache.
+    notes: dict[str, str] = field(default_factory=dict)  # The keys are subjects, such as options.
     threads: int = 1
     can_cache: bool = False
     can_use_threads: bool = False
@@ -47,17 +51,20 @@ class Profile:
     is_columnar: bool = False
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """The unversioned pickles lack later fields."""
+        """Restore a profile, with defaults for the later fields that unversioned pickles lack."""
         Profile.__init__(self, **state[1])
 
     def note_slow(self, samples: list[tuple[float, Any]]) -> None:
-        ranked = sorted(self.slowest + samples, key=lambda sample: -sample[0])
-        worst: dict[str, tuple[float, Any]] = {}
-        for sample in ranked:
-            worst.setdefault(repr(sample[1]), sample)
-        self.slowest = list(worst.values())[:SLOWEST]
+        """Merge `samples` into `slowest`, which keeps only the worst time of each index."""
+        slowest_first = sorted(self.slowest + samples, key=lambda sample: -sample[0])
+        worst_by_index: dict[str, tuple[float, Any]] = {}
+        for sample in slowest_first:
+            _, index = sample
+            worst_by_index.setdefault(repr(index), sample)
+        self.slowest = list(worst_by_index.values())[:SLOWEST]
 
     def __add__(self, other: "Profile") -> "Profile":
+        """Sum the counts and times. The fields about the latest batch are taken from `other`."""
         total = Profile(**{name: getattr(other, name) for name in self.__slots__})
         times = (name for name in self.__slots__ if name.endswith("_seconds"))
         for name in ("epochs", "cache_hits", "cache_misses", *times):
@@ -72,23 +79,27 @@ class Stats:
     """Totals over every epoch of one loader."""
 
     batches: int = 0
-    rows: int = 0  # Real rows: padding is counted in padded_rows alone.
+    rows: int = 0  # This counts real rows only. Padding is counted in padded_rows.
     dropped_rows: int = 0
     padded_rows: int = 0
     skipped: list[Any] = field(default_factory=list)  # The indices of samples that raised.
     restarts: int = 0
     wait_seconds: float = 0.0
     path: str = "not started"
-    profile: Profile = field(default_factory=Profile, repr=False, compare=False)  # Private.
+    # The profile is not part of the public interface.
+    profile: Profile = field(default_factory=Profile, repr=False, compare=False)
 
     def __add__(self, other: "Stats") -> "Stats":
-        mine = {name: value for name, value in vars(self).items() if name != "path"}
-        return Stats(**{name: mine[name] + vars(other)[name] for name in mine}, path=self.path)
+        names = [name for name in vars(self) if name != "path"]
+        totals = {name: vars(self)[name] + vars(other)[name] for name in names}
+        return Stats(**totals, path=self.path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (vars(self) | {"profile": dataclasses.asdict(self.profile)},)
+        fields = vars(self) | {"profile": dataclasses.asdict(self.profile)}
+        return _restore, (fields,)
 
 
 @stored_as("_stats")
 def _restore(fields: dict[str, Any]) -> Stats:
-    return Stats(profile=Profile(**fields.pop("profile")), **fields)
+    profile = Profile(**fields.pop("profile"))
+    return Stats(profile=profile, **fields)
