@@ -1,3 +1,4 @@
 """The command line: `run`, `demo` and `check`.
-Nothing else imports this.
+
+No other part of the library imports this package.
 """

@@ -13,12 +13,14 @@ from torch.utils.data import DataLoader, Dataset
 from shim.scopes.scope import to_device_dataloader
 
 STEPS = 1000
-_CONTEXT = 8  # Bytes that the model sees before the one that it predicts.
-_WINDOW = 16  # Predictions in one row.
+_CONTEXT = 8  # The model sees this many bytes before the one that it predicts.
+_WINDOW = 16  # One row asks for this many predictions.
 _BATCH = 32
 
 
 class Result(NamedTuple):
+    """One training run's final loss, its duration, and the seconds that it waited for data."""
+
     loss: float
     seconds: float
     waited: float
@@ -34,7 +36,8 @@ class Windows(Dataset[dict[str, torch.Tensor]]):
         return (len(self._bytes) - _CONTEXT) // _WINDOW
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        start, end = index * _WINDOW, (index + 1) * _WINDOW + _CONTEXT
+        start = index * _WINDOW
+        end = start + _WINDOW + _CONTEXT
         return {
             "inputs": self._bytes[start : end - 1],
             "targets": self._bytes[start + _CONTEXT : end],
@@ -42,7 +45,7 @@ class Windows(Dataset[dict[str, torch.Tensor]]):
 
 
 def train(dataset: Windows, steps: int, device: torch.device, label: str) -> Result:
-    """An ordinary training function. It knows nothing of this library."""
+    """Train a new model. This is an ordinary training loop, which knows nothing of this library."""
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Embedding(256, 12),
@@ -56,10 +59,12 @@ def train(dataset: Windows, steps: int, device: torch.device, label: str) -> Res
 
     losses: list[float] = []
     waited = 0.0
-    started = asked = time.perf_counter()
+    started = time.perf_counter()
+    asked = started
     while len(losses) < steps:
         for batch in loader:
-            inputs, targets = batch["inputs"].to(device), batch["targets"].to(device)
+            inputs = batch["inputs"].to(device)
+            targets = batch["targets"].to(device)
             waited += time.perf_counter() - asked
             logits = model(inputs.unfold(1, _CONTEXT, 1))
             loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
@@ -71,22 +76,28 @@ def train(dataset: Windows, steps: int, device: torch.device, label: str) -> Res
             if len(losses) == steps:
                 break
             asked = time.perf_counter()
-    return Result(_recent(losses), time.perf_counter() - started, waited)
+    return Result(_recent_mean(losses), time.perf_counter() - started, waited)
 
 
-def _recent(losses: list[float]) -> float:
-    return sum(losses[-100:]) / len(losses[-100:])
+def _recent_mean(losses: list[float]) -> float:
+    recent = losses[-100:]
+    return sum(recent) / len(recent)
 
 
 def _show_progress(label: str, losses: list[float], steps: int) -> None:
-    step, live = len(losses), sys.stdout.isatty()
-    if step == steps or step % max(steps // (50 if live else 4), 1) == 0:
+    step = len(losses)
+    is_terminal = sys.stdout.isatty()
+    updates = 50 if is_terminal else 4
+    steps_per_update = max(steps // updates, 1)
+    if step == steps or step % steps_per_update == 0:
         bar = "#" * (20 * step // steps)
-        line = f"{label:<6}[{bar:<20}] step {step}/{steps}  loss {_recent(losses):.3f}"
-        print(line, end="\r" if live and step < steps else "\n", flush=True)
+        line = f"{label:<6}[{bar:<20}] step {step}/{steps}  loss {_recent_mean(losses):.3f}"
+        end = "\r" if is_terminal and step < steps else "\n"
+        print(line, end=end, flush=True)
 
 
 def standard_library() -> Windows:
+    """Return a dataset of the source code of Python's standard library."""
     sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = b"".join(path.read_bytes() for path in sources)
     if len(text) < _BATCH * _WINDOW:
@@ -103,7 +114,8 @@ def run(steps: int = STEPS) -> None:
     print(f"Training on {megabytes:.1f} MB of Python's standard library, on {device}.")
 
     # torch loads its optimizer code on first use, which must not count against the first run.
-    torch.optim.Adam(nn.Linear(1, 1).to(device).parameters()).step()
+    warm_up_model = nn.Linear(1, 1).to(device)
+    torch.optim.Adam(warm_up_model.parameters()).step()
     theirs = train(dataset, steps, device, "torch")
     with to_device_dataloader(device=device) as scope:
         ours = train(dataset, steps, device, "shim")

@@ -15,86 +15,107 @@ from shim.cli.ranks import Ranks
 from shim.errors import ShimError
 from shim.options import Options
 
+# These fields of `Options` have a flag of their own.
 _FIELDS = (
-    *("seed", "last_batch", "num_workers", "backend", "fast_paths"),
-    *("cache", "threads", "persistent_workers"),
+    "seed",
+    "last_batch",
+    "num_workers",
+    "backend",
+    "fast_paths",
+    "cache",
+    "threads",
+    "persistent_workers",
 )
-_FLAGS = {"true": True, "false": False}
-# It also takes in sizes such as 8GB, so that the error is about the size and not a missing script.
+_BOOLEANS = {"true": True, "false": False}
+# This matches a word that is meant as the value of `--cache`. It also matches invalid sizes such as
+# 8GB, so that the error is about the size and not about a missing script.
 _SIZE = re.compile(r"true|false|-?[\d._e]*\d[kmgt]?i?b?", re.IGNORECASE)
 
 
 class _BareCache(str):
-    """Stands for a `--cache` with no size, which would take the script's name for one."""
+    """Replaces a `--cache` that has no size, or argparse would take the script's name for one.
+
+    Its type tells it apart later, in case it turns out to be one of the script's own arguments.
+    """
 
 
 def main(prog: str | None = None) -> None:
     parser = argparse.ArgumentParser(prog, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
-    show = commands.add_parser("demo", help="train a small model with torch's loader, then ours")
-    show.add_argument("--steps", type=_positive, default=demo.STEPS, help="steps in each run")
+    demo_parser = commands.add_parser(
+        "demo", help="train a small model with torch's loader, then ours"
+    )
+    demo_parser.add_argument(
+        "--steps", type=_positive, default=demo.STEPS, help="steps in each run"
+    )
     commands.add_parser(
         "check", help="compare the loader with torch's on this machine's best device"
     )
-    run = commands.add_parser(
+    run_parser = commands.add_parser(
         "run",
         help="run a script with its loaders taken over, and report on them",
         usage="%(prog)s [options] (script.py | -m module) [arguments ...]",
         allow_abbrev=False,
     )
-    run.add_argument("--seed", type=int, metavar="N", help="make the batches reproducible")
-    run.add_argument("--last-batch", metavar="P", help="keep, drop or pad")
-    run.add_argument("--num-workers", type=_int_or_text, metavar="N", help="a count, or auto")
-    run.add_argument("--backend", metavar="B", help="cpu, gpu, xla, ipu, csx or a plug-in's name")
-    run.add_argument("--fast-paths", action=argparse.BooleanOptionalAction, help="on by default")
-    run.add_argument(
-        "--cache", type=_size, nargs="?", metavar="BYTES", help="keep loaded samples in memory"
-    )
-    run.add_argument("--no-cache", dest="cache", action="store_const", const=False)
-    run.add_argument("--threads", type=int, metavar="N", help="samples to load at once")
-    run.add_argument(
-        "--persistent-workers",
-        action=argparse.BooleanOptionalAction,
-        help="keep workers between epochs",
-    )
-    run.add_argument("--options", type=Path, metavar="FILE", help="TOML or JSON; flags beat it")
-    run.add_argument("--report", type=Path, metavar="FILE", help="also save the report as JSON")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run this module")
-    run.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its arguments")
+    _add_run_arguments(run_parser)
     arguments = parser.parse_args(_with_cache_marked(sys.argv[1:]))
     if arguments.command == "demo":
         demo.run(arguments.steps)
     elif arguments.command == "check":
         sys.exit(0 if check.run() else 1)
     else:
-        _run(run, arguments)
+        _run_script(run_parser, arguments)
 
 
-def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, metavar="N", help="make the batches reproducible")
+    parser.add_argument("--last-batch", metavar="P", help="keep, drop or pad")
+    parser.add_argument("--num-workers", type=_int_or_text, metavar="N", help="a count, or auto")
+    parser.add_argument(
+        "--backend", metavar="B", help="cpu, gpu, xla, ipu, csx or a plug-in's name"
+    )
+    parser.add_argument("--fast-paths", action=argparse.BooleanOptionalAction, help="on by default")
+    parser.add_argument(
+        "--cache", type=_size, nargs="?", metavar="BYTES", help="keep loaded samples in memory"
+    )
+    parser.add_argument("--no-cache", dest="cache", action="store_const", const=False)
+    parser.add_argument("--threads", type=int, metavar="N", help="samples to load at once")
+    parser.add_argument(
+        "--persistent-workers",
+        action=argparse.BooleanOptionalAction,
+        help="keep workers between epochs",
+    )
+    parser.add_argument("--options", type=Path, metavar="FILE", help="TOML or JSON; flags beat it")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="also save the report as JSON")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run this module")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its arguments")
+
+
+def _run_script(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    """Carry out `shim run`: open a scope for the process, and run the script or module in it."""
     is_module = arguments.module is not None
-    # argparse ends the first list at a "--" among the module's own arguments.
-    words = [*(arguments.module or ()), *arguments.script]
-    words = ["--cache" if type(word) is _BareCache else word for word in words]
-    words = words[1:] if words[:1] == ["--"] else words
+    words = _script_words(arguments)
     if not words:
         parser.error("name a script, or a module after -m")
-    given = {name: value for name in _FIELDS if (value := getattr(arguments, name)) is not None}
+    flags = vars(arguments)
+    given = {name: flags[name] for name in _FIELDS if flags[name] is not None}
     try:
         options = Options.load(arguments.options) if arguments.options else Options()
         options = options.replace(**given)
-        # The script may change directory.
-        files = {name: getattr(arguments, name) for name in ("options", "report")}
-        files = {name: path.absolute() for name, path in files.items() if path}
+        # The paths are made absolute, because the script may change directory.
+        files = {name: flags[name].absolute() for name in ("options", "report") if flags[name]}
         target = ["-m", words[0]] if is_module else [os.path.abspath(words[0])]
-        ranks = Ranks([_as_flag(*each) for each in (given | files).items()], target)
+        flags_for_ranks = [_as_flag(name, value) for name, value in (given | files).items()]
+        ranks = Ranks(flags_for_ranks, target)
         report = run.open_scope(options, files.get("report"), ranks)
         sys.argv[:] = words
-        module = (script.find_module if is_module else script.find_script)(words[0])
+        module = script.find_module(words[0]) if is_module else script.find_script(words[0])
     except (ShimError, OSError) as error:
         parser.error(str(error))
     if is_module:
         sys.argv[0] = module.__file__ or words[0]
-    atexit.register(report)  # Handlers run last to first, so this follows the script's own.
+    # Exit handlers run last to first, so the report comes after the script's own handlers.
+    atexit.register(report)
     try:
         script.execute(module)
     except Exception as error:
@@ -102,7 +123,19 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None
         raise
 
 
+def _script_words(arguments: argparse.Namespace) -> list[str]:
+    """Return the name of the script or module, followed by its arguments as they were typed."""
+    # argparse ends the module's list at a "--" among the module's own arguments, and puts the rest
+    # in the script's list.
+    words = [*(arguments.module or ()), *arguments.script]
+    words = ["--cache" if type(word) is _BareCache else word for word in words]
+    if words[:1] == ["--"]:
+        return words[1:]
+    return words
+
+
 def _as_flag(name: str, value: object) -> str:
+    """Return the command-line flag that sets `name` to `value`."""
     flag = name.replace("_", "-")
     if isinstance(value, bool) and name != "cache":
         return f"--{flag}" if value else f"--no-{flag}"
@@ -110,14 +143,21 @@ def _as_flag(name: str, value: object) -> str:
 
 
 def _with_cache_marked(words: list[str]) -> list[str]:
-    return [
-        _BareCache("--cache=true") if word == "--cache" and not _SIZE.fullmatch(after) else word
-        for word, after in itertools.pairwise([*words, ""])
-    ]
+    """Replace each `--cache` that is not followed by a size with a `_BareCache`."""
+    marked: list[str] = []
+    for word, next_word in itertools.pairwise([*words, ""]):
+        if word == "--cache" and not _SIZE.fullmatch(next_word):
+            marked.append(_BareCache("--cache=true"))
+        else:
+            marked.append(word)
+    return marked
 
 
 def _size(text: str) -> int | str:
-    return _FLAGS.get(text.lower(), _int_or_text(text))
+    """Parse the value of `--cache`. Bad text is returned as it is, for `Options` to refuse."""
+    if text.lower() in _BOOLEANS:
+        return _BOOLEANS[text.lower()]
+    return _int_or_text(text)
 
 
 def _int_or_text(text: str) -> int | str:

@@ -1,6 +1,7 @@
 """Running a script or a module as `python` would.
 
-`runpy` puts the old `__main__` back at the end, when threads and exit handlers still need the new.
+This does not use `runpy`, which puts the old `__main__` back when the script ends. The script's
+threads and exit handlers still need the new one then.
 """
 
 import builtins
@@ -14,18 +15,21 @@ from typing import Any
 
 from shim.errors import TargetError
 
-_replaced: list[types.ModuleType] = []  # Our own __main__, whose frames are still running.
+# This keeps our own __main__ alive once it has been replaced, since its frames are still running.
+_replaced: list[types.ModuleType] = []
 
 
 def find_script(path: str) -> types.ModuleType:
-    if spec := importlib.machinery.PathFinder.find_spec("__main__", [os.path.abspath(path)]):
-        _lead_path_with(os.path.abspath(path))  # A folder, or a zip file.
+    """Return the module, not yet executed, that `python path` would run. Set sys.path for it."""
+    spec = importlib.machinery.PathFinder.find_spec("__main__", [os.path.abspath(path)])
+    if spec is not None:  # The path is a folder or a zip file that has a __main__.py.
+        _set_first_path_entry(os.path.abspath(path))
         return importlib.util.module_from_spec(spec)
     if os.path.isdir(path):
         raise TargetError(f"The folder {path!r} has no __main__.py. Name a script in it.")
     if not os.path.isfile(path):
         raise TargetError(f"{path!r} is not a file. Name a script, or a module after -m.")
-    _lead_path_with(os.path.dirname(os.path.realpath(path)))
+    _set_first_path_entry(os.path.dirname(os.path.realpath(path)))
     module = types.ModuleType("__main__")
     module.__file__ = os.path.abspath(path)
     module.__loader__ = importlib.machinery.SourceFileLoader("__main__", module.__file__)
@@ -33,12 +37,16 @@ def find_script(path: str) -> types.ModuleType:
 
 
 def find_module(name: str) -> types.ModuleType:
-    """This imports the packages above it, so their code may run."""
-    _lead_path_with(os.getcwd())
+    """Return the module, not yet executed, that `python -m name` would run. Set sys.path for it.
+
+    This imports the packages above the module, so their code may run.
+    """
+    _set_first_path_entry(os.getcwd())
     try:
         spec = importlib.util.find_spec(name)
         if spec is not None and spec.submodule_search_locations is not None:
-            spec = importlib.util.find_spec(name := f"{name}.__main__")
+            name = f"{name}.__main__"
+            spec = importlib.util.find_spec(name)
     except (ImportError, ValueError) as error:
         raise TargetError(f"The module {name!r} cannot be found: {error}.") from error
     if spec is None or not hasattr(spec.loader, "get_code"):
@@ -48,14 +56,19 @@ def find_module(name: str) -> types.ModuleType:
     return module
 
 
-def _lead_path_with(folder: str) -> None:
-    if not sys.flags.safe_path:
-        before, sys.path[0] = sys.path[0], folder
-        if Path(before).resolve() == Path(__file__).resolve().parents[2]:
-            sys.path.append(before)  # Spawned workers must find this uninstalled checkout too.
+def _set_first_path_entry(folder: str) -> None:
+    """Replace the first entry of sys.path with `folder`, unless Python was asked not to add one."""
+    if sys.flags.safe_path:
+        return
+    replaced = sys.path[0]
+    sys.path[0] = folder
+    checkout = Path(__file__).resolve().parents[2]
+    if Path(replaced).resolve() == checkout:
+        sys.path.append(replaced)  # Spawned workers must find this uninstalled checkout too.
 
 
 def execute(module: Any) -> None:
+    """Run a module from `find_script` or `find_module` as `__main__`."""
     vars(module).update(__builtins__=builtins, __annotations__={})
     vars(module).setdefault("__cached__", None)
     _replaced.append(sys.modules["__main__"])
@@ -68,10 +81,19 @@ def execute(module: Any) -> None:
             code = module.__loader__.get_code(module.__spec__.name)
         exec(code, vars(module))
     except BaseException as error:
-        _start_traceback_at(error.__traceback__ and error.__traceback__.tb_next)
+        traceback = error.__traceback__
+        script_frames = None if traceback is None else traceback.tb_next
+        _start_traceback_at(script_frames)
         raise
 
 
 def _start_traceback_at(start: types.TracebackType | None) -> None:
-    hook = sys.excepthook
-    sys.excepthook = lambda kind, error, _: hook(kind, error.with_traceback(start), start)
+    """Make Python print an uncaught error's traceback from `start` on, without our own frames."""
+    original_hook = sys.excepthook
+
+    def hook(
+        kind: type[BaseException], error: BaseException, _: types.TracebackType | None
+    ) -> None:
+        original_hook(kind, error.with_traceback(start), start)
+
+    sys.excepthook = hook

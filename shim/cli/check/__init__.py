@@ -1,1 +1,1 @@
-"""`python -m shim check`: this machine's best device, with torch's loader as the oracle."""
+"""`python -m shim check`, which compares our loader with torch's on this machine's best device."""

@@ -27,11 +27,12 @@ from shim.integrations.adopt import adopt
 from shim.scopes.scope import to_device_dataloader
 
 Check = Callable[[torch.device], None]
-EPOCHS, TRAINING_STEPS = 3, 300
+EPOCHS = 3
+TRAINING_STEPS = 300
 
 
 class Difference(ShimError, AssertionError):
-    pass
+    """Something that a check expects does not hold."""
 
 
 def _require(holds: object, otherwise: str) -> None:
@@ -40,6 +41,7 @@ def _require(holds: object, otherwise: str) -> None:
 
 
 def training(device: torch.device) -> None:
+    """Check that the demo's model reaches the same loss with both loaders."""
     dataset = demo.standard_library()
     with contextlib.redirect_stdout(io.StringIO()):
         theirs = demo.train(dataset, TRAINING_STEPS, device, "torch").loss
@@ -58,10 +60,12 @@ def keep_busy(device: torch.device) -> None:
 
 
 def _loader(name: str, workers: int, **arguments: Any) -> DataLoader[Any]:
+    """Return a plain torch loader that shuffles the workload of that name."""
     workload = WORKLOADS[name]
-    # Forking anew in each epoch is the harder test, but spawning would take too long.
+    # Starting new workers in each epoch is the harder test, but it takes too long unless they fork.
     is_forked = torch.multiprocessing.get_start_method() == "fork"
-    rows, generator = Rows(workload.row), None if workload.draws else torch.Generator()
+    rows = Rows(workload.row)
+    generator = None if workload.draws else torch.Generator()
     return DataLoader(
         rows,
         workloads.BATCH_SIZE,
@@ -73,25 +77,32 @@ def _loader(name: str, workers: int, **arguments: Any) -> DataLoader[Any]:
     )
 
 
-def _as_the_device_sees_it(device: torch.device, leaf: object) -> Any:
-    """Use a part of a batch as a training loop would, without waiting for the device."""
+def _as_the_device_sees_it(device: torch.device, leaf: object) -> object:
+    """Use a part of a batch as a training loop would, without waiting for the device.
+
+    For a part that holds a tensor, return its type, and the tensor's strides and values as the
+    device sees them.
+    """
     tensor = leaf.tensor if isinstance(leaf, Holder) else leaf
-    tensor = torch.from_numpy(tensor) if isinstance(tensor, np.ndarray) else tensor
+    if isinstance(tensor, np.ndarray):
+        tensor = torch.from_numpy(tensor)
     if not isinstance(tensor, torch.Tensor):
         return leaf
-    stays = device.type == "mps" and tensor.dtype in mps.STAY_ON_HOST
-    moved = tensor if stays else tensor.to(device, non_blocking=True)
+    stays_on_host = device.type == "mps" and tensor.dtype in mps.STAY_ON_HOST
+    moved = tensor if stays_on_host else tensor.to(device, non_blocking=True)
     return type(leaf), moved.stride(), moved.clone()
 
 
-def _epochs(loader: DataLoader[Any], device: torch.device) -> list[Any]:
+def _run_epochs(loader: DataLoader[Any], device: torch.device) -> list[Any]:
+    """Read several epochs while the device is kept busy. Return what it saw of each batch."""
     torch.manual_seed(0)
     seen = []
     for _ in range(EPOCHS):
         for batch in loader:
             keep_busy(device)
             seen.append(map_leaves(functools.partial(_as_the_device_sees_it, device), batch))
-        # The next epoch's workers inherit this batch as garbage.
+        # Leave the last batch in a reference cycle, so that the next epoch's workers inherit it as
+        # garbage.
         cycle: list[Any] = [batch]
         cycle.append(cycle)
         del cycle, batch
@@ -99,10 +110,13 @@ def _epochs(loader: DataLoader[Any], device: torch.device) -> list[Any]:
 
 
 def same_batches(name: str, workers: int, device: torch.device) -> None:
+    """Check that both loaders give the same batches for one workload."""
     ours = adopt(_loader(name, workers), max_restarts=0, strict=True)
-    # torch's workers take a descriptor and some of /dev/shm for each tensor, which may run out.
-    theirs = _loader(name, workers if WORKLOADS[name].draws else 0)
-    pairs = itertools.zip_longest(_epochs(ours, device), _epochs(theirs, device))
+    # torch's workers take a descriptor and some of /dev/shm for each tensor, which may run out. So
+    # torch's loader gets workers only if the batches depend on them, through random draws.
+    their_workers = workers if WORKLOADS[name].draws else 0
+    theirs = _loader(name, their_workers)
+    pairs = itertools.zip_longest(_run_epochs(ours, device), _run_epochs(theirs, device))
     for number, (got, expected) in enumerate(pairs):
         parts = itertools.zip_longest(leaves(got), leaves(expected))
         is_same = type(got) is type(expected) and all(itertools.starmap(_is_same, parts))
@@ -116,6 +130,7 @@ def _is_same(got: object, expected: object) -> bool:
 
 
 def arrival(device: torch.device) -> None:
+    """Check that batches arrive on the device, and that the pool could be page-locked."""
     loader: Any = adopt(_loader("images", 2))
     devices = {images.device for images, _ in loader}
     _require(devices == {device}, f"batches arrive on {devices}")
@@ -123,13 +138,16 @@ def arrival(device: torch.device) -> None:
 
 
 def host_batches(device: torch.device) -> None:
+    """Check that `backend="cpu"` keeps batches on the host, and pins them if that is asked for."""
     pins = device.type in ("cuda", "xpu")
     for images, _ in adopt(_loader("images", 2, pin_memory=pins), backend="cpu"):
         _require(images.is_cpu, f"a batch is on {images.device}")
-        _require(not pins or images.is_pinned(), "pin_memory=True has not pinned a batch")
+        if pins:
+            _require(images.is_pinned(), "pin_memory=True has not pinned a batch")
 
 
 def pool_in_memory(device: torch.device) -> None:
+    """Check that the pool is a memfd, and not a temporary file."""
     loader = adopt(_loader("images", 1))
     for _ in itertools.islice(loader, 2):
         maps = Path("/proc/self/maps").read_text()
@@ -137,19 +155,27 @@ def pool_in_memory(device: torch.device) -> None:
 
 
 class _Transfers(TorchFunctionMode):
+    """Counts the copies to a device, and records the size of the largest storage that is pinned."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
-        self.copies = self.most_pinned = 0
+        self.copies = 0
+        self.most_pinned = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        self.copies += func is torch.Tensor.to and "cpu" not in args[1:]  # An audit copies back.
+        if kwargs is None:
+            kwargs = {}
+        result = func(*args, **kwargs)
+        # A copy back to the CPU belongs to an audit, and is not counted.
+        if func is torch.Tensor.to and "cpu" not in args[1:]:
+            self.copies += 1
         if func is torch.Tensor.pin_memory:
             self.most_pinned = max(self.most_pinned, result.untyped_storage().nbytes())
         return result
 
 
 def lean_transfers(device: torch.device) -> None:
+    """Check that small tensors share a copy, and that a slice does not pin its whole storage."""
     corpus = torch.zeros(20, 100_000, dtype=torch.int64)
     with _Transfers() as transfers:
         next(iter(adopt(_loader("1,024 small tensors", 0))))
@@ -159,6 +185,7 @@ def lean_transfers(device: torch.device) -> None:
 
 
 def no_waiting(device: torch.device) -> None:
+    """Check that batches of growing size never make the host wait for the whole device."""
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in adopt(_loader("sizes that vary", 2)):
@@ -168,13 +195,20 @@ def no_waiting(device: torch.device) -> None:
 
 
 def _default_device_under(**variables: str) -> str:
+    """Return the default device of a new process that has these environment variables.
+
+    If the process prints no device, return the last line of its error.
+    """
     source = "import shim; print(next(iter(shim.DeviceDataLoader([1]))).device)"
-    command, environment = [sys.executable, "-c", source], os.environ | variables
+    command = [sys.executable, "-c", source]
+    environment = os.environ | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    return done.stdout.strip() or done.stderr.strip().rpartition("\n")[2]
+    _, _, last_error_line = done.stderr.strip().rpartition("\n")
+    return done.stdout.strip() or last_error_line
 
 
 def default_gpu(device: torch.device) -> None:
+    """Check that a process gets the GPU of its local rank, or the CPU if it can use no GPU."""
     last = torch.cuda.device_count() - 1
     found = _default_device_under(LOCAL_RANK=str(last))
     _require(found == f"cuda:{last}", f"local rank {last} gets {found}")
@@ -183,7 +217,7 @@ def default_gpu(device: torch.device) -> None:
 
 
 def for_device(device: torch.device) -> Iterator[tuple[str, Check]]:
-    """Yield what should hold there, and the check of it."""
+    """Yield each claim that should hold on `device`, with the check that tests it."""
     yield "training on the demo's text gives torch's loss", training
     for name, workers in itertools.product(WORKLOADS, (0, 2)):
         yield (

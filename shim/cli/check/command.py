@@ -18,17 +18,22 @@ from shim.integrations.adopt import adopt
 from shim.options import Options
 
 _RACE_SECONDS = 1.0
+_WARM_UP_BATCHES = 8
 
 
 def run() -> bool:
     """Print what holds on this machine's best device. Return whether everything does."""
     if "forkserver" in multiprocessing.get_all_start_methods():
-        multiprocessing.set_forkserver_preload(["shim"])  # Or each worker imports torch anew.
+        # Without the preload, each worker would import torch anew.
+        multiprocessing.set_forkserver_preload(["shim"])
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    torch.set_num_threads(1)  # More would fight the workers for the cores.
+    torch.set_num_threads(1)  # More threads would fight the workers for the cores.
     device = registry.current_device(Options())
     print(f"Checking shim {__version__} on {device}, against torch {torch.__version__}.\n")
-    failures = sum(not _holds(claim, check, device) for claim, check in checks.for_device(device))
+    failures = 0
+    for claim, check in checks.for_device(device):
+        if not _run_check(claim, check, device):
+            failures += 1
     if failures:
         print(f"\n{failures} of these did not hold.")
         return False
@@ -42,7 +47,8 @@ def run() -> bool:
     return True
 
 
-def _holds(claim: str, check: checks.Check, device: torch.device) -> bool:
+def _run_check(claim: str, check: checks.Check, device: torch.device) -> bool:
+    """Run one check, print its outcome, and return whether its claim holds."""
     try:
         check(device)
     except checks.Difference as difference:
@@ -56,32 +62,46 @@ def _holds(claim: str, check: checks.Check, device: torch.device) -> bool:
 
 
 def _race(name: str, device: torch.device, dataset: Dataset[Any], size: int, workers: int) -> None:
+    """Print how many rows a second each of the two loaders delivers, in batches of `size`."""
+
     def build(**arguments: Any) -> DataLoader[Any]:
         return DataLoader(
-            dataset, size, True, num_workers=workers, persistent_workers=workers > 0, **arguments
+            dataset,
+            batch_size=size,
+            shuffle=True,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            **arguments,
         )
 
     ours = _rate(adopt(build()), device)
     try:
         theirs = _rate(build(pin_memory=device.type == "cuda"), device)
-    except RuntimeError as error:  # A container's /dev/shm may be too small for its workers.
-        print(f"{name:<32}{'failed':>12}{ours:>12,.0f}  ({str(error).splitlines()[0]})", flush=True)
+    except RuntimeError as error:  # A container's /dev/shm may be too small for torch's workers.
+        reason = str(error).splitlines()[0]
+        print(f"{name:<32}{'failed':>12}{ours:>12,.0f}  ({reason})", flush=True)
         return
     print(f"{name:<32}{theirs:>12,.0f}{ours:>12,.0f}{ours / theirs:>8.1f}x", flush=True)
 
 
 def _rate(loader: DataLoader[Any], device: torch.device) -> float:
-    """The clock starts once the batches that were made during start-up have been used."""
-    batches = rows = 0
+    """Return how many rows a second `loader` brings to `device`.
+
+    The clock starts once the batches that were made during start-up have been used.
+    """
+    batches = 0
+    rows = 0
     started = float("inf")
     while True:
         for batch in loader:
             first, *_ = (part.to(device, non_blocking=True) for part in leaves(batch))
             seen = first.view(-1)[::1024].sum()  # This touches every page.
-            batches, rows = batches + 1, rows + len(first)
-            is_over = time.perf_counter() - started > _RACE_SECONDS
-            if batches == 8 or is_over:
+            batches += 1
+            rows += len(first)
+            if time.perf_counter() - started > _RACE_SECONDS:
                 seen.item()  # This waits for the device.
-                if is_over:
-                    return rows / (time.perf_counter() - started)
-                rows, started = 0, time.perf_counter()
+                return rows / (time.perf_counter() - started)
+            if batches == _WARM_UP_BATCHES:
+                seen.item()
+                rows = 0
+                started = time.perf_counter()

@@ -1,17 +1,24 @@
-"""Loaders whose batches each take another route to the device. Spawned workers import these."""
+"""The workloads of the checks. The batches of each take a different route to the device.
+
+Spawned workers import this module.
+"""
 
 import dataclasses
 import gc
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-BATCH_SIZE, BATCHES = 4, 12
+BATCH_SIZE = 4
+BATCHES = 12
 
 
 class Rows(Dataset[Any]):
+    """A dataset whose samples are made by calling `row` with their index."""
+
     def __init__(self, row: Callable[[int], Any]) -> None:
         self._row = row
 
@@ -70,12 +77,12 @@ def _views(rows: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     }
 
 
-def _array(rows: list[torch.Tensor]) -> Any:
+def _array(rows: list[torch.Tensor]) -> np.ndarray[Any, Any]:
     return torch.stack(rows).numpy()
 
 
 class Holder:
-    """The loop moves its tensor."""
+    """A batch that has no `to` method, so that the training loop must move its tensor."""
 
     def __init__(self, rows: list[torch.Tensor]) -> None:
         self.tensor = torch.stack(rows)
@@ -86,6 +93,8 @@ class Holder:
 
 
 class Mover(Holder):
+    """A batch that moves its own tensor, in place."""
+
     def to(self, device: torch.device) -> Self:
         self.tensor = self.tensor.to(device, non_blocking=True)
         return self
@@ -93,6 +102,8 @@ class Mover(Holder):
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """How to make a sample and a batch, and whether making a sample draws random numbers."""
+
     row: Callable[[int], Any]
     collate_fn: Callable[[Any], Any] = default_collate
     draws: bool = False
