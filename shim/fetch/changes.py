@@ -31,6 +31,7 @@ import numpy as np
 import torch
 
 from shim import interrupts, introspection
+from shim.introspection import Parts
 from shim.patches import torch_data
 from shim.sampling import generators
 
@@ -85,9 +86,11 @@ class DatasetWatch:
         self._places: list[_Place] = []
         self._large: dict[str, object] = {}
         self._nodes: dict[int, object] = {}
-        self._visit(self.dataset, "dataset", 0)
+        roots = {"dataset": self.dataset}
         if introspection.names_any(self.dataset, {"environ", "getenv"}):
-            self._visit(os.environ, "os.environ", 0)
+            roots["os.environ"] = os.environ
+        for _ in introspection.walk(roots, self._watch_object, _is_value, self._nodes):
+            pass  # `_watch_object` records each object as the walk asks for its parts.
         # That search also looks at the attributes of other libraries' classes.
         found = [*self._generators, *generators.reachable(self.dataset, "", in_code=True).values()]
         self.generators = {str(id(each)): each for each in found if generators.is_on_cpu(each)}
@@ -123,30 +126,27 @@ class DatasetWatch:
                 self._checksums[id(node)] = node, self._checksum(node)
         self._has_new_data = False
 
-    def _visit(self, node: Any, path: str, depth: int) -> None:
+    def _watch_object(self, node: Any, path: str) -> Parts:
+        """Start to watch the contents of one object, and yield the parts to watch in turn."""
         cls = type(node)
-        if issubclass(cls, _VALUES) or id(node) in self._nodes or depth > introspection.MAX_DEPTH:
-            return
-        self._nodes[id(node)] = node
         package = str(cls.__module__).partition(".")[0]
         if generators.can_be_seeded(node):
             self._generators.append(node)
         elif issubclass(cls, _BUFFERS):
-            self._visit_buffer(node, path)
+            self._watch_buffer(node, path)
         elif issubclass(cls, _EVENTS):
             self._add(path, lambda: [node.is_set()], node)
         elif package == "pandas" or issubclass(cls, BaseProxy):
             self._large[path] = node
         elif package not in _PLUMBING and not _is_a_trainer(cls):
             if issubclass(cls, (dict, *_SEQUENCES)):
-                self._visit_items(node, path, depth)
+                yield from self._watch_items(node, path)
             for read in _readers(node):
                 contents = read()
                 labels = [f".{label}" for label in contents]
                 self._add(path, functools.partial(_values, read), node, labels)
-                for label, child in zip(labels, contents.values(), strict=True):
-                    self._visit(child, path + label, depth + 1)
-            self._visit(cls, path, depth)
+                yield from zip(labels, contents.values(), strict=True)
+            yield "", cls
 
     def _add(
         self,
@@ -158,20 +158,22 @@ class DatasetWatch:
     ) -> None:
         self._places.append(_Place(path, read, labels, node, is_shared, read()))
 
-    def _visit_items(self, node: Any, path: str, depth: int) -> None:
+    def _watch_items(self, node: Any, path: str) -> Parts:
         if not isinstance(node, tuple | frozenset):
             self._add(path, functools.partial(_items, node), node)
         if len(node) > introspection.LONG:
             self._large[path] = node
-            # The checksum has their contents, but not their code.
-            for kind in set(map(type, itertools.islice(_children(node), _SMALL_ITEMS))):
-                self._visit(kind, f"{path}[0]", depth + 1)
-            if not generators.reachable(next(iter(_children(node))), ""):
+            # The checksum covers the contents of the items, but not the code of their classes.
+            first_items = itertools.islice(_stored_items(node), _SMALL_ITEMS)
+            for cls in set(map(type, first_items)):
+                yield "[0]", cls
+            first_item = next(iter(_stored_items(node)), None)
+            if not generators.reachable(first_item, ""):
                 return
-        for number, child in enumerate(list(_children(node))):
-            self._visit(child, f"{path}[{number}]", depth + 1)
+        for index, item in enumerate(list(_stored_items(node))):
+            yield f"[{index}]", item
 
-    def _visit_buffer(self, node: Any, path: str) -> None:
+    def _watch_buffer(self, node: Any, path: str) -> None:
         if torch.nn.parameter.is_lazy(node):
             return
         if isinstance(node, torch.Tensor):
@@ -188,7 +190,7 @@ class DatasetWatch:
         try:
             if isinstance(node, (dict, *_SEQUENCES)):
                 # In chunks, since a pickler remembers every object that it has met.
-                items = itertools.chain(_children(node), node if isinstance(node, dict) else ())
+                items = itertools.chain(_stored_items(node), node if isinstance(node, dict) else ())
                 while chunk := list(itertools.islice(items, _CHUNK_ITEMS)):
                     _Contents(total, self._nodes).dump(chunk)
             elif isinstance(node, _BUFFERS):
@@ -210,7 +212,11 @@ def _fetched(proxy: Any) -> object:
     return proxy.is_set() if hasattr(type(proxy), "is_set") else copy.deepcopy(proxy)
 
 
-def _children(node: Any) -> Iterable[Any]:
+def _is_value(cls: type) -> bool:
+    return issubclass(cls, _VALUES)
+
+
+def _stored_items(node: Any) -> Iterable[Any]:
     """Past any override, which might load something."""
     if isinstance(node, dict):
         return dict.values(node)
@@ -220,7 +226,7 @@ def _children(node: Any) -> Iterable[Any]:
 def _items(node: Any) -> Sequence[Any]:
     if len(node) > _SMALL_ITEMS:
         return [len(node)]
-    return [*_children(node), *(node if isinstance(node, dict) else ())]
+    return [*_stored_items(node), *(node if isinstance(node, dict) else ())]
 
 
 def _values(read: Callable[[], dict[str, Any]]) -> Sequence[Any]:
@@ -321,8 +327,8 @@ class _Contents(pickle.Pickler):
         elif isinstance(obj, _BUFFERS) and (data := _as_array(obj)) is not None:
             contents = data.tolist() if data.dtype.hasobject else _crc(data)
             state = data.shape, contents
-        elif isinstance(obj, (dict, *_SEQUENCES)):
-            state = list(_children(obj)), list(obj) if isinstance(obj, dict) else None
+        elif issubclass(type(obj), (dict, *_SEQUENCES)):  # Its `__class__` may be a false claim.
+            state = list(_stored_items(obj)), list(obj) if isinstance(obj, dict) else None
         else:
             state = [read() for read in _readers(obj)] or id(obj)
         return object, (), [state]

@@ -5,12 +5,12 @@ seen from Python. So we follow everything that the dataset holds or that its Pyt
 and accept native code only from the allowlist.
 """
 
-import collections
 import dis
 import functools
 import gc
 import importlib.util
 import io
+import math
 import os
 import sys
 import types
@@ -23,8 +23,7 @@ import torch
 from shim import introspection
 from shim.engines.auto import fork_allowlist
 from shim.engines.process import open_files
-
-Parts = Iterator[tuple[str, object]]
+from shim.introspection import Parts
 
 _ATOMS = frozenset({str, bytes, int, float, bool, types.NoneType})
 _CONTAINERS = frozenset({list, tuple, dict})
@@ -33,18 +32,19 @@ _LEVELS = 4
 
 
 def unknown_part(dataset: object, collate_fn: object) -> str | None:
-    """The path to something that may not work in a fork, and what it is."""
-    queue: collections.deque[tuple[str, object]] = collections.deque()
-    queue.extend([("dataset", dataset), ("collate_fn", collate_fn)])
-    seen: dict[int, object] = {}
-    while queue:
-        path, node = queue.popleft()
-        if type(node) in _ATOMS or id(node) in seen:
-            continue
-        seen[id(node)] = node
+    """Return the path and type of the nearest object that may not work in a fork, if any."""
+    reachable = introspection.walk(
+        {"dataset": dataset, "collate_fn": collate_fn},
+        _parts,
+        # A subclass of str or int is no atom here, since its attributes may hold anything.
+        is_atom=_ATOMS.__contains__,
+        seen={},
+        max_depth=math.inf,
+        breadth_first=True,
+    )
+    for path, node in reachable:
         if not _is_known(node):
             return f"{path} ({_name(node)})"
-        queue.extend((path + label, part) for label, part in _parts(node))
     return None
 
 
@@ -111,7 +111,7 @@ def _is_python(name: str) -> bool:
     return name != "builtins" and not file.endswith(tuple(EXTENSION_SUFFIXES))
 
 
-def _parts(node: Any) -> Parts:
+def _parts(node: Any, path: str) -> Parts:
     if _is_a(node, types.ModuleType | torch.Tensor) or fork_allowlist.is_data(type(node)):
         return
     if _is_a(node, types.FunctionType):
