@@ -1,3 +1,4 @@
-"""num_workers="auto": a client of the scheduler that changes its number of workers.
-The tuner chooses the number.
+"""The option num_workers="auto", which changes a scheduler's number of workers while it runs.
+
+The tuner chooses the number from timings, and the source applies it where that is safe.
 """

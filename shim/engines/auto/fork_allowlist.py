@@ -7,14 +7,15 @@ import builtins
 import sys
 import types
 
-# Their objects are data in memory, or are made to be shared with a fork. None is looked into.
+# The objects of these modules are data in memory, or are made to be shared with a fork. The fork
+# check does not look inside them.
 _DATA = (
     *("numpy", "pandas", "scipy", "PIL", "pyarrow.lib", "tokenizers", "sentencepiece", "regex"),
     *("array", "datetime", "decimal", "fractions", "mmap", "pathlib", "re", "uuid", "zlib"),
     *("abc", "_abc", "_struct", "logging", "typing"),
     *("multiprocessing.managers", "multiprocessing.sharedctypes", "multiprocessing.synchronize"),
 )
-# Their objects are as safe as what they hold.
+# The objects of these modules are as safe as the objects that they hold.
 _HOLDERS = (
     *("torch", "torchvision", "torchaudio", "shim"),
     *("albumentations", "datasets", "monai", "timm", "transformers", "trl"),
@@ -22,7 +23,7 @@ _HOLDERS = (
     *("operator", "random", "_random", "_thread", "types", "weakref", "_weakrefset"),
     *("gzip", "_compression", "compression", "io", "_io", "tarfile", "tempfile", "zipfile"),
 )
-# Their functions leave nothing behind that a fork would miss. Their objects may: a
+# The functions of these modules leave nothing behind that a fork would miss. Their objects may: a
 # `cv2.VideoCapture` has decoding threads, and a `sqlite3.Connection` has locks on its file.
 _FUNCTIONS = (
     *("cv2", "einops", "h5py", "imageio", "librosa", "matplotlib", "nibabel", "pycocotools"),
@@ -30,13 +31,14 @@ _FUNCTIONS = (
     *sys.stdlib_module_names,
 )
 
-# A native class that names no module also says "builtins", as lmdb's do.
+# Python's own classes are listed one by one, because any native class that names no module also
+# gives "builtins" as its module, as lmdb's classes do.
 _BUILT_IN = {
     value
     for value in (*vars(builtins).values(), *vars(types).values())
     if isinstance(value, type) and value.__module__ == "builtins"
 }
-# These hold a frame, which may be in the middle of anything.
+# The objects of these classes hold a frame, which may be in the middle of anything.
 _BUILT_IN -= {types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType, types.FrameType}
 _BUILT_IN |= {type({}.keys()), type({}.values()), type({}.items())}
 
@@ -55,4 +57,5 @@ def has_safe_functions(module: str) -> bool:
 
 def _is_among(module: str, listed: tuple[str, ...]) -> bool:
     parts = str(module).split(".")
-    return any(".".join(parts[:end]) in listed for end in range(1, len(parts) + 1))
+    prefixes = (".".join(parts[:end]) for end in range(1, len(parts) + 1))
+    return any(prefix in listed for prefix in prefixes)

@@ -43,25 +43,26 @@ def unknown_part(dataset: object, collate_fn: object) -> str | None:
         breadth_first=True,
     )
     for path, node in reachable:
-        if not _is_known(node):
-            return f"{path} ({_name(node)})"
+        if not _is_known_safe(node):
+            return f"{path} ({_type_name(node)})"
     return None
 
 
-def _name(node: Any) -> str:
+def _type_name(node: Any) -> str:
+    """Return the name of an object's class. A module or a class gives its own name."""
     if _is_a(node, types.ModuleType):
         return str(node.__name__)
     named = node if _is_a(node, type) else type(node)
     return f"{named.__module__}.{named.__name__}".removeprefix("builtins.")
 
 
-def _is_a(node: object, cls: Any) -> bool:
+def _is_a(node: object, cls: type | types.UnionType | tuple[type, ...]) -> bool:
     """Unlike `isinstance`, this runs none of the object's code."""
     return issubclass(type(node), cls)
 
 
-def _is_known(node: Any) -> bool:
-    """Whether it is safe, provided that its parts are."""
+def _is_known_safe(node: Any) -> bool:
+    """Whether an object is known to work in a fork, provided that its parts do."""
     if _is_a(node, types.ModuleType):
         return fork_allowlist.has_safe_functions(node.__name__)
     if _is_a(node, type):
@@ -85,7 +86,7 @@ def _has_known_bases(cls: type) -> bool:
     if fork_allowlist.is_data(cls):
         return True
     return all(
-        fork_allowlist.has_safe_instances(base) or _is_followed(base) for base in cls.__mro__
+        fork_allowlist.has_safe_instances(base) or _needs_inspection(base) for base in cls.__mro__
     )
 
 
@@ -96,8 +97,8 @@ def _has_safe_code(cls: type) -> bool:
 
 
 @functools.lru_cache(1024)
-def _is_followed(cls: type) -> bool:
-    """Whether its methods are Python code that we have to read."""
+def _needs_inspection(cls: type) -> bool:
+    """Whether the methods of a class are Python code that the allowlist does not cover."""
     if _has_safe_code(cls) or not _is_python(cls.__module__):
         return False
     # A native class may name the Python package that exports it.
@@ -106,49 +107,66 @@ def _is_followed(cls: type) -> bool:
 
 
 def _is_python(name: str) -> bool:
+    """Whether the module of this name is Python code, and not a native extension."""
     module = sys.modules.get(name)
     file = getattr(module, "__dict__", {}).get("__file__") or ""
     return name != "builtins" and not file.endswith(tuple(EXTENSION_SUFFIXES))
 
 
 def _parts(node: Any, path: str) -> Parts:
+    """Yield all that an object holds or names, which must work in a fork if the object is to."""
     if _is_a(node, types.ModuleType | torch.Tensor) or fork_allowlist.is_data(type(node)):
         return
     if _is_a(node, types.FunctionType):
         yield from _function_parts(node)
     elif _is_a(node, types.BuiltinFunctionType):
-        # That of a library on the list may belong to a native object which is not.
-        if not (node.__module__ and fork_allowlist.has_safe_functions(node.__module__)):
+        # A function of a listed library may be bound to a native object that is not on the list.
+        is_listed = node.__module__ and fork_allowlist.has_safe_functions(node.__module__)
+        if not is_listed:
             yield "", node.__self__
     elif _is_a(node, type):
         yield from _class_parts(node)
     elif type(node) in _CONTAINERS:
-        yield from (("[...]", item) for item in _items(node))
+        for item in _items(node):
+            yield "[...]", item
     else:
-        yield from ((f".{label}", part) for label, part in introspection.attributes(node))
-        # Its constructor has run, and will not run again in a worker.
-        yield from (part for part in _class_parts(type(node)) if part[0] != ".__init__")
-        # This finds what has no name, such as the results in an `lru_cache`.
-        yield from (("", part) for part in gc.get_referents(node) if part is not type(node))
+        yield from _instance_parts(node)
+
+
+def _instance_parts(instance: object) -> Parts:
+    for label, part in introspection.attributes(instance):
+        yield f".{label}", part
+    for label, part in _class_parts(type(instance)):
+        # The constructor has run, and will not run again in a worker.
+        if label != ".__init__":
+            yield label, part
+    # The garbage collector finds the parts that have no name, such as an `lru_cache`'s results.
+    for part in gc.get_referents(instance):
+        if part is not type(instance):
+            yield "", part
 
 
 def _items(container: object) -> Iterator[object]:
-    """What it holds other than strings and numbers. An index may have millions of rows."""
+    """Yield what a container and those nested in it hold, other than strings and numbers.
+
+    An index may have millions of rows, so all the containers of one level are opened in one call.
+    """
     level = [container]
     for _ in range(_LEVELS):
         held = [item for item in gc.get_referents(*level) if type(item) not in _ATOMS]
         yield from (item for item in held if type(item) not in _CONTAINERS)
-        level = list({id(item): item for item in held if type(item) in _CONTAINERS}.values())
+        containers_by_id = {id(item): item for item in held if type(item) in _CONTAINERS}
+        level = list(containers_by_id.values())
     yield from level
 
 
 @functools.lru_cache(1024)
-def _followed_bases(cls: type) -> list[type]:
-    return list(filter(_is_followed, cls.__mro__))
+def _bases_to_inspect(cls: type) -> list[type]:
+    return list(filter(_needs_inspection, cls.__mro__))
 
 
 def _class_parts(cls: type) -> Parts:
-    for base in _followed_bases(cls):
+    for base in _bases_to_inspect(cls):
         for label, value in list(vars(base).items()):
             is_bookkeeping = label.startswith("__") and not _is_a(value, types.FunctionType)
             if not is_bookkeeping:
@@ -158,49 +176,55 @@ def _class_parts(cls: type) -> Parts:
 def _function_parts(function: types.FunctionType) -> Parts:
     for label, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if label != "__class__":  # `super()` adds that one.
-            yield from ((f".{label}", value) for value in gc.get_referents(cell))
-    space = function.__globals__
-    if fork_allowlist.has_safe_functions(space.get("__name__", "")):
+            for value in gc.get_referents(cell):
+                yield f".{label}", value
+    namespace = function.__globals__
+    if fork_allowlist.has_safe_functions(namespace.get("__name__", "")):
         return
     yield ".defaults", (function.__defaults__, function.__kwdefaults__)
     names = _names(function.__code__)
-    named = {name: space[name] for name in names.globals if name in space}
+    named = {name: namespace[name] for name in names.globals if name in namespace}
+    package = namespace.get("__package__")
     for name in names.imports:
-        if space.get("__package__") or not name.startswith("."):
-            whole = importlib.util.resolve_name(name, space.get("__package__"))
-            named[whole] = sys.modules.get(whole)
+        if package or not name.startswith("."):
+            absolute_name = importlib.util.resolve_name(name, package)
+            named[absolute_name] = sys.modules.get(absolute_name)
     for name, value in named.items():
         yield from _through_modules(f".{name}", value, names.attributes, ())
 
 
 def _through_modules(
-    label: str, value: Any, attributes: list[str], within: tuple[object, ...]
+    label: str, value: object, attributes: list[str], outer_modules: tuple[object, ...]
 ) -> Parts:
-    """The value or, if it is a module of Python code, those of its attributes that are named."""
-    if not _is_followed_module(value):
+    """Yield `value` or, if it is a module of Python code, those of `attributes` that it has."""
+    if not _is_module_to_inspect(value):
         yield label, value
-    elif value not in within:
-        for name in filter(vars(value).__contains__, attributes):
-            part = vars(value)[name]
-            yield from _through_modules(f"{label}.{name}", part, attributes, (*within, value))
+    elif value not in outer_modules:
+        namespace = vars(value)
+        modules = (*outer_modules, value)
+        for name in filter(namespace.__contains__, attributes):
+            yield from _through_modules(f"{label}.{name}", namespace[name], attributes, modules)
 
 
-def _is_followed_module(value: Any) -> bool:
+def _is_module_to_inspect(value: object) -> bool:
     if type(value) is not types.ModuleType or "__getattr__" in vars(value):
         return False
     return _is_python(value.__name__) and not fork_allowlist.has_safe_functions(value.__name__)
 
 
 class _Names(NamedTuple):
+    """The names that a function's code uses."""
+
     globals: list[str]
     attributes: list[str]
-    imports: list[str]  # A relative one starts with its dots.
+    imports: list[str]  # A relative import starts with its dots.
 
 
 @functools.lru_cache(1024)
 def _names(code: types.CodeType) -> _Names:
-    loaded, attributes = introspection.names_in(code)
-    return _Names(loaded, list(dict.fromkeys(attributes)), list(_imports(code)))
+    global_names, all_names = introspection.names_in(code)
+    attributes = list(dict.fromkeys(all_names))
+    return _Names(global_names, attributes, list(_imports(code)))
 
 
 def _imports(code: types.CodeType) -> Iterator[str]:

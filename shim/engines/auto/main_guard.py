@@ -3,17 +3,25 @@
 import multiprocessing
 import sys
 from pathlib import Path
-from typing import Any
+
+from shim.engines.process.messages import ProcessContext
 
 
-def workers_would_run_the_script(context: Any) -> bool:
-    """Unless it is forked, a worker imports the script. One that has no workers needs no guard."""
-    chosen = (context or multiprocessing).get_start_method(allow_none=True)
+def workers_would_run_the_script(context: ProcessContext | None) -> bool:
+    """Whether starting a worker would run the script again, because it has no `__main__` guard.
+
+    A worker that is not forked imports the script. A script that was written for no workers has
+    had no need of a guard.
+    """
+    start_method = (context or multiprocessing).get_start_method(allow_none=True)
+    if not start_method:
+        start_method = multiprocessing.get_all_start_methods()[0]  # The first is the default.
     main = sys.modules["__main__"]
     path = getattr(main, "__file__", None)
-    if (chosen or multiprocessing.get_all_start_methods()[0]) == "fork" or path is None:
+    if start_method == "fork" or path is None:
         return False
-    if getattr(main.__spec__, "name", "").rpartition(".")[2] == "__main__":
+    module_name = getattr(main.__spec__, "name", "")
+    if module_name.rpartition(".")[2] == "__main__":
         return False  # multiprocessing leaves a package's main module alone.
     try:
         return b"__main__" not in Path(path).read_bytes()

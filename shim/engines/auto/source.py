@@ -1,4 +1,4 @@
-"""num_workers="auto": changing a scheduler's number of workers as the tuner says."""
+"""The source for num_workers="auto", which gives a scheduler the worker count of its tuner."""
 
 import warnings
 from collections.abc import Callable
@@ -19,9 +19,10 @@ _PATIENCE_SECONDS = 20.0
 
 
 class AutoSource(Stage):
-    """A dataset may work only without workers, only with some, or only with a few.
+    """Passes on a scheduler's results, times them, and restarts it when the tuner's count changes.
 
-    So a batch that fails elsewhere is made again the caller's way, and only that result counts.
+    A dataset may work only without workers, only with some, or only with a few. So a batch that
+    fails under another count is made again with the caller's count, and only that result is used.
     """
 
     def __init__(
@@ -32,34 +33,41 @@ class AutoSource(Stage):
         on_change: Callable[[int, bool, str | None], None],
     ) -> None:
         super().__init__(scheduler)
-        self._scheduler, self._tuner, self._engines = scheduler, tuner, engines
+        self._scheduler = scheduler
+        self._tuner = tuner
+        self._engines = engines
         self._on_change = on_change
-        self._failed: FetchResult | None = None  # It is retried once the caller waits.
-        self._cause: str | None = None  # How the batch that is being retried had failed.
+        self._failed: FetchResult | None = None  # This result is retried once the caller waits.
+        self._cause: str | None = None  # This says how the batch that is being retried had failed.
         self._start()
 
     def _start(self, redo: BatchTask | None = None) -> None:
+        """Start the scheduler with the tuner's count. `redo` is a task to run before the others."""
         tuner = self._tuner
         self._keep_to_safe_counts()
         tuner.has_run_inline = not tuner.count
-        is_adding = tuner.count and not tuner.requested
-        timeout = _PATIENCE_SECONDS + 20 * tuner.longest_work if is_adding else 0
-        has_more = tuner.count > tuner.requested
-        self._differs_from_request = has_more or tuner.count == 0 < tuner.requested
+        timeout = 0.0
+        if tuner.count and not tuner.requested:
+            timeout = _PATIENCE_SECONDS + 20 * tuner.longest_work
+        has_more_workers = tuner.count > tuner.requested
+        has_dropped_all_workers = tuner.count == 0 and tuner.requested > 0
+        self._differs_from_request = has_more_workers or has_dropped_all_workers
         try:
             self._scheduler.start(tuner.count, timeout, redo)
         except Exception as error:
             interrupts.pass_on()
-            if not has_more:
+            if not has_more_workers:
                 raise
-            tuner.stay_at(tuner.requested, f"{type(error).__name__} {self._where()}")
+            tuner.stay_at(tuner.requested, f"{type(error).__name__} {self._describe_workers()}")
             self._start()
             return
         self._returned_at: float | None = None
         self._on_change(tuner.count, True, tuner.why)
 
     def _keep_to_safe_counts(self) -> None:
-        tuner, fetch = self._tuner, self._engines.config.fetch
+        """Overrule the tuner if the dataset or the script may not work with its count."""
+        tuner = self._tuner
+        fetch = self._engines.config.fetch
         is_leaving_inline = tuner.count and tuner.has_run_inline
         # Workers that the caller asked for are only stopped if they could be started again.
         is_going_inline = not tuner.count and not tuner.has_run_inline and tuner.requested
@@ -73,29 +81,38 @@ class AutoSource(Stage):
         if is_adding and main_guard.workers_would_run_the_script(self._engines.context):
             tuner.stay_at(0, "the script has no __main__ guard")
 
-    def _where(self) -> str:
+    def _describe_workers(self) -> str:
         count = self._scheduler.num_workers
-        if count and self._tuner.requested:
+        if not count:
+            return "inline"
+        if self._tuner.requested:
             return f"with {count} workers"
-        return "in a worker" if count else "inline"
+        return "in a worker"
 
     def take(self, wait: bool = True) -> FetchResult:
-        scheduler, asked = self._scheduler, perf_counter()
+        scheduler = self._scheduler
+        asked_at = perf_counter()
         while wait or not (self._failed or self._cause):
-            result, self._failed = self._failed or self._attempt(wait), None
+            result = self._failed or self._take_from_scheduler(wait)
+            self._failed = None
             if result.kind is ResultKind.END and scheduler.is_paused and not scheduler.is_exhausted:
-                self._start()
-            elif not (self._differs_from_request and (cause := _cause_of_failure(result))):
-                return result if result is NOT_READY else self._timed(result, asked)
-            elif wait:
+                self._start()  # The tasks of the old count are done, and the epoch has more.
+                continue
+            cause = _cause_of_failure(result) if self._differs_from_request else None
+            if not cause:
+                if result is not NOT_READY:
+                    self._update_tuner(result, asked_at)
+                return result
+            if wait:
                 self._retry(result, cause)
             else:
                 self._failed = result
         return NOT_READY
 
     def _retry(self, result: FetchResult, cause: str) -> None:
+        """Go back to the caller's count, and run the task of this failed result again."""
         requested = self._tuner.requested
-        self._cause = f"{cause} {self._where()}"
+        self._cause = f"{cause} {self._describe_workers()}"
         self._tuner.move_to(requested)
         self._start(result.task)
         if isinstance(result.value, LoaderTimeoutError):
@@ -106,7 +123,8 @@ class AutoSource(Stage):
                 stacklevel=2,
             )
 
-    def _attempt(self, wait: bool) -> FetchResult:
+    def _take_from_scheduler(self, wait: bool) -> FetchResult:
+        """Take the next result. An exception that a retry may avoid becomes an ERROR result."""
         # An interrupt may have ended the sampler, which must not pass for the epoch's end.
         may_retry = self._differs_from_request and self._scheduler.failure is None
         try:
@@ -117,29 +135,37 @@ class AutoSource(Stage):
                 raise
             return FetchResult(ResultKind.ERROR, error)
 
-    def _timed(self, result: FetchResult, asked: float) -> FetchResult:
-        tuner, scheduler, now = self._tuner, self._scheduler, perf_counter()
+    def _update_tuner(self, result: FetchResult, asked_at: float) -> None:
+        """Give the tuner the timings of a result that is about to be returned."""
+        tuner = self._tuner
+        scheduler = self._scheduler
+        now = perf_counter()
         if self._cause is not None and not _cause_of_failure(result):
             tuner.stay_at(tuner.requested, self._cause)
             self._on_change(tuner.count, True, tuner.why)
         self._cause = None
-        (idle, queued, _), making = result.shares, result.load_seconds + result.collate_seconds
+        idle_share, queued_share, _ = result.shares
+        making = result.load_seconds + result.collate_seconds
         work = making + result.transfer_seconds
         tuner.longest_work = max(tuner.longest_work, work)
         tuner.largest_batch = max(tuner.largest_batch, result.nbytes)
         if tuner.count == scheduler.num_workers and not scheduler.is_paused:
+            waited = now - asked_at
             if self._returned_at is not None:
-                consumer = asked - self._returned_at
-                tuner.note(consumer, now - asked, work - queued * making, idle * making)
+                consumer = asked_at - self._returned_at
+                tuner.note(consumer, waited, work - queued_share * making, idle_share * making)
             elif tuner.count:
-                tuner.note_start(now - asked - work)
-        # The count changes once the tasks that are under way have been delivered.
-        scheduler.is_paused |= tuner.count != scheduler.num_workers
+                tuner.note_start(waited - work)
+        if tuner.count != scheduler.num_workers:
+            # The count changes once the tasks that are under way have been delivered.
+            scheduler.is_paused = True
         self._returned_at = now
-        return result
 
 
 def _cause_of_failure(result: FetchResult) -> str | None:
+    """Return the name of the exception that failed a batch or one of its samples, if any did."""
     if result.kind is ResultKind.ERROR and result.task is not SAMPLER_ERROR:
         return type(result.value).__name__
-    return result.skipped[0].cause.partition(":")[0] if result.skipped else None
+    if result.skipped:
+        return result.skipped[0].cause.partition(":")[0]
+    return None

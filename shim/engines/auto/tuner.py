@@ -1,65 +1,97 @@
-"""num_workers="auto": choosing a count from the timings of the batches that the loop asks for.
+"""Choosing the worker count for num_workers="auto", from the timings of the loop's batches.
 
 Batches are timed in windows. After each, a model predicts the time for a batch at every count,
 and what has lately been measured at a count overrides the model. So a wrong guess costs one window.
 """
 
+import math
 import multiprocessing
+from typing import NamedTuple
 
 from shim.memory import limits
 
-# What it costs each side to pass a batch from a worker, and to start and end one worker.
-_HANDOVER_SECONDS, _START_SECONDS = 1e-4, 0.02
+# Passing a batch from a worker costs this long, both in the worker and in the training process.
+_HANDOVER_SECONDS = 1e-4
+# Starting and ending one worker costs at least this long.
+_START_SECONDS = 0.02
 # A larger process takes longer to fork and to end, and its worker has more pages to fault in.
-_START_SECONDS_A_BYTE = 0.1 / (1 << 30)
+_START_SECONDS_PER_BYTE = 0.1 / (1 << 30)
 # Workers that only just keep up on average make the loop wait for every slow batch.
 _HEADROOM = 1.15
 # A batch can take up to this many times as long in a worker, which shares caches and copies pages.
-_MOST_SLOWDOWN = 3
-# Counts that are this close are equally good, and the smaller one wins.
+_MAX_SLOWDOWN = 3
+# Counts whose costs are within this factor are equally good, and the smaller count wins.
 _TIE = 1.04
-# Windows double from the first length to the second, so early choices are quick, later ones sure.
-_FIRST_WINDOW, _LONGEST_WINDOW = 0.05, 2.0
-# How long a measurement is trusted. This doubles with each change, which makes trials ever rarer.
-_FIRST_MEMORY = 5.0
-# Workers that mostly wait may outnumber the CPUs: up to the larger of these, and by such steps.
-_MOST, _MOST_FOR_A_CPU, _STEP = 64, 2, 8
+# Windows double from the first length to the longest, so early choices are quick, later ones sure.
+_FIRST_WINDOW_SECONDS = 0.05
+_LONGEST_WINDOW_SECONDS = 2.0
+# A measurement is trusted for this long at first. The time doubles with each change of the count,
+# which makes trials ever rarer.
+_FIRST_TRUST_SECONDS = 5.0
+# Workers that mostly wait may outnumber the CPUs, up to the larger of these two limits.
+_MAX_WORKERS = 64
+_MAX_WORKERS_PER_CPU = 2
+# The number of such workers grows by at most this factor at a time.
+_MAX_GROWTH = 8
 # The training process holds a socket and two pipe ends for each worker, and more as it starts one.
-_DESCRIPTORS_A_WORKER = 4
-_LEAST_WORKER_BYTES, _BATCHES_IN_A_WORKER = 64 << 20, 4
+_DESCRIPTORS_PER_WORKER = 4
+# A worker is taken to need at least this much memory, and room for this many batches besides.
+_MIN_WORKER_BYTES = 64 << 20
+_BATCHES_PER_WORKER = 4
+
+
+class _Measurement(NamedTuple):
+    value: float
+    expires_at: float  # This is a time on the tuner's clock.
 
 
 class Tuner:
-    """One loader's, for all its epochs. Its clock is the sum of the times that it is given."""
+    """Chooses one loader's worker count, over all of its epochs.
+
+    Its clock is the sum of the times that it is given.
+    """
 
     def __init__(self, requested: int, least: int, cpus: int | None = None) -> None:
         self._cpus = cpus or limits.cpus()
-        self._counts = range(least, max(_MOST, _MOST_FOR_A_CPU * self._cpus, requested) + 1)
+        most = max(_MAX_WORKERS, _MAX_WORKERS_PER_CPU * self._cpus, requested)
+        self._counts = range(least, most + 1)
         if multiprocessing.current_process().daemon and not least:
-            self._counts = range(1)  # It may have no children.
-        self.requested = self.count = min(max(requested, least), self._counts[-1])
-        self.largest_batch = 0  # In bytes.
+            self._counts = range(1)  # A daemon process may have no children.
+        self.requested = min(max(requested, least), self._counts[-1])
+        self.count = self.requested
+        self.largest_batch = 0  # The size is in bytes.
         self.has_run_inline = False  # This is whether there were no workers at the last start.
         self.longest_work = 0.0
-        self.why: str | None = None  # Why the count is not free to change.
-        self.batches_to_a_start: int | None = None  # None: workers start only once.
-        self._window, self._memory, self._now = _FIRST_WINDOW, _FIRST_MEMORY, 0.0
-        self._least_start = max(_START_SECONDS, _START_SECONDS_A_BYTE * limits.private_bytes())
+        self.why: str | None = None  # This says why the count is not free to change.
+        # Workers are started anew after this many batches, or only once if it is None.
+        self.batches_to_a_start: int | None = None
+        self._window_seconds = _FIRST_WINDOW_SECONDS
+        self._trust_seconds = _FIRST_TRUST_SECONDS
+        self._now = 0.0
+        self._least_start = max(_START_SECONDS, _START_SECONDS_PER_BYTE * limits.private_bytes())
         self._start_seconds = self._least_start
-        # For each count that has been tried: the time for a batch, and until when that holds.
-        self._measured: dict[int, tuple[float, float]] = {}
-        # Likewise how far workers fell short of the model, which would go for any number of them.
-        self._shortfall = 1.0, 0.0
-        self._inline_work = float("inf")  # For a batch, when there were last no workers.
+        # This has the seconds for a batch at each count that has been tried.
+        self._measured: dict[int, _Measurement] = {}
+        # Workers were slower than the model by this factor, which would hold for any count of them.
+        self._shortfall = _Measurement(1.0, 0.0)
+        # Making a batch took this many seconds when there were last no workers.
+        self._inline_work = math.inf
         self.move_to(self.count)
 
     def move_to(self, count: int) -> None:
+        """Set the count, and begin a new window of timings."""
         self.count = count
         self._batches = 0
-        self._consumer = self._waited = self._work = self._idle = 0.0
+        self._consumer = 0.0
+        self._waited = 0.0
+        self._work = 0.0
+        self._idle = 0.0
 
     def stay_at(self, count: int, why: str) -> None:
-        self._counts, self.requested, self.why = range(count, count + 1), count, why
+        """Fix the count for good. `why` is the reason that the report gives."""
+        self._counts = range(count, count + 1)
+        self.requested = count
+        self.why = why
         self.move_to(count)
 
     def keep_a_worker(self) -> None:
@@ -67,85 +99,110 @@ class Tuner:
         self.move_to(1)
 
     def note_start(self, seconds: float) -> None:
-        """The first batch from the workers came so much later than its own work explains."""
+        """Record how much later the workers' first batch came than its own work explains."""
         self._start_seconds = max(seconds / self.count, self._least_start)
 
     def note(self, consumer: float, waited: float, work: float, idle: float = 0.0) -> None:
-        """The `consumer` took so long, then `waited` for a batch that took `work` to make.
+        """Record the timings of one batch, and choose a count if that completes a window.
 
-        `idle` is the part of that work which was a wait, and `work` leaves out any for a CPU.
+        Args:
+            consumer: The seconds that the loop spent before it asked for the batch.
+            waited: The seconds that the loop then waited for it.
+            work: The seconds that it took to make, without any time spent waiting for a CPU.
+            idle: The part of `work` that was spent waiting for something else, such as a disk.
         """
         self._batches += 1
         self._consumer += consumer
         self._waited += waited
         self._work += work
         self._idle += idle
-        if self._consumer + self._waited > self._window and self._batches > 2 * self.count + 1:
-            self._now += self._consumer + self._waited
-            self._window = min(2 * self._window, _LONGEST_WINDOW)
-            best = self._best()
-            self._memory *= 1 + (best != self.count)
+        elapsed = self._consumer + self._waited
+        if elapsed > self._window_seconds and self._batches > 2 * self.count + 1:
+            self._now += elapsed
+            self._window_seconds = min(2 * self._window_seconds, _LONGEST_WINDOW_SECONDS)
+            best = self._best_count()
+            if best != self.count:
+                self._trust_seconds *= 2
             self.move_to(best)
 
-    def _best(self) -> int:
-        consumer, work = self._consumer / self._batches, self._work / self._batches
+    def _best_count(self) -> int:
+        """Record the pace of the window that has ended, and return the count for the next one."""
+        consumer = self._consumer / self._batches
+        work = self._work / self._batches
         computing = work - self._idle / self._batches
         # A queue that was full when the window began makes workers look quicker than they are.
         pace = max(consumer + self._waited / self._batches, work / max(self.count, 1))
         before = self._measured.get(self.count)
-        if before is not None and not before[0] / 2 < pace < before[0] * 2:
+        if before is not None and not before.value / 2 < pace < before.value * 2:
             self._measured.clear()  # The loop or the data has changed.
-        self._measured[self.count] = pace, self._now + self._memory
+        expires_at = self._now + self._trust_seconds
+        self._measured[self.count] = _Measurement(pace, expires_at)
         if not self.count:
             self._inline_work = work
 
-        def modelled(count: int) -> float:
+        def modelled_pace(count: int) -> float:
             if not count:
-                return consumer + min(work, max(self._inline_work, work / _MOST_SLOWDOWN))
+                inline_work = max(self._inline_work, work / _MAX_SLOWDOWN)
+                return consumer + min(work, inline_work)
             # The loop, the workers or the CPUs that they share may be what sets the pace.
-            each = (work + _HANDOVER_SECONDS) / count
-            each = max(each, _HEADROOM * min(each, consumer))
-            shared = (computing + 4 * _HANDOVER_SECONDS) / self._cpus
-            return max(consumer + _HANDOVER_SECONDS, each, shared)
+            loop_pace = consumer + _HANDOVER_SECONDS
+            worker_pace = (work + _HANDOVER_SECONDS) / count
+            worker_pace = max(worker_pace, _HEADROOM * min(worker_pace, consumer))
+            cpu_pace = (computing + 4 * _HANDOVER_SECONDS) / self._cpus
+            return max(loop_pace, worker_pace, cpu_pace)
 
         if self.count:
-            self._shortfall = max(pace / modelled(self.count), 1.0), self._now + self._memory
-        factor = self._shortfall[0] if self._shortfall[1] > self._now else 1.0
+            shortfall = max(pace / modelled_pace(self.count), 1.0)
+            self._shortfall = _Measurement(shortfall, expires_at)
 
-        def with_start(count: int, seconds: float) -> float:
-            return seconds + count * self._start_seconds / (self.batches_to_a_start or float("inf"))
+        def expected_pace(count: int) -> float:
+            measured = self._measured.get(count)
+            if measured is not None and measured.expires_at > self._now:
+                return measured.value
+            if count and self._shortfall.expires_at > self._now:
+                return modelled_pace(count) * self._shortfall.value
+            return modelled_pace(count)
 
-        def expected(count: int) -> float:
-            seconds, until = self._measured.get(count, (0.0, 0.0))
-            if until <= self._now:
-                seconds = modelled(count) * (factor if count else 1.0)
-            return with_start(count, seconds)
-
-        most = max(self._cpus, self.requested, self._most_that_wait(work, computing))
-        # Above the number of CPUs a trial is dear, so only doublings are tried.
-        doublings = {self._cpus << power for power in range(most.bit_length())} | {self.requested}
-        counts = [n for n in self._counts if n <= self._cpus or (n <= most and n in doublings)]
-        most_open = self._most_with_descriptors()
-        counts = [count for count in counts if count <= most_open]
-        costs = {count: expected(count) for count in counts}
+        costs = {
+            count: expected_pace(count) + self._start_cost(count)
+            for count in self._candidate_counts(work, computing)
+        }
         # However old it is, the pace of the caller's own count is the one to beat.
-        if (callers := self._measured.get(self.requested)) and self.count != self.requested:
-            costs[self.requested] = min(
-                costs[self.requested], with_start(self.requested, callers[0])
-            )
-        return next(count for count, cost in costs.items() if cost <= _TIE * min(costs.values()))
+        requested_pace = self._measured.get(self.requested)
+        if requested_pace is not None and self.count != self.requested:
+            measured_cost = requested_pace.value + self._start_cost(self.requested)
+            costs[self.requested] = min(costs[self.requested], measured_cost)
+        good_enough = _TIE * min(costs.values())
+        return next(count for count, cost in costs.items() if cost <= good_enough)
+
+    def _start_cost(self, count: int) -> float:
+        """Return each batch's share of the seconds that it takes to start `count` workers."""
+        batches = self.batches_to_a_start or math.inf
+        return count * self._start_seconds / batches
+
+    def _candidate_counts(self, work: float, computing: float) -> list[int]:
+        """Return the counts that may be tried, smallest first."""
+        most = max(self._cpus, self.requested, self._most_waiting_workers(work, computing))
+        # Above the number of CPUs a trial is expensive, so only doublings are tried.
+        doublings = {self._cpus << power for power in range(most.bit_length())}
+        above_cpus = {count for count in doublings if count <= most}
+        above_cpus.add(self.requested)
+        counts = [count for count in self._counts if count <= self._cpus or count in above_cpus]
+        most_with_descriptors = self._most_with_descriptors()
+        return [count for count in counts if count <= most_with_descriptors]
 
     def _most_with_descriptors(self) -> float:
-        """As many as take half of the file descriptors that are free without any workers."""
-        free = limits.descriptors_left() + _DESCRIPTORS_A_WORKER * self.count
-        return max(free / 2 / _DESCRIPTORS_A_WORKER, self.requested)
+        """Return how many workers take half of the file descriptors that are free without any."""
+        free = limits.descriptors_left() + _DESCRIPTORS_PER_WORKER * self.count
+        return max(free / 2 / _DESCRIPTORS_PER_WORKER, self.requested)
 
-    def _most_that_wait(self, work: float, computing: float) -> int:
-        """As many as would keep the CPUs busy, and fit in half of the free memory."""
+    def _most_waiting_workers(self, work: float, computing: float) -> int:
+        """Return how many workers would keep the CPUs busy, and fit in half of the free memory."""
         useful = round(self._cpus * work / max(computing, _HANDOVER_SECONDS))
         if useful <= self._cpus:
             return 0
-        each = max(limits.private_bytes(), _LEAST_WORKER_BYTES)
-        each += _BATCHES_IN_A_WORKER * self.largest_batch
-        fitting = limits.available_bytes() // limits.local_ranks() // 2 // each
-        return min(useful, max(fitting, self.count), _STEP * max(self.count, self._cpus))
+        worker_bytes = max(limits.private_bytes(), _MIN_WORKER_BYTES)
+        worker_bytes += _BATCHES_PER_WORKER * self.largest_batch
+        fitting = limits.available_bytes() // limits.local_ranks() // 2 // worker_bytes
+        growth_limit = _MAX_GROWTH * max(self.count, self._cpus)
+        return min(useful, max(fitting, self.count), growth_limit)
