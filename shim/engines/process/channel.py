@@ -1,4 +1,4 @@
-"""Whole messages over a socket.
+"""Sending and receiving whole messages over a socket.
 
 Note [No deadlock]
 The training process never blocks on a socket: it keeps what does not fit, and reads from every
@@ -13,11 +13,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from shim.memory.arena import Bytes
 from shim.memory.serialization import aligned_empty
 
-# The size of a pickle, and the number of buffers that follow it. Their sizes come before it.
+# A message's header has the size of its pickle and the number of its buffers. After the header
+# come the sizes of the buffers, then the pickle, and then the buffers.
 _HEADER = struct.Struct("<QI")
-_CHUNK = 256 << 10  # About what a socket holds.
+_CHUNK = 256 << 10  # This is about as many bytes as a socket holds.
 # A host program may have restored SIGPIPE's default action, which is to end the process.
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
@@ -31,8 +33,8 @@ class Channel:
         self.unsent = bytearray()
         self._partial = bytearray()
         self._chunk = memoryview(bytearray(_CHUNK))
-        # A message whose buffers are still arriving, and the parts of them that have not.
-        self._message: tuple[bytearray, list[Any]] | None = None
+        # These are a message whose buffers are still arriving, and the unfilled parts of those.
+        self._message: tuple[bytearray, list[Bytes]] | None = None
         self._unfilled: deque[memoryview] = deque()
 
     def send(self, message: bytes | None, buffers: Sequence[pickle.PickleBuffer] = ()) -> None:
@@ -44,7 +46,8 @@ class Channel:
             self.unsent += message
         try:
             while self.unsent:
-                del self.unsent[: self.socket.send(self.unsent, _NO_SIGNAL)]
+                sent = self.socket.send(self.unsent, _NO_SIGNAL)
+                del self.unsent[:sent]
         except BlockingIOError:
             pass
         for buffer in buffers:  # Neither end makes a copy of these.
@@ -52,14 +55,15 @@ class Channel:
 
     def receive(self) -> list[Any]:
         """Read once, and return the messages that are now complete, which may be none."""
+        target = self._unfilled[0] if self._unfilled else self._chunk
         try:
-            count = self.socket.recv_into(self._unfilled[0] if self._unfilled else self._chunk)
+            count = self.socket.recv_into(target)
         except BlockingIOError:
             return []
         if not count:
             raise ConnectionResetError
         if self._unfilled:
-            self._filled(count)
+            self._mark_filled(count)
         else:
             self._partial += self._chunk[:count]
         messages = []
@@ -68,14 +72,16 @@ class Channel:
                 count = min(len(self._unfilled[0]), len(self._partial))
                 self._unfilled[0][:count] = self._partial[:count]
                 del self._partial[:count]
-                self._filled(count)
+                self._mark_filled(count)
             if self._unfilled or self._message is None:
                 break
-            (data, buffers), self._message = self._message, None
+            data, buffers = self._message
+            self._message = None
             messages.append(pickle.loads(data, buffers=buffers))
         return messages
 
     def _begin_message(self) -> bool:
+        """Take the next message's pickle from the bytes received, if all of it has arrived."""
         data = self._partial
         if len(data) < _HEADER.size:
             return False
@@ -85,13 +91,15 @@ class Channel:
             return False
         buffers = []
         if count:
-            buffers = list(map(aligned_empty, struct.unpack_from(f"<{count}Q", data, _HEADER.size)))
+            buffer_sizes = struct.unpack_from(f"<{count}Q", data, _HEADER.size)
+            buffers = list(map(aligned_empty, buffer_sizes))
             self._unfilled.extend(buffer.data for buffer in buffers if len(buffer))
         self._message = data[start : start + size], buffers
         del data[: start + size]
         return True
 
-    def _filled(self, count: int) -> None:
+    def _mark_filled(self, count: int) -> None:
+        """Record that `count` more bytes of the first unfilled buffer have arrived."""
         rest = self._unfilled.popleft()[count:]
         if rest:
             self._unfilled.appendleft(rest)

@@ -10,7 +10,7 @@ from shim.memory.serialization import dumps
 
 
 class ExceptionWrapper(NamedTuple):
-    """An exception as plain data. Each piece is pickled alone, so a bad one costs little."""
+    """An exception as plain data. Each piece is pickled alone, so one that fails is lost alone."""
 
     whole: bytes | None
     cls: bytes | None
@@ -28,13 +28,13 @@ def wrap(error: BaseException, where: str) -> ExceptionWrapper:
         message = "(its message could not be made)"
     trace = "".join(traceback.format_exception(error))
     return ExceptionWrapper(
-        _pickled(error),
-        _pickled(type(error)),
-        [_pickled(arg) or _pickled(repr(arg)) for arg in error.args],
-        {name: _pickled(value) for name, value in vars(error).items()},
-        type(error).__qualname__,
-        message,
-        f"Caught {type(error).__name__} {where}.\nOriginal {trace}",
+        whole=_pickled(error),
+        cls=_pickled(type(error)),
+        args=[_pickled(arg) or _pickled(repr(arg)) for arg in error.args],
+        attributes={name: _pickled(value) for name, value in vars(error).items()},
+        name=type(error).__qualname__,
+        message=message,
+        note=f"Caught {type(error).__name__} {where}.\nOriginal {trace}",
     )
 
 
@@ -78,6 +78,7 @@ def _unpickled(wrapped: ExceptionWrapper) -> BaseException:
 
 
 def _reassembled(wrapped: ExceptionWrapper) -> BaseException:
+    """Build the exception from its pieces, without running its class's `__init__`."""
     cls = _load(wrapped.cls)
     args = tuple(map(_load, wrapped.args))
     error: BaseException = cls.__new__(cls, *args)

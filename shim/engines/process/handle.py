@@ -39,7 +39,8 @@ class _InFile:
     """
 
     def __init__(self, config: WorkerConfig, files: contextlib.ExitStack) -> None:
-        self.config, self._files = config, files
+        self.config = config
+        self._files = files
 
     def __reduce__(self) -> tuple[Any, ...]:
         if os.name != "posix":
@@ -57,7 +58,10 @@ def _from_file(handle: Any) -> _InFile:
 
 @contextlib.contextmanager
 def _without_collections() -> Iterator[None]:
-    """A fork inherits our garbage. Freeing a CUDA batch in it would call CUDA, and crash."""
+    """Turn the garbage collector off while a worker starts.
+
+    A fork inherits our garbage. Freeing a CUDA batch in the fork would call CUDA, and crash.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -89,11 +93,10 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, blocking=False)
         read_end, self._death_pipe = multiprocessing.Pipe(duplex=False)
-        method, holders = (
-            context.get_start_method(),
-            (config.fetch.dataset, config.fetch.collate_fn),
-        )
-        to_reopen = open_files.being_read(*holders) if method == "fork" else []
+        method = context.get_start_method()
+        to_reopen = []
+        if method == "fork":
+            to_reopen = open_files.being_read(config.fetch.dataset, config.fetch.collate_fn)
         handles = worker_loop.WorkerHandles(
             theirs, read_end, arena, status, to_reopen, signals.to_survive()
         )
@@ -113,8 +116,9 @@ class WorkerProcess:
             parent_death.arm(read_end, self.pid)
 
     def _start(self, method: str, numbers: list[int]) -> None:
-        """See Note [Signals in a worker]."""
-        process, self._has_a_server = self._process, method == "forkserver"
+        """Start the process with these signal numbers blocked. See Note [Signals in a worker]."""
+        process = self._process
+        self._has_a_server = method == "forkserver"
         if self._has_a_server:
             process.name = signals.BlockingName(process.name)
             process.name.numbers = numbers
@@ -130,7 +134,10 @@ class WorkerProcess:
 
     @property
     def _has_lost_its_server(self) -> bool:
-        """A fork server dies of SIGTERM, and multiprocessing then takes its children for dead."""
+        """Whether the fork server that started this worker has died.
+
+        A fork server dies of SIGTERM, and multiprocessing then takes its children for dead.
+        """
         return self._has_a_server and self._process.exitcode == 255
 
     def is_alive(self) -> bool:
@@ -151,9 +158,13 @@ class WorkerProcess:
         return f"was killed by {name}{hint}"
 
     def end_by(self, deadline: float) -> None:
+        """Wait for the process to exit, and kill it at `deadline`, a `time.monotonic` value."""
         try:
-            # Not one long join: that waits on a pipe which the worker's own children may hold.
-            while self.is_alive() and (left := deadline - time.monotonic()) > 0:
+            # One long join would wait on a pipe that the worker's own children may hold open.
+            while self.is_alive():
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    break
                 wait = time.sleep if self._has_lost_its_server else self._process.join
                 wait(min(left, 0.05))
         finally:
@@ -166,12 +177,14 @@ class WorkerProcess:
         if self._has_lost_its_server and self.is_alive():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
-            # Its blocks are about to be reused. The bound is for a fork of it that lives on.
+            # The worker must be dead before its blocks are reused. The wait has a limit because a
+            # fork of the worker that lives on would make it look alive.
             deadline = time.monotonic() + BUSY_GRACE_SECONDS
             while self.is_alive() and time.monotonic() < deadline:
                 time.sleep(0.001)
 
     def disown(self) -> None:
+        """Close this process's connections to the worker, and give up the duty to end it."""
         _live.discard(self)
         self.channel.socket.close()
         self._death_pipe.close()
@@ -180,9 +193,8 @@ class WorkerProcess:
 
 def _unpicklable(config: WorkerConfig, error: Exception) -> LoadingError:
     parts = {"collate_fn": config.fetch.collate_fn, "worker_init_fn": config.init_fn}
-    name = next(
-        (name for name, part in parts.items() if not exceptions.can_pickle(part)), "dataset"
-    )
+    unpicklable = (name for name, part in parts.items() if not exceptions.can_pickle(part))
+    name = next(unpicklable, "dataset")
     return LoadingError(
         f"The {name} cannot be pickled, which this start method needs: {error}. Define it at the "
         "top level of a module, or use multiprocessing_context='fork'."
@@ -195,10 +207,11 @@ def end(processes: Iterable[WorkerProcess], grace_seconds: float) -> None:
     for process in processes:
         process.channel.hang_up()
     deadline = time.monotonic() + grace_seconds
-    with contextlib.ExitStack() as each_of:  # Ctrl-C during one wait must not spare the rest.
+    # The stack runs every callback, so Ctrl-C during one wait does not spare the other workers.
+    with contextlib.ExitStack() as stack:
         for process in processes:
             _live.discard(process)
-            each_of.callback(process.end_by, deadline)
+            stack.callback(process.end_by, deadline)
 
 
 def _after_fork() -> None:

@@ -25,9 +25,9 @@ class OpenFile(NamedTuple):
 
 
 def being_read(*holders: object) -> list[OpenFile]:
-    """Every file that is open for reading alone, and those of `holders` that are for writing too.
+    """List the files that are open only for reading, and the read-write ones that `holders` hold.
 
-    Any other may be a log, whose writers rely on sharing the offset.
+    Any other file may be a log, whose writers rely on sharing the offset.
     """
     if not os.path.isdir(DESCRIPTORS):
         return []
@@ -38,13 +38,15 @@ def being_read(*holders: object) -> list[OpenFile]:
     found = []
     for descriptor in map(int, os.listdir(DESCRIPTORS)):
         with contextlib.suppress(OSError):
-            status, flags = os.fstat(descriptor), fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            status = os.fstat(descriptor)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             mode = flags & os.O_ACCMODE
             is_read = mode == os.O_RDONLY or (mode == os.O_RDWR and descriptor in held)
             if stat.S_ISREG(status.st_mode) and is_read:
                 offset = os.lseek(descriptor, 0, os.SEEK_CUR)
-                flags = mode | flags & (os.O_APPEND | os.O_DIRECT | os.O_SYNC)
-                found.append(OpenFile(descriptor, (status.st_dev, status.st_ino), offset, flags))
+                kept_flags = flags & (os.O_APPEND | os.O_DIRECT | os.O_SYNC)
+                inode = (status.st_dev, status.st_ino)
+                found.append(OpenFile(descriptor, inode, offset, mode | kept_flags))
     return found
 
 
@@ -55,13 +57,14 @@ def _is_file(node: object) -> bool:
 def _descriptors(files: list[object]) -> set[int]:
     found = set()
     for file in files:
-        with contextlib.suppress(AttributeError, OSError, ValueError):  # Closed, or in memory.
+        # A file that is closed or in memory has no descriptor.
+        with contextlib.suppress(AttributeError, OSError, ValueError):
             found.add(file.fileno())  # type: ignore[attr-defined]
     return found
 
 
 def reopen(files: list[OpenFile]) -> None:
-    """In the worker."""
+    """In the worker, open each file again under its old descriptor, and at its old offset."""
     for descriptor, inode, offset, flags in files:
         try:
             status = os.fstat(descriptor)
@@ -71,7 +74,7 @@ def reopen(files: list[OpenFile]) -> None:
             continue
         path = f"{DESCRIPTORS}/{descriptor}"
         try:
-            own = os.open(path, flags)
+            reopened = os.open(path, flags)
         except OSError as error:
             warnings.warn(
                 f"{os.readlink(path)} cannot be opened again ({error.strerror}), so the workers "
@@ -79,6 +82,6 @@ def reopen(files: list[OpenFile]) -> None:
                 stacklevel=1,
             )
             continue
-        os.lseek(own, offset, os.SEEK_SET)
-        os.dup2(own, descriptor, os.get_inheritable(descriptor))
-        os.close(own)
+        os.lseek(reopened, offset, os.SEEK_SET)
+        os.dup2(reopened, descriptor, os.get_inheritable(descriptor))
+        os.close(reopened)

@@ -15,7 +15,11 @@ from multiprocessing.connection import Connection
 
 
 def arm(read_end: Connection, pid: int) -> None:
-    """In the training process. The worker shares the open pipe, so this holds as it starts up."""
+    """Have Linux kill the worker `pid` when the pipe's write end closes.
+
+    The training process calls this. The worker shares the open pipe, so the setting already
+    applies while the worker starts up.
+    """
     if sys.platform == "linux":
         import fcntl
 
@@ -26,7 +30,7 @@ def arm(read_end: Connection, pid: int) -> None:
 
 
 def is_held(write_end: Connection) -> bool:
-    """In the training process: whether the worker, or a fork of it, still has its end."""
+    """Tell the training process whether the worker, or a fork of it, still has the read end."""
     if write_end.closed:
         return False
     poll = select.poll()
@@ -35,7 +39,7 @@ def is_held(write_end: Connection) -> bool:
 
 
 def hold(read_end: Connection) -> None:
-    """In the worker."""
+    """In the worker, watch the pipe from a thread on systems whose kernel cannot do that."""
     if sys.platform != "linux":
         threading.Thread(target=_exit_when_closed, args=(read_end,), daemon=True).start()
 

@@ -1,4 +1,4 @@
-"""Which worker pool an iterator gets. A loader keeps at most one between epochs."""
+"""Choosing the worker pool that an iterator gets. A loader keeps at most one between epochs."""
 
 import weakref
 from collections.abc import Callable
@@ -8,7 +8,10 @@ from shim.engines.scheduler import Scheduler
 
 
 class PersistentWorkers:
-    """They go to the newest iterator, as in torch. An older one gets its own."""
+    """The workers that a loader keeps between epochs.
+
+    They go to the newest iterator, as in torch. An older iterator gets workers of its own.
+    """
 
     def __init__(self) -> None:
         self._kept: WorkerPool | None = None
@@ -19,18 +22,29 @@ class PersistentWorkers:
 
     @property
     def _owner(self) -> Scheduler | None:
-        return self._kept.owner() if self._kept and self._kept.owner else None
+        """The scheduler that is using the kept workers, if there is one."""
+        if self._kept is None or self._kept.owner is None:
+            return None
+        return self._kept.owner()
 
     def acquire(self, scheduler: Scheduler, new_pool: Callable[[], WorkerPool]) -> WorkerPool:
-        owner, is_newest = self._owner, scheduler.thread is None
-        if owner is not None and not (is_newest and owner.hand_over_engine()):
-            return new_pool()
+        """Return the kept pool for `scheduler`, or a new pool if another scheduler must keep it."""
+        owner = self._owner
+        is_newest = scheduler.thread is None
+        if owner is not None:
+            is_handed_over = is_newest and owner.hand_over_engine()
+            if not is_handed_over:
+                return new_pool()
         pool = self._kept
         if pool is not None and pool.config.count != scheduler.num_workers:
             pool.close(abort=True)
         if pool is None or pool.is_stopped:
-            pool = self._kept = new_pool()
-        pool.is_persistent, pool.owner = True, weakref.ref(scheduler)
+            pool = new_pool()
+            self._kept = pool
+        # An interrupt during this call must not leave a persistent pool that has no owner.
+        owner_reference = weakref.ref(scheduler)
+        pool.is_persistent = True
+        pool.owner = owner_reference
         return pool
 
     def stop(self) -> None:

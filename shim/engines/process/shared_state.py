@@ -1,4 +1,4 @@
-"""What a worker's copy of a dataset would still have in common with the training process."""
+"""Finding the state that a worker's copy of a dataset would share with the training process."""
 
 import asyncio
 import contextlib
@@ -22,15 +22,18 @@ _WITH_THREADS = (Executor, threading.Thread, Pool, asyncio.AbstractEventLoop)
 
 
 def _packages(node: object) -> set[str]:
+    """Return the packages that define an object's class and its bases."""
     return {cls.__module__.partition(".")[0].lstrip("_") for cls in type(node).__mro__}
 
 
 def _is_connection(node: Any) -> bool:
     if issubclass(type(node), io.IOBase):
-        with contextlib.suppress(OSError, ValueError):  # Closed, or in memory.
-            return bool(
-                node.fileno() > 2 and (node.writable() or not os.path.isdir(open_files.DESCRIPTORS))
-            )
+        # A file that is closed or in memory has no descriptor.
+        with contextlib.suppress(OSError, ValueError):
+            if node.fileno() <= 2:
+                return False
+            # Where descriptors can be listed, a worker reopens each file that it only reads.
+            return bool(node.writable() or not os.path.isdir(open_files.DESCRIPTORS))
     if issubclass(type(node), socket.socket):
         return bool(node.fileno() >= 0)
     return issubclass(type(node), _WITH_THREADS) or "sqlite3" in _packages(node)

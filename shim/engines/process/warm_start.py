@@ -18,42 +18,54 @@ from shim.memory.serialization import dumps
 from shim.sampling.plan import BatchTask
 from shim.sampling.seeds import EpochSeed
 
-# Gives the next epoch's seed and up to so many of its first tasks, or None if it is not safe to.
+# A planner returns the next epoch's seed and up to the given number of its first tasks. It returns
+# None if planning ahead is not safe.
 NextEpochPlanner = Callable[[int], tuple[EpochSeed, list[BatchTask]] | None]
 
 
 def prefetch_next_epoch(planner: NextEpochPlanner, scheduler: Scheduler) -> None:
-    """A scheduler's `on_idle`."""
+    """Submit the next epoch's first tasks to persistent workers. A scheduler calls it when idle."""
     pool = scheduler.engine
-    if (
-        isinstance(pool, WorkerPool)
-        and pool.is_persistent
-        and (plan := planner(scheduler.least_window))
-    ):
-        seed, tasks = plan
-        pool.start_epoch(epoch := pool.epoch._replace(seed=seed, worker_epoch=seed.epoch))
-        pool.prefetched = [PendingTask(task, n % pool.config.count) for n, task in enumerate(tasks)]
-        pool.prefetched_for = _key(epoch, pool.prefetched)
-        for pending in pool.prefetched:
-            pool.submit(pending)
+    if not isinstance(pool, WorkerPool) or not pool.is_persistent:
+        return
+    plan = planner(scheduler.least_window)
+    if plan is None:
+        return
+    seed, tasks = plan
+    epoch = pool.epoch._replace(seed=seed, worker_epoch=seed.epoch)
+    pool.start_epoch(epoch)
+    workers = pool.config.count
+    pool.prefetched = [PendingTask(task, turn % workers) for turn, task in enumerate(tasks)]
+    pool.prefetched_for = _key(epoch, pool.prefetched)
+    for pending in pool.prefetched:
+        pool.submit(pending)
 
 
 def take_prefetched(pool: WorkerPool, epoch: StartEpoch, scheduler: Scheduler) -> bool:
-    """Give `scheduler` the prefetched tasks, if they are just its own and all is well."""
+    """Give `scheduler` the prefetched tasks, if they equal its own and none of them has failed."""
     early = pool.prefetched
     if not early or pool.prefetched_for != _key(epoch, scheduler.pending) or not pool.is_healthy:
         return False
     pool.poll(0, None)
-    if any(each.error or (each.result and each.result.kind is ResultKind.ERROR) for each in early):
-        return False  # The cause may have passed since.
+    if any(map(_has_failed, early)):
+        return False  # The cause of the failure may have passed since.
     scheduler.pending.clear()
     scheduler.pending.extend(early)
     pool.prefetched = []
     return True
 
 
+def _has_failed(pending: PendingTask) -> bool:
+    if pending.error:
+        return True
+    return pending.result is not None and pending.result.kind is ResultKind.ERROR
+
+
 def _key(epoch: StartEpoch, tasks: Iterable[PendingTask]) -> object:
-    """Indices may be the sampler's own arrays, which it can refill in place."""
+    """Return a value that is equal only for the same epoch and tasks.
+
+    The tasks are pickled, since their indices may be arrays that the sampler refills in place.
+    """
     try:
         return epoch, [dumps(pending.task) for pending in tasks]
     except Exception:
