@@ -28,6 +28,7 @@ from multiprocessing.managers import BaseProxy
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from shim import interrupts, introspection
@@ -37,35 +38,41 @@ from shim.sampling import generators
 
 _VALUES = (str, bytes, int, float, complex, types.NoneType, np.generic, range, pathlib.PurePath)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
-_CTYPES = (ctypes.Array, ctypes.c_int.__mro__[1])
+_CTYPES = (ctypes.Array, ctypes.c_int.__mro__[1])  # The second is the base of ctypes' scalars.
 _BUFFERS = (np.ndarray, torch.Tensor, bytearray, array.array, *_CTYPES)
 _EVENTS = (threading.Event, multiprocessing.synchronize.Event)
-# Their objects change by themselves, and decide no sample.
-_PLUMBING = ("asyncio", "concurrent", "http", "logging", "queue", "socket", "ssl", "threading")
+# The objects of these packages change by themselves, and decide no sample.
+_UNWATCHED = ("asyncio", "concurrent", "http", "logging", "queue", "socket", "ssl", "threading")
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers")
-_SMALL_ITEMS, _SMALL_BYTES = 4096, 64 << 10
-_HUGE_BYTES = 1 << 30  # Such an array takes seconds to read, and may well be a file.
+# A container or a buffer of up to this size is compared for each batch.
+_SMALL_ITEMS = 4096
+_SMALL_BYTES = 64 << 10
+_HUGE_BYTES = 1 << 30  # A larger array takes seconds to read, and may well be a file.
 _CHUNK_ITEMS = 4096
+
+# A reader returns the present values of some of the things that an object refers to, by name.
+_Reader = Callable[[], dict[str, object]]
 
 
 @dataclasses.dataclass(slots=True)
-class _Place:
-    """Some of one object's contents."""
+class _Snapshot:
+    """Some of one object's contents as they were last seen, and a way to read them again."""
 
     path: str
-    read: Callable[[], Sequence[Any]]
-    labels: Sequence[str]
+    read: Callable[[], Sequence[object]]
+    labels: Sequence[str]  # These name the values that `read` returns, if they have names.
     node: object
-    is_shared: bool
-    seen: Sequence[Any]
+    is_shared: bool  # The contents are in shared memory, where a worker can change them.
+    seen: Sequence[object]
 
     def change(self) -> str | None:
+        """Return the path of the first value that is not as it was seen, if there is one."""
         now = self.read()
         if len(now) != len(self.seen):
             return self.path
         if all(map(operator.is_, now, self.seen)):
             return None
-        for new, old, label in zip(now, self.seen, [*self.labels, *[""] * len(now)], strict=False):
+        for new, old, label in itertools.zip_longest(now, self.seen, self.labels, fillvalue=""):
             is_equal = type(new) is type(old) and issubclass(type(new), _VALUES) and new == old
             if not (new is old or is_equal):
                 return self.path + label
@@ -73,17 +80,18 @@ class _Place:
 
 
 class DatasetWatch:
-    """All that can be reached from a dataset: attributes, classes, closures and globals."""
+    """Watches all that a dataset leads to: attributes, classes, closures and globals."""
 
     def __init__(self, dataset: object) -> None:
         self.dataset = dataset
+        # By id, this has each large object and its checksum. Holding the object reserves its id.
         self._checksums: dict[int, tuple[object, int | None]] = {}
         self._has_new_data = False  # The dataset has made or changed something large itself.
-        self._walk()
+        self._take_snapshots()
 
-    def _walk(self) -> None:
-        self._generators: list[Any] = []
-        self._places: list[_Place] = []
+    def _take_snapshots(self) -> None:
+        self._generators: list[object] = []
+        self._snapshots: list[_Snapshot] = []
         self._large: dict[str, object] = {}
         self._nodes: dict[int, object] = {}
         roots = {"dataset": self.dataset}
@@ -91,39 +99,54 @@ class DatasetWatch:
             roots["os.environ"] = os.environ
         for _ in introspection.walk(roots, self._watch_object, _is_value, self._nodes):
             pass  # `_watch_object` records each object as the walk asks for its parts.
-        # That search also looks at the attributes of other libraries' classes.
-        found = [*self._generators, *generators.reachable(self.dataset, "", in_code=True).values()]
+        # Unlike the walk above, this search also looks at the attributes of libraries' classes.
+        searched = generators.reachable(self.dataset, "", in_code=True)
+        found = [*self._generators, *searched.values()]
         self.generators = {str(id(each)): each for each in found if generators.is_on_cpu(each)}
 
     def change(self) -> str | None:
-        """The path of something that the caller has changed. It is quick."""
-        return next(filter(None, map(_Place.change, self._places)), None)
+        """Return the path of something small that the caller has changed. This is quick."""
+        changes = map(_Snapshot.change, self._snapshots)
+        return next(filter(None, changes), None)
 
     def change_in_data(self) -> str | None:
-        """Likewise for the large containers, since the last call."""
-        before, self._checksums, changed = self._checksums, {}, None
+        """Return the path of a large container that has changed since the last call, if any has."""
+        before = self._checksums
+        self._checksums = {}
+        changed = None
         for path, node in self._large.items():
-            self._checksums[id(node)] = now = node, self._checksum(node)
-            if before.get(id(node), now)[1] != now[1]:
-                changed = path
+            checksum = self._checksum(node)
+            self._checksums[id(node)] = (node, checksum)
+            if id(node) in before:
+                _, old_checksum = before[id(node)]
+                if checksum != old_checksum:
+                    changed = path
         return changed
 
     def accept(self, shared_only: bool = False) -> None:
-        """The dataset has been loading. With `shared_only`, in other processes."""
-        changed = [p for p in self._places if (p.is_shared or not shared_only) and p.change()]
-        for place in changed:
-            self._checksums.pop(id(place.node), None)
-            place.seen = place.read()
+        """Take the changes so far to be the dataset's own, because it has been loading.
+
+        With `shared_only`, it was loading in other processes, which can change only shared memory.
+        """
+        snapshots = self._snapshots
+        if shared_only:
+            snapshots = [snapshot for snapshot in snapshots if snapshot.is_shared]
+        changed = [snapshot for snapshot in snapshots if snapshot.change()]
+        for snapshot in changed:
+            self._checksums.pop(id(snapshot.node), None)
+            snapshot.seen = snapshot.read()
         if changed and not shared_only:
-            self._walk()
+            self._take_snapshots()
             self._has_new_data = True
 
     def end_epoch(self, has_workers: bool) -> None:
+        """Record what the dataset changed during the epoch, before the caller can change more."""
         if has_workers:
             self.accept(shared_only=True)
-        for node in self._large.values() if self._has_new_data else ():
-            if id(node) not in self._checksums:
-                self._checksums[id(node)] = node, self._checksum(node)
+        if self._has_new_data:
+            for node in self._large.values():
+                if id(node) not in self._checksums:
+                    self._checksums[id(node)] = (node, self._checksum(node))
         self._has_new_data = False
 
     def _watch_object(self, node: Any, path: str) -> Parts:
@@ -138,7 +161,7 @@ class DatasetWatch:
             self._add(path, lambda: [node.is_set()], node)
         elif package == "pandas" or issubclass(cls, BaseProxy):
             self._large[path] = node
-        elif package not in _PLUMBING and not _is_a_trainer(cls):
+        elif package not in _UNWATCHED and not _is_a_trainer(cls):
             if issubclass(cls, (dict, *_SEQUENCES)):
                 yield from self._watch_items(node, path)
             for read in _readers(node):
@@ -151,12 +174,12 @@ class DatasetWatch:
     def _add(
         self,
         path: str,
-        read: Callable[[], Sequence[Any]],
+        read: Callable[[], Sequence[object]],
         node: object,
         labels: Sequence[str] = (),
         is_shared: bool = False,
     ) -> None:
-        self._places.append(_Place(path, read, labels, node, is_shared, read()))
+        self._snapshots.append(_Snapshot(path, read, labels, node, is_shared, read()))
 
     def _watch_items(self, node: Any, path: str) -> Parts:
         if not isinstance(node, tuple | frozenset):
@@ -178,25 +201,28 @@ class DatasetWatch:
             return
         if isinstance(node, torch.Tensor):
             self._add(path, lambda: [torch_data.version(node)], node)
-        if (data := _as_array(node)) is None:
+        data = _as_array(node)
+        if data is None:
             return
         if data.nbytes > _SMALL_BYTES or data.dtype.hasobject:
             self._large[path] = node
         else:
-            self._add(path, functools.partial(_bytes, node), node, (), _is_shared(node))
+            self._add(path, functools.partial(_bytes, node), node, is_shared=_is_shared(node))
 
-    def _checksum(self, node: Any) -> int | None:
+    def _checksum(self, node: object) -> int | None:
+        """Return a checksum of a large object's contents, or None if they cannot be read."""
         total = _Checksum()
         try:
             if isinstance(node, (dict, *_SEQUENCES)):
-                # In chunks, since a pickler remembers every object that it has met.
-                items = itertools.chain(_stored_items(node), node if isinstance(node, dict) else ())
+                keys = node if isinstance(node, dict) else ()
+                items = itertools.chain(_stored_items(node), keys)
+                # Each chunk has a new pickler, since one remembers every object that it has met.
                 while chunk := list(itertools.islice(items, _CHUNK_ITEMS)):
-                    _Contents(total, self._nodes).dump(chunk)
+                    _ChecksumPickler(total, self._nodes).dump(chunk)
             elif isinstance(node, _BUFFERS):
-                _Contents(total, {}).dump([node])
+                _ChecksumPickler(total, {}).dump([node])
             elif isinstance(node, BaseProxy):
-                _Contents(total, {}).dump([_fetched(node)])
+                _ChecksumPickler(total, {}).dump([_proxy_contents(node)])
             else:
                 pickle.dump(node, total, pickle.HIGHEST_PROTOCOL)
         except Exception:
@@ -205,110 +231,145 @@ class DatasetWatch:
         return total.value
 
 
-def _fetched(proxy: Any) -> object:
-    """What a manager holds for it. Of a long container, which may be gigabytes, only the length."""
+def _proxy_contents(proxy: Any) -> object:
+    """Fetch what a manager holds for a proxy.
+
+    A long container may take gigabytes, so only its length is fetched.
+    """
     if isinstance(proxy, Sized) and len(proxy) > introspection.LONG:
         return len(proxy)
-    return proxy.is_set() if hasattr(type(proxy), "is_set") else copy.deepcopy(proxy)
+    if hasattr(type(proxy), "is_set"):
+        return proxy.is_set()
+    return copy.deepcopy(proxy)
 
 
 def _is_value(cls: type) -> bool:
     return issubclass(cls, _VALUES)
 
 
-def _stored_items(node: Any) -> Iterable[Any]:
-    """Past any override, which might load something."""
+def _stored_items(node: Any) -> Iterable[object]:
+    """Return a container's values without a subclass's overrides, which might load something."""
     if isinstance(node, dict):
         return dict.values(node)
-    return next(kind for kind in _SEQUENCES if isinstance(node, kind)).__iter__(node)
+    base = next(kind for kind in _SEQUENCES if isinstance(node, kind))
+    return base.__iter__(node)
 
 
-def _items(node: Any) -> Sequence[Any]:
+def _items(node: Any) -> Sequence[object]:
+    """Return a small container's values and keys, or only the length of a larger one."""
     if len(node) > _SMALL_ITEMS:
         return [len(node)]
-    return [*_stored_items(node), *(node if isinstance(node, dict) else ())]
+    keys = node if isinstance(node, dict) else ()
+    return [*_stored_items(node), *keys]
 
 
-def _values(read: Callable[[], dict[str, Any]]) -> Sequence[Any]:
+def _values(read: _Reader) -> Sequence[object]:
     return list(read().values())
 
 
-def _readers(node: Any) -> list[Callable[[], dict[str, Any]]]:
-    """Each gives some of the things that `node` refers to, by name."""
+def _readers(node: object) -> list[_Reader]:
+    """Return the readers that together give everything that `node` refers to by name."""
     if isinstance(node, types.FunctionType):
         return [lambda: dict(introspection.code_of(node))]
     if isinstance(node, types.MethodType | types.BuiltinMethodType):
         return [lambda: {"self": node.__self__, "function": getattr(node, "__func__", None)}]
-    if isinstance(node, property | staticmethod | classmethod):
-        return [lambda: {"function": node.fget if isinstance(node, property) else node.__func__}]
+    if isinstance(node, property):
+        return [lambda: {"function": node.fget}]
+    if isinstance(node, staticmethod | classmethod):
+        return [lambda: {"function": node.__func__}]
     if isinstance(node, functools.partial):
         return [lambda: {"func": node.func, "args": node.args, "keywords": node.keywords}]
     if isinstance(node, type):
-        own = [cls for cls in node.__mro__ if introspection.is_users(cls.__module__)]
-        return [functools.partial(_of_class, cls) for cls in own]
+        users_classes = [cls for cls in node.__mro__ if introspection.is_users(cls.__module__)]
+        return [functools.partial(_class_attributes, cls) for cls in users_classes]
     if isinstance(node, types.ModuleType):
-        return [functools.partial(_settings_of, node)] * introspection.is_users(node.__name__)
-    readers = [lambda: dict(introspection.slots(node))] if hasattr(type(node), "__slots__") else []
+        if not introspection.is_users(node.__name__):
+            return []
+        return [functools.partial(_module_attributes, node)]
+    readers: list[_Reader] = []
+    if hasattr(type(node), "__slots__"):
+        readers.append(lambda: dict(introspection.slots(node)))
     with contextlib.suppress(AttributeError):
         readers.append(object.__getattribute__(node, "__dict__").copy)
     return readers
 
 
 def _is_a_trainer(cls: type) -> bool:
-    """It leads to the whole program, which changes at every step."""
-    is_libraries = (str(base.__module__).partition(".")[0] in _FRAMEWORKS for base in cls.__mro__)
-    names = {base.__name__ for base in itertools.compress(cls.__mro__, is_libraries)}
-    return "Trainer" in names or issubclass(cls, torch.utils.data.DataLoader)
+    """Whether this is a trainer or a loader, which leads to the whole, ever-changing program."""
+    for base in cls.__mro__:
+        if base.__name__ == "Trainer" and str(base.__module__).partition(".")[0] in _FRAMEWORKS:
+            return True
+    return issubclass(cls, torch.utils.data.DataLoader)
 
 
-def _settings_of(module: types.ModuleType) -> dict[str, Any]:
-    """A script's own globals are too many, and count only where its code reads them."""
-    items = () if module.__name__ == "__main__" else vars(module).items()
-    return {n: v for n, v in items if n[:2] != "__" and not isinstance(v, types.ModuleType)}
+def _module_attributes(module: types.ModuleType) -> dict[str, object]:
+    if module.__name__ == "__main__":
+        return {}  # A script's own globals are too many, and count only where its code reads them.
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name[:2] != "__" and not isinstance(value, types.ModuleType)
+    }
 
 
-def _of_class(cls: type) -> dict[str, Any]:
-    # Python itself adds some special names late. A constructor's globals decide nothing any more.
+def _class_attributes(cls: type) -> dict[str, object]:
+    # Other special names are left out. Python itself adds some of them late, and the globals that
+    # a constructor reads decide nothing any more.
     special = ("__getitem__", "__getitems__", "__call__", "__getattr__")
-    return {name: v for name, v in vars(cls).items() if name[-2:] != "__" or name in special}
+    return {
+        name: value for name, value in vars(cls).items() if name[-2:] != "__" or name in special
+    }
 
 
-def _as_array(node: Any) -> Any:
-    """None if its contents are not to be read."""
+def _as_array(node: Any) -> npt.NDArray[Any] | None:
+    """Return an array over a buffer's memory, or None if its contents are not to be read."""
     if isinstance(node, torch.Tensor):
         is_lazy = torch.nn.parameter.is_lazy(node)
         if is_lazy or not torch_data.is_plain(node) or node.is_conj() or node.is_neg():
             return None
-        stand_in = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-        node = torch.Tensor.as_subclass(node.detach(), torch.Tensor)
-        # Not `numpy`, after which the tensor can no longer be resized.
-        data = np.from_dlpack(node.view(stand_in.get(node.itemsize, node.dtype)))
+        # NumPy lacks some of torch's dtypes, so the values are read as integers of their width.
+        integer_dtypes = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+        tensor = torch.Tensor.as_subclass(node.detach(), torch.Tensor)
+        dtype = integer_dtypes.get(tensor.itemsize, tensor.dtype)
+        # After a call to `Tensor.numpy`, the tensor could no longer be resized.
+        data = np.from_dlpack(tensor.view(dtype))
+    elif isinstance(node, np.ndarray):
+        data = node
     else:
-        data = node if isinstance(node, np.ndarray) else np.frombuffer(node, np.uint8)
+        data = np.frombuffer(node, np.uint8)
     is_file = isinstance(data, np.memmap) or isinstance(data.base, np.memmap)
-    return None if is_file or data.nbytes > _HUGE_BYTES else data
+    if is_file or data.nbytes > _HUGE_BYTES:
+        return None
+    return data
 
 
-def _bytes(node: Any) -> Sequence[Any]:
+def _bytes(node: object) -> Sequence[object]:
     data = _as_array(node)
     return [] if data is None else [data.tobytes(), *data.shape]
 
 
-def _is_shared(node: Any) -> bool:
-    return isinstance(node, _CTYPES) or bool(getattr(node, "is_shared", bool)())
+def _is_shared(node: object) -> bool:
+    if isinstance(node, _CTYPES):
+        return True
+    is_shared = getattr(node, "is_shared", None)
+    return is_shared is not None and bool(is_shared())
 
 
 class _Checksum:
+    """A file for a pickler to write to, which keeps only the CRC of what was written."""
+
     value = 0
 
-    def write(self, data: Any) -> None:
-        self.value = zlib.crc32(
-            data.raw() if type(data) is pickle.PickleBuffer else data, self.value
-        )
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
+        raw = data.raw() if type(data) is pickle.PickleBuffer else data
+        self.value = zlib.crc32(raw, self.value)
 
 
-class _Contents(pickle.Pickler):
-    """Never read back. It runs none of the objects' own pickling code, which may close a file."""
+class _ChecksumPickler(pickle.Pickler):
+    """Writes the contents of objects to a checksum. Its output is never read back.
+
+    It runs none of the objects' own pickling code, which may close a file.
+    """
 
     def __init__(self, total: _Checksum, watched: dict[int, object]) -> None:
         super().__init__(total, pickle.HIGHEST_PROTOCOL)
@@ -318,24 +379,27 @@ class _Contents(pickle.Pickler):
         if obj is object or obj is list:
             return NotImplemented
         state: object
-        if id(obj) in self._watched or isinstance(
-            obj, type | types.FunctionType | types.ModuleType
-        ):
+        is_watched = id(obj) in self._watched
+        if is_watched or isinstance(obj, type | types.FunctionType | types.ModuleType):
             state = id(obj)
         elif isinstance(obj, _VALUES):
             state = repr(obj)
-        elif isinstance(obj, _BUFFERS) and (data := _as_array(obj)) is not None:
-            contents = data.tolist() if data.dtype.hasobject else _crc(data)
-            state = data.shape, contents
-        elif issubclass(type(obj), (dict, *_SEQUENCES)):  # Its `__class__` may be a false claim.
-            state = list(_stored_items(obj)), list(obj) if isinstance(obj, dict) else None
         else:
-            state = [read() for read in _readers(obj)] or id(obj)
+            data = _as_array(obj) if isinstance(obj, _BUFFERS) else None
+            if data is not None:
+                contents = data.tolist() if data.dtype.hasobject else _crc(data)
+                state = data.shape, contents
+            elif issubclass(type(obj), (dict, *_SEQUENCES)):  # `__class__` may be a false claim.
+                keys = list(obj) if isinstance(obj, dict) else None
+                state = list(_stored_items(obj)), keys
+            else:
+                state = [read() for read in _readers(obj)] or id(obj)
         return object, (), [state]
 
 
-def _crc(data: Any) -> int:
-    total, flags = 0, ["buffered", "external_loop", "zerosize_ok"]
+def _crc(data: npt.NDArray[Any]) -> int:
+    total = 0
+    flags = ["buffered", "external_loop", "zerosize_ok"]
     for chunk in np.nditer(data, flags, buffersize=1 << 16):  # type: ignore[arg-type]
         total = zlib.crc32(chunk.tobytes(), total)  # type: ignore[attr-defined]
     return total

@@ -1,4 +1,4 @@
-"""The thread pools of BLAS and OpenCV. Each takes every CPU, in every worker."""
+"""Capping the thread pools of BLAS and OpenCV, which would each take every CPU in every worker."""
 
 import contextlib
 import functools
@@ -24,15 +24,21 @@ class _Pool(NamedTuple):
 
 @functools.lru_cache(1)
 def _pools(modules: int) -> list[_Pool]:
-    """Looking takes milliseconds, so it is done again only after an import."""
-    pools, cpus = [], os.cpu_count() or 1
+    """Find the pools whose size no environment variable sets.
+
+    The search takes milliseconds. `modules` is the number of imported modules, which as the key of
+    the cache makes the search run again only after an import.
+    """
+    pools = []
+    cpus = os.cpu_count() or 1
     if not any(map(os.environ.get, _BLAS_VARIABLES)):
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cpus
-        # Some count cores, and others hardware threads.
+        # Some BLAS libraries count cores, and others count hardware threads.
         defaults = range(min(usable // 2, _MOST_BY_DEFAULT), cpus + 1)
-        for each in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
-            get, change = each.get_num_threads, each.set_num_threads
-            pools.append(_Pool(each.filepath, get, change, defaults, True))
+        libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
+        for blas in libraries:
+            pool = _Pool(blas.filepath, blas.get_num_threads, blas.set_num_threads, defaults, True)
+            pools.append(pool)
     cv2: Any = sys.modules.get("cv2")
     if hasattr(cv2, "getNumberOfCPUs") and not os.environ.get("OPENCV_FOR_THREADS_NUM"):
         defaults = range(cv2.getNumberOfCPUs(), cpus + 1)
@@ -41,14 +47,22 @@ def _pools(modules: int) -> list[_Pool]:
 
 
 def _cap(pools: list[_Pool]) -> list[tuple[_Pool, int]]:
-    capped = [(pool, size) for pool in pools if (size := pool.get()) in pool.defaults and size > 1]
+    """Give one thread to each pool that has a default size, and return those with their sizes."""
+    capped = []
+    for pool in pools:
+        size = pool.get()
+        if size in pool.defaults and size > 1:
+            capped.append((pool, size))
     for pool, _ in capped:
         pool.set(1)
     return capped
 
 
 def call_capped(function: Callable[[Any], T], argument: object) -> T:
-    """As in a worker. A sum that is split between threads is rounded differently."""
+    """Call `function` with BLAS on one thread, as in a worker.
+
+    A sum that is split between threads is rounded differently.
+    """
     capped = _cap([pool for pool in _pools(len(sys.modules)) if pool.affects_results])
     try:
         return function(argument)
@@ -59,7 +73,10 @@ def call_capped(function: Callable[[Any], T], argument: object) -> T:
 
 @contextlib.contextmanager
 def capped_for_forks() -> Iterator[None]:
-    """After a fork it is too late: OpenBLAS would start threads, and OpenCV wait for lost ones."""
+    """Cap the pools while workers are forked, so that the workers inherit the cap.
+
+    After a fork it is too late: OpenBLAS would start threads, and OpenCV would wait for lost ones.
+    """
     capped = _cap(_pools(len(sys.modules)))
     try:
         yield
@@ -69,14 +86,16 @@ def capped_for_forks() -> Iterator[None]:
 
 
 class WorkerCap:
-    """It caps each pool once, so that what the user's code then sets stays."""
+    """Caps each of a worker's pools only once, so that a size that the user's code sets stays."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
         self._modules = 0
 
     def cap_new_pools(self) -> None:
-        if self._modules != (modules := len(sys.modules)):
-            pools, self._modules = _pools(modules), modules
+        modules = len(sys.modules)
+        if modules != self._modules:
+            pools = _pools(modules)
+            self._modules = modules
             _cap([pool for pool in pools if pool.name not in self._seen])
             self._seen.update(pool.name for pool in pools)

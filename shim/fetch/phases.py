@@ -12,10 +12,11 @@ _DOING = {
     COLLATING: "collating {}",
     SENDING: "sending {}",
 }
+_MAX_INDICES_SHOWN = 32
 
 
 class Cell(Protocol):
-    """Item 0 is a fetcher's phase. A worker's is in shared memory."""
+    """Holds a fetcher's phase as item 0. A worker's cell is in shared memory."""
 
     def __getitem__(self, index: int, /) -> int: ...
 
@@ -28,10 +29,10 @@ def sample_name(index: object) -> str:
 
 def samples_name(indices: Iterable[Any]) -> str:
     indices = indices.tolist() if hasattr(indices, "tolist") else list(indices)
-    shown = ", ".join(map(repr, indices[:32]))
-    return (
-        f"the samples at indices [{shown}{f', and {len(indices) - 32} more' * (len(indices) > 32)}]"
-    )
+    shown = ", ".join(map(repr, indices[:_MAX_INDICES_SHOWN]))
+    if len(indices) > _MAX_INDICES_SHOWN:
+        shown += f", and {len(indices) - _MAX_INDICES_SHOWN} more"
+    return f"the samples at indices [{shown}]"
 
 
 def activity(phase: int, indices: Any, what: str) -> str:

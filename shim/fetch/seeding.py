@@ -14,18 +14,19 @@ T = TypeVar("T")
 
 
 def is_watched(batch: int) -> bool:
-    """The first, second, fourth and so on are."""
+    """Whether the batch of this number gets the slow checks. Batches 1, 2, 4, 8 and so on do."""
     return batch.bit_count() == 1
 
 
 class HeldGenerators:
-    """Those that some objects hold. Looking for more is slow, so it is rare."""
+    """Seeds the generators that some objects hold. A search for new ones is slow, so it is rare."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._roots = roots
-        self.warnings: list[str] = []  # Until somebody takes them.
+        self.warnings: list[str] = []  # The fetcher removes these as it passes them on.
         self._held = self._find(in_code=False)
         known = set(map(id, self._held.values()))
+        # The seed does not reach these generators, which are only in closures and globals.
         self._unseeded = {
             path: each
             for path, each in self._find(in_code=True).items()
@@ -34,18 +35,24 @@ class HeldGenerators:
         self._batches = 0
 
     def _find(self, in_code: bool) -> dict[str, Any]:
-        roots = self._roots.items()
-        found = [generators.reachable(root, name, in_code=in_code) for name, root in roots]
-        return {path: each for held in found for path, each in held.items()}
+        found: dict[str, Any] = {}
+        for name, root in self._roots.items():
+            found |= generators.reachable(root, name, in_code=in_code)
+        return found
 
     def call(self, seed: int, work: Callable[[], T], restores: bool, can_repeat: bool) -> T:
-        """With `restores`, every generator is left as it was."""
+        """Run one batch's `work` with the global and the held generators seeded from `seed`.
 
-        attempt = functools.partial(self._attempt, seed, work, restores)
+        With `restores`, every generator is left as it was. With `can_repeat`, the first batch is
+        run again if it has made a generator, so that the seed reaches that generator too.
+        """
+        attempt = functools.partial(self._run_seeded, seed, work, restores)
         self._batches += 1
-        return self._watched(attempt, can_repeat) if is_watched(self._batches) else attempt()
+        if is_watched(self._batches):
+            return self._run_and_check(attempt, can_repeat)
+        return attempt()
 
-    def _attempt(self, seed: int, work: Callable[[], T], restores: bool) -> T:
+    def _run_seeded(self, seed: int, work: Callable[[], T], restores: bool) -> T:
         if opencv.is_imported():
             work = functools.partial(opencv.call, seed, work)
         if restores:
@@ -53,13 +60,15 @@ class HeldGenerators:
         RandomState(self._held).seed(seed)
         return work()
 
-    def _watched(self, attempt: Callable[[], T], can_repeat: bool) -> T:
+    def _run_and_check(self, attempt: Callable[[], T], can_repeat: bool) -> T:
+        """Run a batch, and add a warning for each source of randomness that the seed missed."""
         before = generators.states(self._unseeded)
         had_opencv = opencv.is_imported()
         with stdlib_random.unseeded_generators(under="shim.fetch") as places:
             result = attempt()
         after = generators.states(self._unseeded)
-        if moved := [path for path, state in after.items() if state != before[path]]:
+        moved = [path for path, state in after.items() if state != before[path]]
+        if moved:
             self.warnings.append(
                 f"The seed does not reach the generator {moved[0]}, which is in a closure or a "
                 "module's globals. Its draws may repeat, and depend on the workers. Make it an "
@@ -72,7 +81,8 @@ class HeldGenerators:
             )
         known = self._held
         self._held = self._find(in_code=False)
-        if new := [path for path in self._held if path not in known]:
+        new = [path for path in self._held if path not in known]
+        if new:
             try:
                 if self._batches == 1 and can_repeat:
                     return attempt()
@@ -87,7 +97,10 @@ class HeldGenerators:
         return result
 
 
-def call_watching_entropy(warn: Callable[[str], None], function: Callable[..., T], *args: Any) -> T:
+def call_watching_entropy(
+    warn: Callable[[str], None], function: Callable[..., T], *args: object
+) -> T:
+    """Call `function`, and `warn` if it makes a generator that the system seeds."""
     with stdlib_random.unseeded_generators(under="shim.fetch") as places:
         result = function(*args)
     if places:
@@ -110,32 +123,38 @@ class SelfChanges:
         self._watch: DatasetWatch | None = None
         self._batches = 0
         self._is_done = False
-        self.note: str | None = None  # Until somebody takes it.
+        self.note: str | None = (
+            None  # This is for the report, and stays until the fetcher takes it.
+        )
 
     def call(self, read: Callable[[Any], T], indices: Any) -> T:
         self._batches += 1
         # The first batch may open files and keep them, which changes no sample.
         if self._is_done or self._batches == 1 or not is_watched(self._batches):
             return read(indices)
-        self._guarded(self._start)
+        self._try_step(self._take_snapshot)
         samples = read(indices)
-        self._guarded(self._compare)
+        self._try_step(self._compare)
         return samples
 
-    def _start(self) -> None:
-        self._watch = self._watch or DatasetWatch(self._dataset)
+    def _take_snapshot(self) -> None:
+        if self._watch is None:
+            self._watch = DatasetWatch(self._dataset)
         self._watch.accept()
 
     def _compare(self) -> None:
-        if self._watch and (path := self._watch.change()):
+        if self._watch is None:
+            return
+        path = self._watch.change()
+        if path:
             self._is_done = True
             self.note = (
                 f"{path} changes while samples load, so if they depend on it, they also depend "
                 "on the number of workers and on where a run was resumed"
             )
 
-    def _guarded(self, step: Callable[[], None]) -> None:
-        """An object that cannot be inspected must not fail the batch."""
+    def _try_step(self, step: Callable[[], None]) -> None:
+        """Run `step`, and stop watching if it raises. A failed inspection must not fail a batch."""
         try:
             step()
         except Exception:

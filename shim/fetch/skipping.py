@@ -1,4 +1,4 @@
-"""on_error="skip": finding the samples that are to blame for a batch's failure."""
+"""Finding the samples that are to blame for a batch's failure, for the option on_error="skip"."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from shim.patches import pillow
 class Skipped(NamedTuple):
     index: Any
     cause: str
-    file: str | None  # The image that was being read.
+    file: str | None  # This is the image file that was being read, if that is known.
 
 
 def _skipped(index: object, error: Exception) -> Skipped:
@@ -26,21 +26,25 @@ def find_bad_samples(
     unloadable: dict[int, Skipped] = {}
     uncollatable: dict[int, Skipped] = {}
     for place, index in enumerate(indices):
-        blame = unloadable
+        has_loaded = False
         try:
             samples = load(index)
-            blame = uncollatable
+            has_loaded = True
             collate(samples)
         except Exception as error:
             interrupts.pass_on()
-            blame[place] = _skipped(index, error)
+            failures = uncollatable if has_loaded else unloadable
+            failures[place] = _skipped(index, error)
+    if unloadable:
+        return unloadable
     # If no sample can be collated alone, that says more about collate_fn than about the samples.
-    return unloadable or (uncollatable if len(uncollatable) < len(indices) else {})
+    return uncollatable if len(uncollatable) < len(indices) else {}
 
 
 def skip_errors(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Iterator[Any]:
-    """Yield the rows of `stream`, and add those that raise to `skipped`."""
-    failure, run = None, 0
+    """Yield the rows of `stream`, and add those that raise to `skipped`, up to `most` in a row."""
+    failure = None
+    consecutive_failures = 0
     for number in itertools.count():
         try:
             row = next(stream)
@@ -48,12 +52,14 @@ def skip_errors(stream: Iterator[Any], skipped: list[Skipped], most: int) -> Ite
             break
         except Exception as error:
             interrupts.pass_on()
-            failure, run = error, run + 1
+            failure = error
+            consecutive_failures += 1
             skipped.append(_skipped(number, error))
-            if run > most:
+            if consecutive_failures > most:
                 raise
         else:
-            failure, run = None, 0
+            failure = None
+            consecutive_failures = 0
             yield row
     if failure is not None:
         annotate(
