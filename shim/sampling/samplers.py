@@ -30,7 +30,7 @@ class CombinedBatchSampler(data.BatchSampler):
 
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool) -> None:
         super().__init__(sampler, batch_size, drop_last)
-        # On the instance, because Lightning's wrapper for prediction copies only those attributes.
+        # Lightning's wrapper for prediction copies only the attributes that are on the instance.
         self.holds_combined_batches = True
 
 
@@ -61,25 +61,29 @@ class JoinedBatchSampler:
             yield rows
 
     def __len__(self) -> int:
-        return -(-len(self.batch_sampler) // self.factor)
+        return (len(self.batch_sampler) + self.factor - 1) // self.factor
 
 
 def rest_of(iterator: Iterator[Any]) -> Iterator[Any]:
-    """A caller's `iterator`, made safe to pass to itertools or a loop.
+    """Wrap a caller's `iterator`, so that it is safe to pass to itertools or a loop.
 
-    Those call `__iter__` on it again. One that is its own iterable may rewind then, and one that
-    only has `__next__` would raise.
+    Those call `__iter__` on it again. An iterator that is its own iterable may rewind then, and an
+    iterator that only has `__next__` would raise.
     """
     return map(next, itertools.repeat(iterator))
 
 
 def chunks(items: Iterable[Any], size: Callable[[], int]) -> Iterator[list[Any]]:
-    """Lists of `size()` items, then a shorter one if any are left. This starts `items` now."""
+    """Start iterating over `items` now, and return lists of `size()`. The last may be shorter."""
     return _chunks_of(rest_of(iter(items)), size)
 
 
 def _chunks_of(iterator: Iterator[Any], size: Callable[[], int]) -> Iterator[list[Any]]:
-    while chunk := list(itertools.islice(iterator, wanted := size())):
+    while True:
+        wanted = size()
+        chunk = list(itertools.islice(iterator, wanted))
+        if not chunk:
+            return
         is_last = len(chunk) < wanted
         yield chunk
         if is_last:
@@ -87,7 +91,10 @@ def _chunks_of(iterator: Iterator[Any], size: Callable[[], int]) -> Iterator[lis
 
 
 def size_of_next_batch(batch_sampler: Any) -> Callable[[], int]:
-    """For a regular one. It follows a change of `batch_size` in mid-epoch if the class does."""
+    """Return a function that gives the size of a regular batch sampler's next batch.
+
+    The function follows a change of `batch_size` in mid-epoch if the sampler's class does.
+    """
     cls: Any = type(batch_sampler)
     if _follows_batch_size(cls, bool(batch_sampler.drop_last)):
         return lambda: batch_sampler.batch_size
@@ -97,7 +104,10 @@ def size_of_next_batch(batch_sampler: Any) -> Callable[[], int]:
 
 @functools.cache
 def _follows_batch_size(cls: Any, drop_last: bool) -> bool:
-    """Releases differ, so this tries the class on a small example."""
+    """Whether a batch sampler of this class notices a change of `batch_size` in mid-epoch.
+
+    Releases of torch differ, so this tries the class on a small example.
+    """
     example = cls(range(3), 1, drop_last)
     batches = iter(example)
     next(batches)
@@ -112,15 +122,20 @@ def layers(sampler: object) -> Iterator[Any]:
             return
         yield sampler
         inner = getattr(sampler, "batch_sampler", None)
-        sampler = getattr(sampler, "sampler", None) if inner is None else inner
+        if inner is None:
+            inner = getattr(sampler, "sampler", None)
+        sampler = inner
 
 
 def without_skip(sampler: Any) -> tuple[Any, int]:
     """Take off the layers that only skip the first batches, and say how many they skip."""
     count = 0
-    while (skipped := traits_of(sampler).skipped) is not None:
-        sampler, count = sampler.batch_sampler, count + skipped(sampler)
-    return sampler, count
+    while True:
+        count_skipped = traits_of(sampler).skipped
+        if count_skipped is None:
+            return sampler, count
+        count += count_skipped(sampler)
+        sampler = sampler.batch_sampler
 
 
 def clone(sampler: Iterable[Any]) -> Any:
@@ -155,10 +170,15 @@ def is_fixed(sampler: Iterable[Any]) -> bool:
 
 
 def batch_ending_in_a_repeat(batch_sampler: Any) -> int | None:
-    """The position of the batch to which a DistributedSampler adds a row, to even out the ranks."""
+    """Return the position of the batch to which a DistributedSampler adds a row, if it adds one.
+
+    The sampler repeats rows to give every rank the same number of them.
+    """
     sampler = batch_sampler.sampler if is_regular(batch_sampler) else None
+    if sampler is None:
+        return None
     is_torchs = getattr(type(sampler), "__iter__", None) is data.DistributedSampler.__iter__
-    if sampler is None or not (is_torchs or traits_of(sampler).is_distributed):
+    if not (is_torchs or traits_of(sampler).is_distributed):
         return None
     last = sampler.num_samples - 1
     is_repeat = sampler.rank + last * sampler.num_replicas >= len(sampler.dataset)
@@ -171,29 +191,32 @@ def is_combined(batch_sampler: Iterable[Any]) -> bool:
 
 def is_sequential(sampler: object) -> bool:
     """Whether the order is known to be the same in every epoch."""
-    return any(
-        isinstance(layer, data.SequentialSampler | range | list | tuple)
-        or getattr(layer, "shuffle", None) is False
-        for layer in layers(sampler)
-    )
+    for layer in layers(sampler):
+        if isinstance(layer, data.SequentialSampler | range | list | tuple):
+            return True
+        if getattr(layer, "shuffle", None) is False:
+            return True
+    return False
 
 
 def is_shuffled(sampler: object) -> bool:
     """Whether the order is known to be drawn at random."""
     kinds = data.RandomSampler | data.SubsetRandomSampler | data.WeightedRandomSampler
-    return any(
-        isinstance(layer, kinds)
-        or getattr(layer, "shuffle", None) is True
-        or (traits_of(layer).starts_at_once and not is_regular(layer))
-        for layer in layers(sampler)
-    )
+    for layer in layers(sampler):
+        if isinstance(layer, kinds) or getattr(layer, "shuffle", None) is True:
+            return True
+        if traits_of(layer).starts_at_once and not is_regular(layer):
+            return True
+    return False
 
 
 def draws_from_torch_alone(sampler: Iterable[Any]) -> bool:
-    return all(
-        (is_regular(layer) or type(layer) in _DRAW_FROM_TORCH_ALONE) and is_unpatched(layer)
-        for layer in layers(sampler)
-    )
+    """Whether every layer of the sampler is known to use no random generator but torch's."""
+    for layer in layers(sampler):
+        is_known = is_regular(layer) or type(layer) in _DRAW_FROM_TORCH_ALONE
+        if not is_known or not is_unpatched(layer):
+            return False
+    return True
 
 
 def can_dry_run(sampler: Iterable[Any]) -> bool:
@@ -201,7 +224,7 @@ def can_dry_run(sampler: Iterable[Any]) -> bool:
     return all(_is_of_a_known_class(layer) and is_unpatched(layer) for layer in layers(sampler))
 
 
-def _is_of_a_known_class(layer: Any) -> bool:
+def _is_of_a_known_class(layer: Iterable[Any]) -> bool:
     listed = (*_DRAW_FROM_TORCH_ALONE, JoinedBatchSampler, range, list, tuple)
     return is_regular(layer) or type(layer) in listed or traits_of(layer).can_dry_run
 

@@ -15,7 +15,7 @@ from shim.sampling.plan import BatchTask
 class ShardPlan:
     """Every rank draws the whole order, and takes its own run of it.
 
-    What is split is rows, or else whole batches if a caller's batch sampler has formed them.
+    The units that are split are rows, or whole batches if a caller's batch sampler forms them.
     """
 
     sampler: Any
@@ -24,29 +24,37 @@ class ShardPlan:
     shard: sharding.Shard
 
     @property
-    def _by_row(self) -> bool:
+    def _splits_rows(self) -> bool:
         return samplers.is_regular(self.sampler) and self.batched
 
     @property
-    def _size(self) -> int:
-        return self.sampler.batch_size if self._by_row else 1
+    def _units_per_batch(self) -> int:
+        return self.sampler.batch_size if self._splits_rows else 1
 
     @property
-    def _rule(self) -> LastBatch:
-        drops = self.batched and getattr(self.sampler, "drop_last", False)
-        return self.policy or (LastBatch.DROP if drops else LastBatch.KEEP)
+    def _effective_policy(self) -> LastBatch:
+        """The policy for the last batch, which is the sampler's own unless the options give one."""
+        if self.policy:
+            return self.policy
+        if self.batched and getattr(self.sampler, "drop_last", False):
+            return LastBatch.DROP
+        return LastBatch.KEEP
 
-    def _count(self) -> int:
-        source = self.sampler.sampler if self._by_row else self.sampler
+    def _unit_count(self) -> int:
+        source = self.sampler.sampler if self._splits_rows else self.sampler
         if not isinstance(source, Sized):
             raise OptionsError(
                 f"partition=True needs a sampler with a length, and {type(source).__name__} has "
                 "none. Give it __len__, or let it shard itself by rank."
             )
-        return len(source) if self._by_row else plan.length(source, self.batched, self.policy)
+        if self._splits_rows:
+            return len(source)
+        return plan.length(source, self.batched, self.policy)
 
     def length(self) -> int:
-        return sharding.batch_count(self._count(), self._size, self.shard, self._rule)
+        count = self._unit_count()
+        size = self._units_per_batch
+        return sharding.batch_count(count, size, self.shard, self._effective_policy)
 
     def tasks(
         self,
@@ -55,38 +63,54 @@ class ShardPlan:
         check_order: Callable[[Any], None],
         seeded: bool,
     ) -> Iterator[BatchTask]:
-        """`earlier` lists each world size that has had a part of this epoch, with its batches."""
-        shard, size, rule = self.shard, self._size, self._rule
-        units, tail = self._order(seeded)
+        """Yield this rank's tasks for one epoch.
+
+        Args:
+            earlier: Each world size that has already run a part of this epoch, with the number of
+                batches that each of its ranks had.
+            reporter: It is told of dropped rows, and of shares that are unequal.
+            check_order: It is given the first units of the order.
+            seeded: Whether the order is drawn under a seed.
+        """
+        shard = self.shard
+        size = self._units_per_batch
+        policy = self._effective_policy
+        units, dropped_rows = self._draw_units(seeded)
         check_order(units[:256])
         for world, done in earlier:
-            units = sharding.remaining(units, size, world, done, rule)
-        if rule is LastBatch.DROP:
-            left_over = units[len(units) - len(units) % (size * shard.world) :]
-            tail += sum(self._rows_in(unit) for unit in left_over)
-            reporter.drop(len(shard.of(tail)), of_any_rank=tail)
-        if rule is LastBatch.KEEP and len(units) % shard.world:
+            units = sharding.remaining(units, size, world, done, policy)
+        if policy is LastBatch.DROP:
+            kept = len(units) - len(units) % (size * shard.world)
+            dropped_rows += sum(self._rows_in(unit) for unit in units[kept:])
+            reporter.drop(len(shard.of(dropped_rows)), of_any_rank=dropped_rows)
+        if policy is LastBatch.KEEP and len(units) % shard.world:
             reporter.notify(sharding.uneven_notice(shard.world))
-        for position, (batch, padded) in enumerate(sharding.batches(units, size, shard, rule)):
-            if self._by_row:
+        for position, (batch, padded) in enumerate(sharding.batches(units, size, shard, policy)):
+            if self._splits_rows:
                 yield BatchTask(position, batch, padded)
             else:
                 task = batch[0]
-                yield BatchTask(
-                    position, task.indices, len(task.indices) if padded else task.padded
-                )
+                # If the unit is itself a filler, then every row in it is padding.
+                padded_rows = len(task.indices) if padded else task.padded
+                yield BatchTask(position, task.indices, padded_rows)
 
     def _rows_in(self, unit: Any) -> int:
-        return len(unit.indices) if self.batched and not self._by_row else 1
+        if self.batched and not self._splits_rows:
+            return len(unit.indices)
+        return 1
 
-    def _order(self, seeded: bool) -> tuple[Any, int]:
+    def _draw_units(self, seeded: bool) -> tuple[Any, int]:
         """Return all the units, and how many rows the batch sampler's own tail lost."""
-        count, tail = self._count(), plan.DropCounter()
+        count = self._unit_count()
+        tail = plan.DropCounter()
         most = 2 * count + 1024  # A length may be an estimate, but the epoch has to end.
-        before = None if seeded or self.shard.world == 1 else generators.states(generators.GLOBALS)
+        before = None
+        if not seeded and self.shard.world != 1:
+            before = generators.states(generators.GLOBALS)
         units: orders.EpochIndices | list[Any] | None
-        if self._by_row:
-            if (units := orders.whole(self.sampler.sampler)) is None:
+        if self._splits_rows:
+            units = orders.whole(self.sampler.sampler)
+            if units is None:
                 units = list(itertools.islice(self.sampler.sampler, most))
         else:
             epoch = plan.tasks(self.sampler, self.batched, self.policy, tail)

@@ -11,7 +11,7 @@ from shim.errors import OptionsError
 from shim.options import LastBatch, Options
 from shim.sampling import samplers
 
-# The pairs of attributes by which samplers and datasets are known to say that they are sharded.
+# Samplers and datasets are known to say that they are sharded with these pairs of attributes.
 _RANK_AND_SIZE = (
     ("rank", "num_replicas"),
     ("process_index", "num_processes"),
@@ -25,10 +25,11 @@ class Shard(NamedTuple):
     world: int
 
     def of(self, count: int) -> range:
-        """This rank's run of `count` things. Runs differ in length by one at most."""
+        """Return this rank's run of `count` things. Runs differ in length by one at most."""
         base, extra = divmod(count, self.world)
         start = self.rank * base + min(self.rank, extra)
-        return range(start, start + base + (self.rank < extra))
+        length = base + 1 if self.rank < extra else base
+        return range(start, start + length)
 
 
 SINGLE_PROCESS = Shard(0, 1)
@@ -40,13 +41,24 @@ def process_group() -> Shard | None:
     return None
 
 
-def this_process(options: Options | None = None) -> Shard:
-    """From the options, else torch.distributed, else the variables that torchrun sets."""
-    rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    found = process_group() or Shard(
-        int(rank) if rank.isdecimal() else 0, int(world) if world.isdecimal() else 1
+def _shard_from_environment() -> Shard:
+    rank = os.environ.get("RANK", "")
+    world = os.environ.get("WORLD_SIZE", "")
+    return Shard(
+        rank=int(rank) if rank.isdecimal() else 0,
+        world=int(world) if world.isdecimal() else 1,
     )
-    if options is None or options.process_id is options.num_processes is None:
+
+
+def this_process(options: Options | None = None) -> Shard:
+    """Return this process's shard from the options, torch.distributed or torchrun's variables.
+
+    The first of those that gives a value is used.
+    """
+    found = process_group() or _shard_from_environment()
+    if options is None:
+        return found
+    if options.process_id is None and options.num_processes is None:
         return found
     if options.process_id is None and options.num_processes not in (1, found.world):
         raise OptionsError(
@@ -65,33 +77,39 @@ def this_process(options: Options | None = None) -> Shard:
 
 
 def declared_shard(obj: object) -> Shard | None:
-    """The shard that a sampler or dataset says it has already taken."""
-    for names in _RANK_AND_SIZE:
-        rank, world = (getattr(obj, name, None) for name in names)
+    """Return the shard that a sampler or dataset says it has already taken."""
+    for rank_name, world_name in _RANK_AND_SIZE:
+        rank = getattr(obj, rank_name, None)
+        world = getattr(obj, world_name, None)
         if isinstance(rank, int) and isinstance(world, int) and 0 <= rank < world:
             return Shard(rank, world)
     return None
 
 
 def samplers_shard(sampler: Iterable[Any]) -> Shard | None:
+    """Return the shard with the largest world that any layer of the sampler declares."""
     shards = filter(None, map(declared_shard, samplers.layers(sampler)))
     return max(shards, key=lambda shard: shard.world, default=None)
 
 
 def run_of(count: int, size: int, shard: Shard, policy: LastBatch) -> range:
-    """Which of `count` rows, in batches of `size`, this rank gets."""
+    """Return which of `count` rows, in batches of `size`, this rank gets."""
     if policy is LastBatch.DROP:
         count -= count % (size * shard.world)
     return shard.of(count)
 
 
 def batch_count(count: int, size: int, shard: Shard, policy: LastBatch) -> int:
-    longest = shard._replace(rank=0) if policy is LastBatch.PAD else shard
-    return -(-len(run_of(count, size, longest, policy)) // size)
+    """Return how many batches of `size` this rank gets from `count` rows."""
+    if policy is LastBatch.PAD:
+        # Every rank is padded to the longest run, which is rank 0's.
+        shard = shard._replace(rank=0)
+    rows = len(run_of(count, size, shard, policy))
+    return (rows + size - 1) // size
 
 
 def remaining(rows: Any, size: int, world: int, done: int, policy: LastBatch) -> Any:
-    """What is left of `rows` once each of `world` ranks has had `done` batches."""
+    """Return what is left of `rows` once each of `world` ranks has had `done` batches."""
     runs = [run_of(len(rows), size, Shard(rank, world), policy) for rank in range(world)]
     left = rows[:0]
     for run in runs:
@@ -108,7 +126,11 @@ def batches(
         part = run[index * size : (index + 1) * size]
         real = rows[part.start : part.stop]
         missing = size - len(real) if policy is LastBatch.PAD else 0
-        yield ([*real, *filler(real or rows[-size:], missing)] if missing else real), missing
+        if missing:
+            filler_source = real or rows[-size:]
+            yield [*real, *filler(filler_source, missing)], missing
+        else:
+            yield real, 0
 
 
 def uneven_notice(world: int) -> str:
