@@ -13,10 +13,10 @@ def calls_to(names: Container[str], package: str = "") -> Iterator[FrameType]:
     """Yield the running calls of functions with these names, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name in names and frame.f_globals.get("__name__", "").startswith(
-            package
-        ):
-            yield frame
+        if frame.f_code.co_name in names:
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith(package):
+                yield frame
         frame = frame.f_back
 
 
@@ -26,6 +26,6 @@ def first_argument(frame: FrameType) -> object:
 
 
 def arguments(frame: FrameType) -> dict[str, Any]:
-    """The present values of the function's parameters, and none of its other variables."""
+    """Return the present values of the function's parameters, and none of its other variables."""
     found = inspect.getargvalues(frame)
     return {name: found.locals.get(name) for name in found.args}

@@ -11,16 +11,19 @@ _TOKENIZERS = "transformers.tokenization_utils_base"
 
 
 def is_released(collator: object, name: str, *methods: str, module: str = _COLLATORS) -> bool:
-    """Whether it is of this class, makes tensors, and has the library's own `methods` for that."""
+    """Whether `collator` is of the class `name`, makes tensors, and runs the library's own code.
+
+    The code that is checked is `__call__` and `methods`.
+    """
     cls = getattr(sys.modules.get(module), name, None)
     if cls is None or getattr(collator, "return_tensors", "pt") != "pt":
         return False
-    owners = [
-        (next(base for base in cls.__mro__ if m in vars(base)), m) for m in ("__call__", *methods)
-    ]
-    return isinstance(collator, cls) and all(
-        originals.inherits(collator, o, [m]) for o, m in owners
-    )
+    owners = {}
+    for method in ("__call__", *methods):
+        owners[method] = next(base for base in cls.__mro__ if method in vars(base))
+    if not isinstance(collator, cls):
+        return False
+    return all(originals.inherits(collator, owner, [method]) for method, owner in owners.items())
 
 
 def is_encoding(obj: object) -> bool:
@@ -29,6 +32,7 @@ def is_encoding(obj: object) -> bool:
 
 
 def has_released(tokenizer: object, *methods: str) -> bool:
+    """Whether these methods of a tokenizer are the library's own."""
     return originals.inherits(tokenizer, sys.modules[_TOKENIZERS].PreTrainedTokenizerBase, methods)
 
 
@@ -39,9 +43,11 @@ def is_default(collator: Any) -> bool:
 
 
 class PaddingRule(NamedTuple):
-    main: str
-    fillers: dict[str, int]  # For each column that is padded.
-    width: int | None  # None: that of the batch's longest row.
+    """How a collator pads the rows of a batch."""
+
+    main: str  # This is the name of the column that has the tokens.
+    fillers: dict[str, int]  # This has the padding value of each column that is padded.
+    width: int | None  # If this is None, rows are padded to the longest in their batch.
     multiple: int | None
     is_left: bool
 
@@ -57,19 +63,25 @@ def padding_rule(collator: Any, has_settings: bool) -> PaddingRule:
         raise ValueError("the collator does not pad")
     names = tokenizer.model_input_names
     fillers = {"token_type_ids": tokenizer.pad_token_type_id, "special_tokens_mask": 1}
-    fillers |= {"attention_mask": 0} if "attention_mask" in names else {}
+    if "attention_mask" in names:
+        fillers["attention_mask"] = 0
+    fillers[names[0]] = tokenizer.pad_token_id
     return PaddingRule(
-        names[0],
-        fillers | {names[0]: tokenizer.pad_token_id},
-        width if strategy.value == "max_length" else None,
-        collator.pad_to_multiple_of,
-        {"left": True, "right": False}[tokenizer.padding_side],
+        main=names[0],
+        fillers=fillers,
+        width=width if strategy.value == "max_length" else None,
+        multiple=collator.pad_to_multiple_of,
+        # An unknown side raises, so that it is not taken for either of these.
+        is_left={"left": True, "right": False}[tokenizer.padding_side],
     )
 
 
 def has_its_generator(collator: Any) -> bool:
-    """A masking collator with a `seed` makes its generator at its first call in each process."""
-    pid = getattr(collator, "_generator_pid", os.getpid())
-    return getattr(collator, "seed", None) is None or (
-        collator.generator is not None and pid == os.getpid()
-    )
+    """Whether a masking collator needs no generator, or has already made one in this process.
+
+    A collator with a `seed` makes its generator at its first call in each process.
+    """
+    if getattr(collator, "seed", None) is None:
+        return True
+    pid = os.getpid()
+    return collator.generator is not None and getattr(collator, "_generator_pid", pid) == pid

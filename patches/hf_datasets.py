@@ -12,13 +12,17 @@ _NUMBERS = (
 )
 
 
-# The steps of a stream that are known to resume at the very row where their state was taken. A
+# These steps of a stream are known to resume at the very row where their state was taken. A
 # shuffle buffer does not: its rows are lost.
 _RESUME_EXACTLY = (
-    *("ExamplesIterable", "ArrowExamplesIterable", "RebatchedArrowExamplesIterable"),
-    *("SelectColumnsIterable", "FormattedExamplesIterable"),
-    *("MappedExamplesIterable", "FilteredExamplesIterable"),
-    *("VerticallyConcatenatedMultiSourcesExamplesIterable",),
+    "ExamplesIterable",
+    "ArrowExamplesIterable",
+    "RebatchedArrowExamplesIterable",
+    "SelectColumnsIterable",
+    "FormattedExamplesIterable",
+    "MappedExamplesIterable",
+    "FilteredExamplesIterable",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable",
 )
 
 
@@ -27,20 +31,26 @@ def is_stream(dataset: object) -> bool:
 
 
 def node_shard(dataset: object) -> tuple[int, int] | None:
-    """The rank and size that `split_dataset_by_node` has given this stream, if any."""
-    split = getattr(dataset, "_distributed", None) if is_stream(dataset) else None
-    return None if split is None else (split.rank, split.world_size)
+    """Return the rank and size that `split_dataset_by_node` has given this stream, if any."""
+    if not is_stream(dataset):
+        return None
+    split = getattr(dataset, "_distributed", None)
+    if split is None:
+        return None
+    return split.rank, split.world_size
 
 
 def has_complete_state(stream: Any) -> bool:
-    if versions.of("datasets") < (5, 0):  # Several of those steps lost or repeated rows then.
+    """Whether a stream's own state resumes it with no row lost or repeated."""
+    if versions.of("datasets") < (5, 0):  # Several of the listed steps lost or repeated rows then.
         return False
     steps = [stream._ex_iterable]
     for step in steps:
         if type(step).__name__ not in _RESUME_EXACTLY:
             return False
         steps += getattr(step, "ex_iterables", [])
-        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else []
+        if hasattr(step, "ex_iterable"):
+            steps.append(step.ex_iterable)
     return True
 
 
@@ -51,7 +61,7 @@ def forget_loaded_state(dataset: object) -> None:
 
 
 def dataset_class() -> type:
-    """The map-style `Dataset`. The program has imported the library."""
+    """Return the map-style `Dataset` class. The program must have imported the library."""
     return sys.modules["datasets.arrow_dataset"].Dataset  # type: ignore[no-any-return]
 
 
@@ -60,17 +70,20 @@ def reads_as_released(dataset: object) -> bool:
 
 
 def record_batches(table: Any) -> tuple[list[Any], Any]:
-    """A table's non-empty record batches, and the row at which each starts, then its length."""
+    """Return a table's non-empty record batches, and their offsets.
+
+    The offsets are the row at which each batch starts, followed by the table's length.
+    """
     return table._batches, table._offsets
 
 
 def row_mapping(dataset: Any) -> Any:
-    """The table of row numbers that `select` or `shuffle` left, or None."""
+    """Return the table of row numbers that `select` or `shuffle` left, or None."""
     return dataset._indices
 
 
 def content_of(dataset: Any, column: str) -> str:
-    """One of "number", "numbers" for a flat list, "text" and "other"."""
+    """Say what a column holds: "number", "numbers" for a flat list of them, "text" or "other"."""
     feature = dataset.features[column]
     if type(feature).__name__ in ("List", "LargeList", "Sequence"):
         return "numbers" if _content(feature.feature) == "number" else "other"
@@ -81,4 +94,6 @@ def _content(feature: Any) -> str:
     kind = type(feature).__name__
     if kind == "ClassLabel" or (kind == "Value" and feature.dtype in _NUMBERS):
         return "number"
-    return "text" if kind == "Value" and feature.dtype in ("string", "large_string") else "other"
+    if kind == "Value" and feature.dtype in ("string", "large_string"):
+        return "text"
+    return "other"

@@ -1,13 +1,17 @@
 """Wrapping a class's method for a while, in the company of other libraries that do the same."""
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import wrapt
 
-Wrapper = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+# A wrapper is given the wrapped function, the instance, and the arguments of the call.
+Wrapper = Callable[[Any, Any, Args, Kwargs], Any]
 _PROXY = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)  # wrapt 1 has only the second.
 
 
@@ -33,7 +37,9 @@ class Hook:
     """A wrapper around `owner.name` that can be taken out from anywhere in a chain of wrappers."""
 
     def __init__(self, owner: type | types.ModuleType, name: str, wrapper: Wrapper) -> None:
-        self._owner, self._name, self._wrapper = owner, name, wrapper
+        self._owner = owner
+        self._name = name
+        self._wrapper = wrapper
         self._layer: Any = None
 
     def install(self) -> None:
@@ -46,7 +52,11 @@ class Hook:
         setattr(self._owner, self._name, self._layer)
 
     def remove(self) -> None:
-        """Take out our wrapper alone. What we once wrapped is never written back from memory."""
+        """Take out our wrapper, and leave every other.
+
+        The function that we once wrapped is never simply written back, since another library may
+        have changed the chain of wrappers in the meantime.
+        """
         top = vars(self._owner)[self._name]
         if _is_ours(top):
             setattr(self._owner, self._name, _without_ours(top))
@@ -75,8 +85,9 @@ def _links(
         places = [(function, "__wrapped__"), *cells]
     for holder, name in places:
         inner = None
-        with contextlib.suppress(AttributeError, ValueError):  # No such attribute, an empty cell.
+        # The attribute may be missing, or the cell may be empty.
+        with contextlib.suppress(AttributeError, ValueError):
             inner = getattr(holder, name)
         if callable(inner):
-            yield inner, lambda new, holder=holder, name=name: setattr(holder, name, new)  # type: ignore[misc]
+            yield inner, functools.partial(setattr, holder, name)
             yield from _links(inner, seen)

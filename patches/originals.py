@@ -8,13 +8,17 @@ from typing import Any
 
 def is_original(function: object, module: str) -> bool:
     """Whether this is a plain function that was defined in `module`. `wraps` does not fool it."""
-    return type(function) is types.FunctionType and function.__globals__ is getattr(
-        sys.modules.get(module), "__dict__", None
-    )
+    if type(function) is not types.FunctionType:
+        return False
+    namespace = getattr(sys.modules.get(module), "__dict__", None)
+    return function.__globals__ is namespace
 
 
 def inherits(obj: object, base: type, methods: Iterable[str]) -> bool:
-    """Whether `obj` is a `base` whose `methods` are the released ones, or lacking as in `base`."""
+    """Whether `obj` is a `base` whose `methods` are the ones that the library released.
+
+    If `base` lacks one of the methods, `obj` must lack it too.
+    """
     cls: Any = type(obj)
     if not issubclass(cls, base) or cls.__getattribute__ is not base.__getattribute__:
         return False
@@ -22,7 +26,7 @@ def inherits(obj: object, base: type, methods: Iterable[str]) -> bool:
         theirs = getattr(base, name, None)
         if getattr(cls, name, None) is not theirs or name in vars(obj):
             return False
-        if theirs is None and hasattr(obj, name):  # Through __getattr__.
+        if theirs is None and hasattr(obj, name):  # The object's __getattr__ supplies it.
             return False
         if theirs is not None and not is_original(theirs, base.__module__):
             return False

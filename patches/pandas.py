@@ -5,7 +5,7 @@ from typing import Any
 
 
 def is_a(obj: object, *names: str) -> bool:
-    """Whether it is just one of these classes, and no subclass."""
+    """Whether the class of `obj` is exactly one of the pandas classes with these names."""
     return any(type(obj) is getattr(sys.modules.get("pandas"), name, None) for name in names)
 
 
@@ -14,10 +14,14 @@ def is_index(obj: object) -> bool:
 
 
 def dtypes(table: Any) -> list[Any]:
-    """Those of a frame's columns, or that of a series. `frame.dtypes` takes 10 times as long."""
-    return [table.dtype] if table.ndim == 1 else list(table._mgr.get_dtypes())
+    """Return the dtypes of a frame's columns, or the one dtype of a series."""
+    if table.ndim == 1:
+        return [table.dtype]
+    return list(table._mgr.get_dtypes())  # `frame.dtypes` takes 10 times as long.
 
 
 def column(table: Any, position: int) -> Any:
-    """The array behind a frame's column, or a series. `frame[name]` takes 20 times as long."""
-    return table._values if table.ndim == 1 else table._get_column_array(position)
+    """Return the array behind a frame's column, or behind a series."""
+    if table.ndim == 1:
+        return table._values
+    return table._get_column_array(position)  # `frame[name]` takes 20 times as long.

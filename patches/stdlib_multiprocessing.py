@@ -11,6 +11,9 @@ def disown(child: process.BaseProcess) -> None:
 
 
 def terminate_by_killing(child: process.BaseProcess) -> None:
-    """For a started `child` that outlives SIGTERM. multiprocessing ends and joins it at exit."""
+    """Make `terminate` kill a started `child` that would outlive SIGTERM.
+
+    At exit, multiprocessing terminates such a child and then joins it, which would never return.
+    """
     handle = child._popen  # type: ignore[attr-defined]
     handle.terminate = functools.partial(type(handle).kill, weakref.proxy(handle))

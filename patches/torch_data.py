@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
 from shim.patches import originals, torch_iterators, torch_waits, torchdata
-from shim.patches.hooks import Hook
+from shim.patches.hooks import Args, Hook, Kwargs
 
 Listener = Callable[[Any], None]
 Stack = Callable[[Any], torch.Tensor]
@@ -54,7 +54,7 @@ class ConstructionWatch:
                 hook.install()
 
     def time_waits(self, loader: object, listener: torch_waits.Listener) -> None:
-        """For a loader that stays torch's, until the watch is released."""
+        """Time the waits for a loader that keeps torch's iterator, until the watch is released."""
         with self._lock:
             if self._holders:
                 torch_waits.listen(loader, listener)
@@ -72,7 +72,7 @@ class ConstructionWatch:
                     hook.remove()
 
     def _init(
-        self, wrapped: Callable[..., Any], loader: DataLoader[Any], args: Any, kwargs: Any
+        self, wrapped: Callable[..., Any], loader: DataLoader[Any], args: Args, kwargs: Kwargs
     ) -> None:
         # Somebody may have saved our wrapper, and put it back after the last release.
         self._remove_if_unheld()
@@ -87,7 +87,7 @@ class ConstructionWatch:
         self._built(loader)
 
     def _setattr(
-        self, wrapped: Callable[..., Any], loader: DataLoader[Any], args: Any, kwargs: Any
+        self, wrapped: Callable[..., Any], loader: DataLoader[Any], args: Args, kwargs: Kwargs
     ) -> None:
         is_first = args[:1] == (torchdata.LAST_ATTRIBUTE,) and args[0] not in vars(loader)
         wrapped(*args, **kwargs)
@@ -96,12 +96,16 @@ class ConstructionWatch:
                 self._built(loader)
             return
         # Setting this is the last step of torch's constructor, and of those that copy it.
-        last_step = args[:1] == ("_IterableDataset_len_called",) and "_iterator" not in vars(loader)
-        if last_step and id(loader) not in self._building:
+        sets_length = args[:1] == ("_IterableDataset_len_called",)
+        is_last_step = sets_length and "_iterator" not in vars(loader)
+        if is_last_step and id(loader) not in self._building:
             self._bypassed(loader)
 
-    def _start(self, wrapped: Callable[..., Any], iterator: object, args: Any, kwargs: Any) -> None:
-        self._read(args[0] if args else kwargs["loader"])
+    def _start(
+        self, wrapped: Callable[..., Any], iterator: object, args: Args, kwargs: Kwargs
+    ) -> None:
+        loader = args[0] if args else kwargs["loader"]
+        self._read(loader)
         wrapped(*args, **kwargs)
 
 
@@ -115,14 +119,16 @@ def obstacle(loader: DataLoader[Any]) -> str | None:
 
 
 def context_obstacle(loader: DataLoader[Any]) -> str | None:
-    worker = getattr(loader.multiprocessing_context, "Process", BaseProcess)
-    if loader.num_workers and isinstance(worker, type) and not issubclass(worker, BaseProcess):
+    """Say why our engine cannot use this loader's `multiprocessing_context`, if it cannot."""
+    worker_class = getattr(loader.multiprocessing_context, "Process", BaseProcess)
+    is_other_class = isinstance(worker_class, type) and not issubclass(worker_class, BaseProcess)
+    if loader.num_workers and is_other_class:
         return "the workers of its multiprocessing_context are not processes"
     return None
 
 
 def index_sampler(loader: DataLoader[Any]) -> Any:
-    """The sampler that yields one item for each batch."""
+    """Return the sampler that yields one item for each batch."""
     return loader._index_sampler
 
 
@@ -131,7 +137,7 @@ def is_batched(loader: DataLoader[Any]) -> bool:
 
 
 def promised_length(loader: DataLoader[Any]) -> int | None:
-    """What a stream's length was when the caller last asked for the loader's."""
+    """Return what a stream's length was when the caller last asked for the loader's."""
     length: int | None = loader._IterableDataset_len_called
     return length
 
@@ -143,9 +149,8 @@ def promise_length(loader: DataLoader[Any], rows: int) -> None:
 def overwrite(loader: DataLoader[Any], **attributes: Any) -> None:
     """Set attributes past torch's guard, and past Lightning's record of changes to replay."""
     if "multiprocessing_context" in attributes:
-        attributes["_DataLoader__multiprocessing_context"] = attributes.pop(
-            "multiprocessing_context"
-        )
+        context = attributes.pop("multiprocessing_context")
+        attributes["_DataLoader__multiprocessing_context"] = context
     # Dropping torch's iterator ends any persistent workers that it had.
     vars(loader).update(attributes, _iterator=None)
 
@@ -160,12 +165,13 @@ def become(loader: DataLoader[Any], cls: type) -> None:
 
 
 def draw_base_seed(generator: torch.Generator | None) -> int:
-    """The draw that torch makes for each new iterator, whether or not it has workers."""
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+    """Make the draw that torch makes for each new iterator, whether or not it has workers."""
+    seed = torch.empty((), dtype=torch.int64).random_(generator=generator)
+    return int(seed.item())
 
 
 def pinned(batch: object) -> Any:
-    """What `pin_memory=True` does to a batch."""
+    """Do to a batch what `pin_memory=True` does."""
     return pin_memory.pin_memory(batch)  # type: ignore[no-untyped-call]
 
 
@@ -192,13 +198,16 @@ def collate_table() -> dict[Any, Any]:
 
 
 def collates_as_released(kinds: Iterable[type] | None = None) -> bool:
-    """False once somebody has registered their own way to join one of these types, or any type."""
-    return all(
-        originals.is_original(join, collate.__name__)
-        or originals.is_original(join, __name__)
-        or (kinds is not None and not any(issubclass(kind, key) for kind in kinds))
-        for key, join in collate.default_collate_fn_map.items()
-    )
+    """Whether nobody has registered their own way to collate one of `kinds`.
+
+    Without `kinds`, a registration for any type counts.
+    """
+    for registered_type, join in collate.default_collate_fn_map.items():
+        if originals.is_original(join, collate.__name__) or originals.is_original(join, __name__):
+            continue
+        if kinds is None or any(issubclass(kind, registered_type) for kind in kinds):
+            return False
+    return True
 
 
 def route_default_collate(stack: Stack) -> None:
@@ -211,7 +220,7 @@ def _route_tensors(table: dict[Any, Any], stack: Stack) -> None:
         first = batch[0]
         if type(first) is torch.Tensor and is_plain(first):
             return stack(batch)
-        if is_plain(first):  # A subclass. In a worker, torch would put it in /dev/shm.
+        if is_plain(first):  # It is of a subclass, which torch would put in /dev/shm in a worker.
             return torch.stack(batch)
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
 
@@ -222,7 +231,7 @@ def _route_tensors(table: dict[Any, Any], stack: Stack) -> None:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """It advances with each edit in place that this process makes through torch."""
+    """Return a count that advances each time this process edits the tensor through torch."""
     return 0 if tensor.is_inference() else tensor._version
 
 

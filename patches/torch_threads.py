@@ -24,11 +24,15 @@ def _setter(name: str) -> Callable[[int], int]:
 
 
 def call_on_one_thread(function: Callable[[Any], T], argument: object) -> T:
-    """As in a worker. A sum that is split between threads is rounded differently."""
+    """Call `function` with torch on one thread, as in a worker.
+
+    A sum that is split between threads is rounded differently.
+    """
     threads = torch.get_num_threads()
     if threads == 1:
         return function(argument)
-    set_openmp, set_mkl = _setter("omp_set_num_threads"), _setter("MKL_Set_Num_Threads_Local")
+    set_openmp = _setter("omp_set_num_threads")
+    set_mkl = _setter("MKL_Set_Num_Threads_Local")
     mkl_threads = set_mkl(1)
     try:
         set_openmp(1)

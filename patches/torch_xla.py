@@ -4,5 +4,5 @@ from typing import Any
 
 
 def close(loader: Any) -> None:
-    """End its threads, which it otherwise does only when it is iterated again."""
+    """End the loader's threads, which it otherwise does only when it is iterated again."""
     loader._parallel_loader.close()

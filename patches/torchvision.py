@@ -24,7 +24,7 @@ def keeps_tensor_types() -> bool:
 
 
 def hooks(step: Any) -> list[dict[Any, Any]]:
-    """The tables of whatever else runs when this transform is called."""
+    """Return the tables of the hooks that also run when this transform is called."""
     if not isinstance(step, torch.nn.Module):
         return []
     shared = [modules._global_forward_hooks, modules._global_forward_pre_hooks]
@@ -32,7 +32,7 @@ def hooks(step: Any) -> list[dict[Any, Any]]:
 
 
 def is_released(step: Any) -> bool:
-    """Whether it runs its library's own code, with no hook, patch or compilation."""
+    """Whether a transform runs its library's own code, with no hook, patch or compilation."""
     if any(hooks(step)) or getattr(step, "_compiled_call_impl", None):
         return False
     for cls in type(step).__mro__:
@@ -41,8 +41,8 @@ def is_released(step: Any) -> bool:
         for name, value in vars(cls).items():
             if isinstance(value, types.FunctionType | staticmethod):
                 function = value.__func__ if isinstance(value, staticmethod) else value
-                home = getattr(function, "__globals__", {}).get("__name__", "")
-                if name in vars(step) or not home.startswith(_LIBRARIES):
+                defined_in = getattr(function, "__globals__", {}).get("__name__", "")
+                if name in vars(step) or not defined_in.startswith(_LIBRARIES):
                     return False
             elif callable(value) and not isinstance(value, type):
                 return False
@@ -50,14 +50,20 @@ def is_released(step: Any) -> bool:
 
 
 def fill_of(step: Any) -> Any:
-    """A v2 step keeps a table by type. With more than the default in it, this returns the table."""
+    """Return a transform's fill value.
+
+    A v2 transform keeps a table of values by input type. If that has more than the default in it,
+    the whole table is returned.
+    """
     table = getattr(step, "_fill", {"others": step.fill})
     return table["others"] if table.keys() == {"others"} else table
 
 
 def log_ratio(step: Any) -> list[float]:
-    """The bounds of a `RandomResizedCrop`'s second draw. v2 works them out when it is built."""
-    bounds: list[float] = getattr(step, "_log_ratio", torch.tensor(step.ratio).log()).tolist()
+    """Return the bounds of a `RandomResizedCrop`'s second draw."""
+    computed = torch.tensor(step.ratio).log()
+    # A v2 transform works the bounds out when it is built, and keeps them.
+    bounds: list[float] = getattr(step, "_log_ratio", computed).tolist()
     return bounds
 
 

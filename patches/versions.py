@@ -8,8 +8,9 @@ from shim.errors import TakeoverError
 
 
 def of(package: str) -> tuple[int, ...]:
-    """The major and minor version of a package that has been imported."""
-    return tuple(map(int, re.findall(r"\d+", _text_of(package))[:2]))
+    """Return the major and minor version of a package that has been imported."""
+    numbers = re.findall(r"\d+", _text_of(package))
+    return tuple(map(int, numbers[:2]))
 
 
 def _text_of(package: str) -> str:
