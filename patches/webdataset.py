@@ -149,5 +149,6 @@ def copy_of(node: Any) -> Any:
         twin = copy.copy(node)
         twin.pipeline = [copy_of(stage) for stage in node.pipeline]
         return twin
-    counts_passes = _is(node, "filters", "detshuffle") or _is(node, "shardlists", "ResampledShards")
-    return copy.copy(node) if counts_passes else node
+    if _is_a(node, "filters", "detshuffle") or _is_a(node, "shardlists", "ResampledShards"):
+        return copy.copy(node)
+    return node
