@@ -13,9 +13,10 @@ import types
 
 from torch.utils.data import get_worker_info
 
+from shim.patches import stdlib_signal
+
 # A handler often replaces itself before it raises, so earlier ones are remembered.
 _handlers: dict[types.CodeType, set[int]] = {}
-_NUMBERS = tuple(signal.valid_signals())
 # Set while a batch is made inline, if the script has no alarm pending. Then one that goes off is
 # the dataset's own, which gives up on a sample.
 _alarm_is_the_datasets = threading.local()
@@ -29,8 +30,9 @@ def note_alarm(is_fetching: bool) -> None:
 
 
 def note_handlers() -> None:
-    for number in _NUMBERS:
-        if callable(handler := signal.getsignal(number)) and (code := _code_of(handler)):
+    for number, handler in stdlib_signal.python_handlers().items():
+        code = _code_of(handler)
+        if code is not None:
             _handlers.setdefault(code, set()).add(number)
 
 
