@@ -41,6 +41,7 @@ class FetchConfig:
     # With any such number, a map-style dataset's is taken after each batch.
     snapshot_interval: float | None = None
     seeds_stages: bool = True  # It is off for the rest of an epoch that an old release began.
+    has_advice: bool = False  # An earlier epoch has shown whether a cache would apply.
     threads: int = 1
     cache: LoaderCache | None = None
     caps_pools: bool = False  # Those of BLAS and OpenCV, in workers.

@@ -53,7 +53,8 @@ class MapFetcher(Fetcher):
         if self._is_as_in_a_worker and config.collate_fn is not default_collate:
             self._collate_fn = functools.partial(_as_in_a_worker, config.collate_fn)
         self._read: Callable[[Any], Any] | None = None  # Chosen for the first general batch.
-        self._looks_at = 1  # The next general batch that is watched for draws.
+        # This is the number of the next general batch that is watched for draws, or 0 for none.
+        self._looks_at = 0 if config.has_advice and config.threads == 1 else 1
         self._batches = 0
         is_watched = seed is not None and not worker  # One worker is enough to see it.
         self._self_changes = SelfChanges(config.dataset) if is_watched else None

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from shim import interrupts
@@ -50,6 +51,7 @@ class MapEpoch(Epoch[MapPasses]):
             fetch,
             cache=self._cache(resources),
             sends_state=sends_state,
+            has_advice=profile.epochs > 0 and not profile.is_fast,
             snapshot_interval=self.snapshot_steps,
         )
 
@@ -141,7 +143,8 @@ class MapEpoch(Epoch[MapPasses]):
             expected = start.own.get("first_indices")
             begin = functools.partial(own_state.from_the_start, begin, expected, held)
 
-        order = self.order = OrderDraws(held, seed is not None, start.draws)
+        order = OrderDraws(held, self._global_generators(), start.draws)
+        self.order = order
         tasks = self._started_sampler(order, begin)
         if (tail := traits_of(spec.sampler).shard_tail(spec.sampler)) is not None:
             tasks = _with_shard_tail(tasks, tail, spec, recorder)
@@ -152,6 +155,14 @@ class MapEpoch(Epoch[MapPasses]):
         if first.batches or first.ahead:
             return plan.resumed(tasks, first.batches, first.ahead, start.last_indices, recorder)
         return tasks
+
+    def _global_generators(self) -> dict[str, Any]:
+        """Return those whose states the order may depend on."""
+        if self.seed is not None:
+            return {}
+        if samplers.draws_from_torch_alone(self.spec.sampler):
+            return {"torch": torch.default_generator}
+        return generators.GLOBALS
 
     def _started_sampler(
         self, order: OrderDraws, begin: Callable[[], Iterator[BatchTask]]
@@ -182,7 +193,8 @@ class MapEpoch(Epoch[MapPasses]):
         self._draw_base_seed()
         if "start" not in self.start.draws:  # Theirs draws one, and then puts the saved one back.
             torch_data.draw_base_seed(self.loader.generator)
-        order = self.order = OrderDraws(spec.sampler_generators(), False, self.start.draws)
+        order = OrderDraws(spec.sampler_generators(), generators.GLOBALS, self.start.draws)
+        self.order = order
         arguments = rest, spec.batched, spec.options.last_batch, recorder
         tasks = order.watch(order.run("start", plan.tasks, *arguments))
         tasks = (task._replace(position=task.position + rest.skipped) for task in tasks)

@@ -54,10 +54,15 @@ class OrderDraws:
     A sampler draws when it is started, or for its first batch. Only what it moved is kept.
     """
 
-    def __init__(self, held: Mapping[str, Any], seeded: bool, replay: dict[str, States]) -> None:
-        self._all = {**({} if seeded else generators.GLOBALS), **held}
+    def __init__(
+        self, held: Mapping[str, Any], global_ones: Mapping[str, Any], replay: dict[str, States]
+    ) -> None:
+        """The sampler may draw from the generators that it has `held`, and from `global_ones`."""
+        self._all = {**global_ones, **held}
         self._is_replay = "start" in replay
         self._draws = dict(replay)
+        # Most epochs are never saved, so these states are encoded only when they are asked for.
+        self._moved: dict[str, dict[str, Any]] = {}
         self._drawing_from: dict[str, Any] | None = None
         self.first: BatchTask | None = None
         if self._is_replay:
@@ -65,24 +70,27 @@ class OrderDraws:
 
     def saved(self) -> dict[str, States]:
         """A sampler that has yet to draw for its first batch will do so from the present states."""
+        for phase, states in list(self._moved.items()):
+            self._draws[phase] = generators.encoded(states)
+            self._moved.pop(phase, None)
         if "first" in self._draws or self._is_replay:
             return dict(self._draws)
         states = self._drawing_from or generators.states(self._all)
         return self._draws | {"first": generators.encoded(states)}
 
     def run(self, phase: str, function: Callable[..., T], *args: Any) -> T:
-        if not self._is_replay:
-            before = self._drawing_from = generators.states(self._all)
-            result = function(*args)
-            after = generators.states(self._all)
-            moved = {path: state for path, state in before.items() if state != after[path]}
-            self._draws[phase] = generators.encoded(moved)
-            self._drawing_from = None
-            return result
-        # The sampler's own generators must go on from here. The global ones are the caller's.
-        with generators.preserved(generators.GLOBALS):
-            generators.restore(self._all, self._draws.get(phase, {}))
-            return function(*args)
+        if self._is_replay:
+            # The sampler's own generators must go on from here. The global ones are the caller's.
+            with generators.preserved(generators.GLOBALS):
+                generators.restore(self._all, self._draws.get(phase, {}))
+                return function(*args)
+        before = generators.states(self._all)
+        self._drawing_from = before
+        result = function(*args)
+        after = generators.states(self._all)
+        self._moved[phase] = {path: state for path, state in before.items() if state != after[path]}
+        self._drawing_from = None
+        return result
 
     def start_seeded(self, begin: Callable[[], T]) -> T:
         """`run` the start. A state from 0.2.0 or before has its draws under the first batch."""
