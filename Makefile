@@ -16,7 +16,7 @@ QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_ru
 OFFLINE = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	$(shell unshare -rn true 2>/dev/null && echo unshare -rn $(PYTHON) tests/vendors/offline.py)
 
-.PHONY: demo quick test test-asan test-ecosystem test-older test-py314 test-vendors lint bench clean
+.PHONY: demo quick test test-asan test-ecosystem test-older test-py314 test-release test-vendors lint bench clean
 
 demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
@@ -25,7 +25,11 @@ quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix tests/,$(QUICK)) $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not release' $(ARGS)
+
+# The slow runs that `make test` leaves out: packaging, the benchmarks, the examples and the check.
+test-release: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m release $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

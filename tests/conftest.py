@@ -56,6 +56,7 @@ def pytest_collection_finish(session):
 def pytest_configure(config):
     config.addinivalue_line("markers", "fork: its workers must inherit what the test has set up")
     config.addinivalue_line("markers", "plain_pickle: it is about what cannot be pickled")
+    config.addinivalue_line("markers", "release: a slow run that `make test-release` makes")
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
 
 

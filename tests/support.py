@@ -20,6 +20,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 import shim
+from tests import warm_python
 
 ROOT = Path(__file__).parent.parent
 Pair = namedtuple("Pair", "left right")
@@ -164,18 +165,30 @@ def script_environment(**extra):
     return os.environ | {"PYTHONPATH": str(ROOT), **extra}
 
 
-def run_script(folder, source, *launcher, **environment):
-    """Run `source` in a new interpreter, require success, and return the finished process."""
+def run_python(folder, *arguments, is_cold=False, **environment):
+    """Run Python with `arguments`, and return the finished process.
+
+    It is a fork of one that has imported torch, unless that could make a difference: with
+    `is_cold`, with an interpreter's flag, or with a variable that torch may read as it is imported.
+    """
+    has_flag = arguments[0].startswith("-") and arguments[0] != "-m"
+    if is_cold or has_flag or environment.keys() - {"CUDA_VISIBLE_DEVICES"}:
+        return subprocess.run(
+            [sys.executable, *arguments],
+            capture_output=True,
+            text=True,
+            timeout=170,
+            cwd=folder,
+            env=script_environment(**environment),
+        )
+    return warm_python.run(arguments, folder, script_environment(**environment))
+
+
+def run_script(folder, source, *launcher, **keywords):
+    """Run `source` as `run_python` does, and require success."""
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source))
-    done = subprocess.run(
-        [sys.executable, *launcher, str(script)],
-        capture_output=True,
-        text=True,
-        timeout=170,
-        cwd=folder,
-        env=script_environment(**environment),
-    )
+    done = run_python(folder, *launcher, str(script), **keywords)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -187,14 +200,9 @@ def torchrun(folder, *arguments, ranks=2):
         port = probe.getsockname()[1]
     launcher = f"-m torch.distributed.run --nproc_per_node {ranks} --master_addr 127.0.0.1"
     environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [sys.executable, *launcher.split(), f"--master_port={port}", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=170,
-        cwd=folder,
-        env=script_environment(**environment),
-    )
+    command = [*launcher.split(), f"--master_port={port}", *map(str, arguments)]
+    # The launcher only starts the ranks, which are new interpreters.
+    done = warm_python.run(command, folder, script_environment(**environment))
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -9,6 +9,7 @@ from benchmarks.studies import STUDIES
 from tests.support import ROOT
 from tests.test_packaging import python
 
+pytestmark = pytest.mark.release
 TINY = "-m", "benchmarks", "--tiny", "--json"
 
 

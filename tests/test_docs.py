@@ -18,6 +18,7 @@ PRINTS = {
 }
 
 
+@pytest.mark.release
 def test_the_image_script_ends_with_the_same_weights_under_shim_run(tmp_path):
     source, command = (EXAMPLES / "train_images.py").read_text(), "-m shim run --backend cpu"
     # On a busy machine, torch's threads spin while they wait for each other, for minutes.
@@ -31,6 +32,7 @@ def test_the_image_script_ends_with_the_same_weights_under_shim_run(tmp_path):
 @pytest.mark.parametrize(
     "name", sorted({path.name for path in EXAMPLES.glob("*.py")} - {"train_images.py"})
 )
+@pytest.mark.release
 def test_each_example_runs(name, tmp_path):
     if "torchrun" in name:
         output = torchrun(tmp_path, EXAMPLES / name)

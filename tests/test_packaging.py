@@ -29,6 +29,7 @@ def wheel(tmp_path_factory):
     return next((source / "dist").glob("*.whl"))
 
 
+@pytest.mark.release
 def test_the_wheel_holds_every_module_and_no_other_package(wheel):
     assert f"-{shim.__version__}-" in wheel.name
     expected = {"shim/py.typed", *(f"{KERNELS}.{end}" for end in ("abi3.so", "pyi"))}
@@ -40,6 +41,7 @@ def test_the_wheel_holds_every_module_and_no_other_package(wheel):
     assert {name for name in names if ".dist-info/" not in name} - {f"{KERNELS}.c"} == expected
 
 
+@pytest.mark.release
 def test_it_installs_with_no_compiler_and_the_report_says_what_is_slower(wheel, tmp_path):
     sdist, site = next(wheel.parent.glob("*.tar.gz")), tmp_path / "site"
     install = "-m pip install --no-deps --no-index --no-build-isolation --no-cache-dir --target"
@@ -56,6 +58,7 @@ print(len(list(loader)), loader.report())
     assert "images (the C kernels were not built" in output
 
 
+@pytest.mark.release
 def test_the_demo_runs_from_the_installed_wheel_with_equal_losses(wheel, tmp_path):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheel)

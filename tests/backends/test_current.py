@@ -120,6 +120,7 @@ def test_the_callback_makes_or_reuses_the_backend_and_sets_its_folder(tmp_path):
             callback.pre_setup(first)
 
 
+@pytest.mark.release
 def test_a_package_adds_a_backend_through_its_entry_point(tmp_path):
     pytest.importorskip("build")  # It comes with a setuptools that can build wheels offline.
     package = tmp_path / "package"

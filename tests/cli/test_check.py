@@ -11,6 +11,7 @@ from shim.memory import serialization
 from tests.cli.test_run import python
 
 
+@pytest.mark.release
 def test_everything_holds_on_the_cpu_with_no_extras(tmp_path):
     for extra in ("accelerate", "datasets", "lightning", "psutil", "tensorboard", "transformers"):
         (tmp_path / f"{extra}.py").write_text("raise ImportError")

@@ -1,13 +1,11 @@
 """`python -m shim run`, compared with plain `python`."""
 
 import json
-import subprocess
-import sys
 import textwrap
 
 import pytest
 
-from tests.support import script_environment, torchrun
+from tests.support import run_python, torchrun
 
 TRAIN = """
     import atexit, os, pickle, sys, threading
@@ -30,15 +28,8 @@ TRAIN = """
 """
 
 
-def python(folder, *arguments, **environment):
-    return subprocess.run(
-        [sys.executable, *arguments],
-        capture_output=True,
-        text=True,
-        timeout=170,
-        cwd=folder,
-        env=script_environment(CUDA_VISIBLE_DEVICES="", **environment),
-    )
+def python(folder, *arguments, **keywords):
+    return run_python(folder, *arguments, CUDA_VISIBLE_DEVICES="", **keywords)
 
 
 def run(folder, *arguments, **environment):
@@ -56,7 +47,8 @@ def test_a_program_runs_as_under_python_but_with_its_loaders_taken_over(tmp_path
     write(tmp_path / "options.toml", "last_batch = 'drop'\nseed = 1")
     own = ["--seed", "5", "-h", "--", "-m", "x"]
     flags = ["--options", "options.toml", "--last-batch", "KEEP", "--report", "report.json"]
-    plain, done = python(tmp_path, *target, *own), run(tmp_path, *flags, *target, *own)
+    plain = python(tmp_path, *target, *own, is_cold=True)
+    done = run(tmp_path, *flags, *target, *own, is_cold=True)
     assert (done.returncode, done.stdout) == (3, plain.stdout)
     warning, _, *report = done.stderr.splitlines()
     assert "This seeded loader is read from a background thread" in warning

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
@@ -101,8 +101,10 @@ def ragged(rows, *others, chunk=5):
     st.sampled_from(["left", "right"]),
     st.sampled_from([{}, {"padding": "longest"}, {"padding": "max_length", "max_length": 13}]),
     st.sampled_from([None, 8]),
-    st.sampled_from([0, 0, 0, 0, 1]),
+    st.just(0),
 )
+@example({"attention_mask"}, 13, [], "left", {}, 8, 1)
+@example(set(), 13, [], "right", {"padding": "max_length", "max_length": 13}, None, 1)
 def test_ragged_tokens_are_padded_as_the_collator_does(
     others, rows, views, side, padding, multiple, workers
 ):

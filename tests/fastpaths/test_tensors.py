@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset
@@ -81,8 +81,18 @@ TREES = st.recursive(
 )
 
 
-@given(TREES, st.integers(1, 20), st.integers(1, 8), st.booleans(), st.sampled_from([0, 0, 0, 2]))
-def test_any_tree_of_columns_gives_torchs_batches(build, rows, size, shuffle, workers):
+@given(TREES, st.integers(1, 20), st.integers(1, 8), st.booleans())
+def test_any_tree_of_columns_gives_torchs_batches(build, rows, size, shuffle):
+    compare_a_tree(build, rows, size, shuffle, workers=0)
+
+
+@settings(max_examples=6)
+@given(TREES)
+def test_workers_give_those_batches_too(build):
+    compare_a_tree(build, rows=13, size=3, shuffle=True, workers=2)
+
+
+def compare_a_tree(build, rows, size, shuffle, workers):
     dataset, arguments = build(rows, np.random.default_rng(0)), {"num_workers": workers}
     assert "columnar ->" in same_as_torch(dataset, size, shuffle, **arguments)
     arguments["collate_fn"] = lambda samples: data.default_collate(samples)

@@ -318,7 +318,7 @@ def test_exit_is_silent_and_forks_leave_the_workers_alone(tmp_path, method):
             stuck = iter(make(Calls(99, row), sampler=[0, 90, 90], **workers))
             print(*{int(part[1]) for part in [*seen, next(stuck)]})
     """
-    done = run_script(tmp_path, program(source, method))
+    done = run_script(tmp_path, program(source, method), is_cold=method == "fork")
     *lines, pids = done.stdout.splitlines()
     assert lines == ["An iterator cannot be used across a fork. Start a new loop.", "20", "True 0"]
     assert done.stderr == ""
