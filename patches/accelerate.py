@@ -51,7 +51,8 @@ def rebuild_of(loader: DataLoader[Any]) -> Rebuild:
             wrapper = given["self"] if is_its_base else wrapper
             continue
         # These are the public function's documented arguments.
-        source, size = base_of(given.get("dataloader")), given.get("num_processes")
+        source = base_of(given.get("dataloader"))
+        size = given.get("num_processes")
         if wrapper is not None or getattr(source, "dataset", None) is loader.dataset:
             device = given.get("device") if given.get("put_on_device") else None
             shard = size and (given["process_index"], size)

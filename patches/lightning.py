@@ -44,7 +44,8 @@ class Caller(NamedTuple):
 
 def caller() -> Caller | None:
     for package in filter(sys.modules.__contains__, _PACKAGES):
-        fetcher, is_cycling = None, False
+        fetcher = None
+        is_cycling = False
         for frame in call_stack.calls_to(
             ("__iter__", "__next__", "setup_data", "reset", "run"), package
         ):
@@ -58,7 +59,8 @@ def caller() -> Caller | None:
                 fetcher = owner
             elif fetcher is not None and hasattr(owner, "trainer"):
                 versions.require(package, (2, 2), 3)
-                trainer, loop = owner.trainer, owner.trainer.fit_loop
+                trainer = owner.trainer
+                loop = owner.trainer.fit_loop
                 fit_loop = FitLoopInfo(
                     trainer, loop.epoch_progress.current.processed, _read_ahead(fetcher), is_cycling
                 )
@@ -149,7 +151,8 @@ def take_saved_state(trainer: Any, loader: object, is_only_ours: Callable[[Any],
         )
     remaining = list(states)
     place = next(place for place, each in enumerate(stateful) if each is loader)
-    state, remaining[place] = remaining[place], None
+    state = remaining[place]
+    remaining[place] = None
     loop._combined_loader_states_to_load = OrderedDict()
     if any(remaining):
         setattr(loop._combined_loader_states_to_load, _STATES, remaining)

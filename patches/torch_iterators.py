@@ -28,7 +28,8 @@ class Handle(LoaderIterator, dataloader._MultiProcessingDataLoaderIter):
     """
 
     def __init__(self, loader: "OwnsItsIterators[Any]", current: Iterator[Any]) -> None:
-        self._loader, self._current = weakref.ref(loader), current
+        self._loader = weakref.ref(loader)
+        self._current = current
 
     def __next__(self) -> Any:
         return self._current.__next__()

@@ -37,7 +37,8 @@ def is_making_sampler_of(loader: Any) -> bool:
 
 def take_pending_state(loader: Any) -> dict[str, Any] | None:
     """Where a loader stands that torchdata has been running, or has given a state."""
-    state, iterator = vars(loader).get("next_iter_state"), vars(loader).get("_iterator")
+    state = vars(loader).get("next_iter_state")
+    iterator = vars(loader).get("_iterator")
     vars(loader)["next_iter_state"] = None
     is_theirs = type(iterator).__module__.startswith(MODULE)
     return state or (iterator.state_dict() if iterator is not None and is_theirs else None)
@@ -78,12 +79,17 @@ class Saved(NamedTuple):
 
 
 def read(state: dict[str, Any]) -> Saved:
-    main, readers, since, turn = state, [state], 0, 0
+    main = state
+    readers = [state]
+    since = 0
+    turn = 0
     batches = state.get("_num_yielded", 0)
     if (snapshot := state.get("_snapshot")) is not None:
-        main, by_name = snapshot["_main_snapshot"], snapshot["_worker_snapshots"]
+        main = snapshot["_main_snapshot"]
+        by_name = snapshot["_worker_snapshots"]
         readers = [by_name[f"worker_{number}"] or {} for number in range(len(by_name))]
-        since, turn = state["_steps_since_snapshot"], snapshot["_last_yielded_worker_id"] + 1
+        since = state["_steps_since_snapshot"]
+        turn = snapshot["_last_yielded_worker_id"] + 1
         batches = snapshot["_snapshot_step"] + since
     sampler = {name: main[f"_{name}"] for name in ("index_sampler_state", "sampler_iter_state")}
     fetchers = [reader.get("fetcher_state") or {} for reader in readers]
@@ -108,11 +114,14 @@ class RestOfEpoch:
     """A sampler from where a `Saved.sampler` has it, which is `skipped` batches in."""
 
     def __init__(self, sampler: Any, batch_size: int | None, saved: dict[str, Any]) -> None:
-        self._sampler, self.batch_size, self._saved = sampler, batch_size, copy.deepcopy(saved)
+        self._sampler = sampler
+        self.batch_size = batch_size
+        self._saved = copy.deepcopy(saved)
         self.skipped: int = saved["yielded"]
 
     def __iter__(self) -> Iterator[Any]:
-        own, iterators = self._saved["index_sampler_state"], self._saved["sampler_iter_state"]
+        own = self._saved["index_sampler_state"]
+        iterators = self._saved["sampler_iter_state"]
         if own is not None:
             self._sampler.load_state_dict(own)
         iterator: Any = iter(self._sampler)

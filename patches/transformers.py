@@ -115,7 +115,8 @@ def exact_evaluation(
     trainer: Trainer, step: Callable[..., Any], count: Callable[[Any], Any]
 ) -> Iterator[None]:
     """Evaluate with `step`, and make each rank's loss a mean over what `count` finds."""
-    patches, averaged = InstancePatches(), trainer.args.average_tokens_across_devices
+    patches = InstancePatches()
+    averaged = trainer.args.average_tokens_across_devices
 
     def count_items(_: Any, batches: Any, device: Any) -> Any:
         theirs = patches.original(trainer, "_get_num_items_in_batch")(batches, device)

@@ -18,7 +18,8 @@ class _Attributes:
 
 class _Runtime:
     def __setstate__(self, old: dict[str, Any]) -> None:
-        counter, loaded = vars(old["clock"]), old["_loaded"]
+        counter = vars(old["clock"])
+        loaded = old["_loaded"]
         new = {"format": 1, "warned": old["_warned"], "loaded": loaded and vars(loaded)}
         new |= {"upcoming": counter["_next"], "is_chosen": counter["_chosen"], "substream": 0}
         self.__class__ = Runtime  # type: ignore[assignment]

@@ -55,10 +55,12 @@ class TaskSource(Protocol):
 
 
 class MapTasks:
-    is_sampled, turn = True, 0
+    is_sampled = True
+    turn = 0
 
     def __init__(self, tasks: Iterator[BatchTask]) -> None:
-        self._tasks, self.finished = tasks, set[int]()
+        self._tasks = tasks
+        self.finished = set[int]()
 
     def next_task(self, worker: int) -> BatchTask | None:
         return next(self._tasks, None)

@@ -15,7 +15,7 @@ from shim.sampling.base_seed import BaseSeed
 
 @dataclasses.dataclass
 class EngineFactory:
-    """One epoch's. It is a scheduler's `open_engine`."""
+    """Opens the engines of one epoch. It is a scheduler's `open_engine`."""
 
     open_inline: Callable[[StartEpoch], Engine]
     config: WorkerConfig
@@ -44,7 +44,8 @@ class EngineFactory:
 
         pool = self.persistent.acquire(scheduler, new_pool) if self.persistent else new_pool()
         scheduler.engine = pool  # If a step below raises, the scheduler ends these workers.
-        pool.max_restarts, pool.on_restart = self.max_restarts, self.on_restart
+        pool.max_restarts = self.max_restarts
+        pool.on_restart = self.on_restart
         if not warm_start.take_prefetched(pool, epoch, scheduler):
             pool.start_epoch(epoch)
             for pending in scheduler.pending:

@@ -19,7 +19,8 @@ class InlineEngine:
     is_busy = False  # An interrupted task is simply done again.
 
     def __init__(self, fetcher: Fetcher, pool: Callable[[], Pool]) -> None:
-        self._fetcher, self._pool = fetcher, pool
+        self._fetcher = fetcher
+        self._pool = pool
 
     def poll(self, seconds: float, needed: PendingTask | None) -> None:
         if needed is not None:

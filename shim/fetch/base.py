@@ -31,7 +31,7 @@ class Fetcher(abc.ABC):
 
     can_reread = False  # A task can be done twice, and its dataset is seeded for each batch.
     _always_has_diagnostics = False
-    error_counts = True  # After `fetch` has raised: whether that has used up the task's rows.
+    error_counts = True  # It says whether an error from `fetch` has used up the task's rows.
 
     def __init__(
         self,
@@ -40,12 +40,15 @@ class Fetcher(abc.ABC):
         worker: int | None = None,
         phase: phases.Cell | None = None,
     ) -> None:
-        self._config, self._seed, self._worker = config, seed, worker
+        self._config = config
+        self._seed = seed
+        self._worker = worker
         self._phase = [phases.IDLE] if phase is None else phase
         self.diagnostics = Diagnostics()  # These go with the next result.
         self._reported_reason: str | None = None
         self._fallback_reason = config.fallback_reason or ""
-        self._loaded_at, self._clock = 0.0, Clock()
+        self._loaded_at = 0.0
+        self._clock = Clock()
         self._stacker = Stacker(promote_dtypes=worker is None or config.promote_dtypes)
         self._collate_fn = config.collate_fn
         self._may_hide_tensors = False
@@ -67,10 +70,12 @@ class Fetcher(abc.ABC):
 
     def fetch(self, task: BatchTask, allocate: Allocate = no_memory) -> FetchResult:
         """Default collation takes its memory from `allocate`."""
-        self._stacker.allocate, self._phase[0] = allocate, phases.READING
+        self._stacker.allocate = allocate
+        self._phase[0] = phases.READING
         if self._epoch_targets and self._seed is not None:
             restore_epoch(self._epoch_targets, self._seed.epoch)
-        clock, started = self._clock, perf_counter()
+        clock = self._clock
+        started = perf_counter()
         if is_timed := started > clock.due:
             clock.start()
         try:
@@ -90,11 +95,14 @@ class Fetcher(abc.ABC):
             clock.stop()
         result.shares = clock.shares
         loaded_at = self._loaded_at if self._loaded_at > started else ended
-        result.load_seconds, result.collate_seconds = loaded_at - started, ended - loaded_at
+        result.load_seconds = loaded_at - started
+        result.collate_seconds = ended - loaded_at
         if self._fallback_reason != self._reported_reason and result.kind is ResultKind.BATCH:
-            self._reported_reason = self.diagnostics["fallback_reason"] = self._fallback_reason
+            self._reported_reason = self._fallback_reason
+            self.diagnostics["fallback_reason"] = self._fallback_reason
         if self.diagnostics:
-            result.diagnostics, self.diagnostics = self.diagnostics, Diagnostics()
+            result.diagnostics = self.diagnostics
+            self.diagnostics = Diagnostics()
         return result
 
     def warn(self, text: str) -> None:
@@ -128,7 +136,8 @@ class Fetcher(abc.ABC):
         return FetchResult(ResultKind.BATCH, batch, rows, padded)
 
     def _collated(self, samples: Any) -> Any:
-        self._phase[0], self._loaded_at = phases.COLLATING, perf_counter()
+        self._phase[0] = phases.COLLATING
+        self._loaded_at = perf_counter()
         if self._may_hide_tensors and plain_leaves(samples[0]) is None:
             self._stacker.allocate = no_memory
         try:

@@ -46,7 +46,11 @@ class IterableFetcher(Fetcher):
     """A task's `indices` is the `Shard` of the rows to keep, or None to keep them all."""
 
     _stream: Iterator[Any] = iter(())
-    _has_state = _is_resuming = _may_be_spent = _is_exhausted = takes_snapshots = False
+    _has_state = False
+    _is_resuming = False
+    _may_be_spent = False
+    _is_exhausted = False
+    takes_snapshots = False
     _left: list[Callable[[], object]]
     _settled_at: int | None = None  # The tasks done, unless rows have been read beyond them.
     _snapshot_due = float("-inf")
@@ -71,7 +75,8 @@ class IterableFetcher(Fetcher):
         dataset = config.dataset
         self._has_state = has_state_methods(dataset) and not config.worker_chunk_size
         is_torchs = config.collate_fn is default_collate and torch_data.collates_as_released()
-        self._collate_may_draw, self._is_resuming = not is_torchs, snapshot is not None
+        self._collate_may_draw = not is_torchs
+        self._is_resuming = snapshot is not None
         self._may_be_spent = snapshot is not None and snapshot.is_final
         within = snapshot
         if snapshot is not None and (snapshot.is_final or snapshot.is_cut):
@@ -192,7 +197,8 @@ class IterableFetcher(Fetcher):
 
     def snapshot(self, taken: int, checksum: int = 0) -> Snapshot | None:
         """Return None unless the dataset has given just the rows of its first `taken` tasks."""
-        dataset, started = self._config.dataset, time.perf_counter()
+        dataset = self._config.dataset
+        started = time.perf_counter()
         if self._settled_at != taken or _newest.get(id(dataset)) is not self:
             return None
         # With a seed, only a dataset that has a state of its own is seeded for each batch.
@@ -221,7 +227,7 @@ class IterableFetcher(Fetcher):
             self._snapshot_due += (time.perf_counter() - started) * _SNAPSHOT_PERIOD
 
     def snapshot_if_due(self, taken: int, checksum: int = 0) -> Snapshot | None:
-        """For when nobody has asked. A persistent reader's next pass starts from its end."""
+        """Take a snapshot if there is time for one, or if the next pass will start from it."""
         is_due = time.perf_counter() >= self._snapshot_due
         if (interval := self._config.snapshot_interval) is not None:
             is_due = taken % interval == 0
@@ -254,7 +260,8 @@ class IterableFetcher(Fetcher):
     def _fetch(self, task: BatchTask) -> FetchResult:
         result = self._next(task)
         if self._skipped and task.position != PROBE:
-            result.skipped, self._skipped[:] = list(self._skipped), []
+            result.skipped = list(self._skipped)
+            self._skipped[:] = []
         return result
 
     def _next(self, task: BatchTask) -> FetchResult:
@@ -267,7 +274,8 @@ class IterableFetcher(Fetcher):
             # Some datasets take a state from their end to mean that nothing is left, just once.
             self.open(None)
             samples, info = self._reading(task.position, self._read, shard)
-        is_past_the_end, self._is_exhausted = self._is_exhausted, info.exhausted
+        is_past_the_end = self._is_exhausted
+        self._is_exhausted = info.exhausted
         self._may_be_spent = False
         self._settled_at = None if is_past_the_end else task.position + 1
         if self._seed is None or not self._collate_may_draw:
@@ -325,12 +333,15 @@ class IterableFetcher(Fetcher):
         return result
 
     def _batch_of(self, samples: list[Any], info: StreamInfo, shard: Shard) -> FetchResult:
-        size, policy = self._config.batch_size, self._config.last_batch
+        size = self._config.batch_size
+        policy = self._config.last_batch
         own = samples[shard.rank :: shard.world]
-        rows, is_short = len(own), len(samples) < size * shard.world
+        rows = len(own)
+        is_short = len(samples) < size * shard.world
         info.uneven = policy is LastBatch.KEEP and len(samples) % shard.world > 0
         if is_short and policy is LastBatch.DROP:
-            info.dropped, info.dropped_by_all = rows, len(samples)
+            info.dropped = rows
+            info.dropped_by_all = len(samples)
             result = FetchResult(ResultKind.END)
         elif samples and is_short and policy is LastBatch.PAD:
             # Many collators edit their samples, so each repeat gets containers of its own.
@@ -357,6 +368,6 @@ def digest_of(samples: object) -> str | None:
 
 
 def has_complete_state(dataset: object) -> bool:
-    """False if it is, or reads from, a stream whose own state is known to leave rows out."""
+    """Return False if it is, or reads from, a stream whose own state leaves rows out."""
     streams = find_reachable(hf_datasets.is_stream, dataset, "")
     return all(hf_datasets.has_complete_state(stream) for _, stream in streams)

@@ -48,7 +48,8 @@ class MapFetcher(Fetcher):
         super().__init__(config, seed, worker, phase)
         self._samples = SampleReader(config.dataset, config.batched, self._phase, config.threads)
         self._cached: CachedReader | None = None
-        self._cache_version, self._path = cache_version, config.fast_path()
+        self._cache_version = cache_version
+        self._path = config.fast_path()
         self._is_as_in_a_worker = seed is not None and worker is None
         if self._is_as_in_a_worker and config.collate_fn is not default_collate:
             self._collate_fn = functools.partial(_as_in_a_worker, config.collate_fn)
@@ -79,7 +80,8 @@ class MapFetcher(Fetcher):
 
     def _report_cache(self, memory: SharedCache) -> None:
         self.diagnostics["cache_use"] = memory.hits, memory.misses, memory.used_bytes
-        memory.hits = memory.misses = 0
+        memory.hits = 0
+        memory.misses = 0
         user = self._cached or (self._path and self._path.context)
         if user and user.claim and user.claim.is_full:
             self.note("cache", FULL)
@@ -95,7 +97,8 @@ class MapFetcher(Fetcher):
             # A cycle would keep the dataset alive until the next garbage collection.
             collate = functools.partial(MapFetcher._collated, weakref.proxy(self))
             if not path.compile(task.indices, collate, self._phase):
-                self._fallback_reason, path = path.reason, None
+                self._fallback_reason = path.reason
+                path = None
         path = None if path and path.gives_samples else path
         uses_rng = path and path.context and path.context.uses_rng
         if path and not uses_rng and (result := self._fast(path, task)):
@@ -113,13 +116,15 @@ class MapFetcher(Fetcher):
     def _fast(self, path: FastPath, task: BatchTask) -> FetchResult | None:
         if (batch := self._try_path(path, task)) is None:
             return None
-        rows, key = len(task.indices) - task.padded, self._config.mask_key
+        rows = len(task.indices) - task.padded
+        key = self._config.mask_key
         if key is not None:
             batch = with_mask(batch, key, mask_for(rows, task.padded, None, None))
         return FetchResult(ResultKind.BATCH, batch, rows, task.padded)
 
     def _try_path(self, path: FastPath, task: BatchTask) -> Any:
-        context, allocate = path.context, self._stacker.allocate
+        context = path.context
+        allocate = self._stacker.allocate
         assert context is not None
         batch = path.batch(task.indices, allocate, task.position)
         self._fallback_reason = path.reason
@@ -127,12 +132,14 @@ class MapFetcher(Fetcher):
             if path.difference:
                 self.diagnostics["audit_failed"] = path.difference
             return None
-        if self._reported_reason != "" == path.reason:
+        # This is the first fast batch, or the first since a fallback.
+        if not path.reason and self._reported_reason != "":
             seconds = self._config.audits.passed[path.signature]
             self.diagnostics["audit_passed"] = path.signature, seconds
             self.diagnostics["path_draws"] = context.uses_rng or path.gives_samples
             self.diagnostics["path_name"] = context.description
-            self.diagnostics["can_cache"] = applies = context.reads_files
+            applies = context.reads_files
+            self.diagnostics["can_cache"] = applies
             self.diagnostics["can_use_threads"] = False  # It reads ahead by itself.
             self._report_options(applies, applies, "the fast path opens no files")
         if context.threads is not None and self._config.threads == 1:
@@ -146,10 +153,13 @@ class MapFetcher(Fetcher):
             self.note("threads", f"it does not apply, since {why_not}")
 
     def _choose_reader(self) -> Callable[[Any], Any]:
-        config, samples, version = self._config, self._samples, self._cache_version
-        can = self.diagnostics["can_use_threads"] = config.batched and not samples.reads_in_bulk
+        config = self._config
+        samples = self._samples
+        version = self._cache_version
+        can_use_threads = config.batched and not samples.reads_in_bulk
+        self.diagnostics["can_use_threads"] = can_use_threads
         why = "__getitems__ loads a batch in one call" if config.batched else "batch_size is None"
-        self._report_options(True, can, why)
+        self._report_options(True, can_use_threads, why)
         read = samples.read
         if config.cache and self._path and self._path.context:
             # They would take the cache from the fast path.
@@ -162,7 +172,11 @@ class MapFetcher(Fetcher):
         return functools.partial(_as_in_a_worker, read) if self._is_as_in_a_worker else read
 
     def _read_watching_draws(self, read: Callable[[Any], Any], indices: Any) -> Any:
-        """Once, for the advice. With a seed and threads, ever more rarely, for a warning."""
+        """Read the samples, and see whether that draws random numbers.
+
+        The report's advice needs to know once. With a seed and threads a draw needs a warning, so
+        the look is then repeated, ever more rarely.
+        """
         config = self._config
         may_race = bool(self._seed and self._samples.threads and not self._samples.reads_in_bulk)
         held = generators.reachable(config.dataset, "", in_code=True).values()
@@ -170,7 +184,8 @@ class MapFetcher(Fetcher):
             *generators.GLOBALS.values(),
             *(each for each in held if generators.is_on_cpu(each)),
         ]
-        before, samples = generators.marks(every), read(indices)
+        before = generators.marks(every)
+        samples = read(indices)
         has_drawn = before != generators.marks(every)
         self.diagnostics["can_cache"] = not (
             has_drawn
@@ -192,7 +207,9 @@ class MapFetcher(Fetcher):
         is_fast = path and path.gives_samples and not path.is_off
         if path and is_fast and (samples := self._try_path(path, task)) is not None:
             return self._collate(samples, rows, task.padded)
-        read = self._read = self._read or self._choose_reader()
+        if self._read is None:
+            self._read = self._choose_reader()
+        read = self._read
         self._batches += 1
         if self._batches == self._looks_at:
             samples = self._read_watching_draws(read, task.indices)
@@ -202,7 +219,8 @@ class MapFetcher(Fetcher):
             self.note("seed", self._self_changes.note)
             self._self_changes.note = None
         if self._samples.slow:
-            self.diagnostics["slow_samples"], self._samples.slow = self._samples.slow, []
+            self.diagnostics["slow_samples"] = self._samples.slow
+            self._samples.slow = []
         return self._collate(samples, rows, task.padded)
 
     def _skipping(self, make: Callable[[BatchTask], FetchResult], task: BatchTask) -> FetchResult:

@@ -38,7 +38,7 @@ class Snapshot:
 
 
 class ReaderState(NamedTuple):
-    """One reader's. A reader is a worker, or the training process itself."""
+    """How far one reader has got. A reader is a worker, or the training process itself."""
 
     taken: int = 0
     checksum: int = 0
@@ -86,12 +86,15 @@ def keeps_draws(stream: dict[str, Any] | None) -> bool:
 def opened(stream: dict[str, Any]) -> StreamState:
     readers = []
     for index, state in enumerate(stream["states"]):
-        taken, active = stream["taken"][index], stream["active"][index]
+        taken = stream["taken"][index]
+        active = stream["active"][index]
         if "snapshots" in stream:
-            checksum, rest = stream["checksums"][index], stream["snapshots"][index]
+            checksum = stream["checksums"][index]
+            rest = stream["snapshots"][index]
             rest = rest and rest | {"draws": generators.decoded(rest["draws"]) or None}
         else:  # Format 1 has a state from each reader's last batch.
-            checksum, rest = 0, None if state is None else {"taken": taken, "is_final": not active}
+            checksum = 0
+            rest = None if state is None else {"taken": taken, "is_final": not active}
         if rest and (own := stream.get("iterators", [None] * (index + 1))[index]) is not None:
             rest["iterator"] = dumps(own)
         readers.append(

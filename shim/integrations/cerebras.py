@@ -37,7 +37,8 @@ class _Restartable:
         self._streamer = 0
 
     def __call__(self) -> "_Restartable":
-        cluster, loader = csx.cstorch().distributed, self._loader
+        cluster = csx.cstorch().distributed
+        loader = self._loader
         if cluster.is_streamer() and cluster.num_streamers() > 1:
             size = runtime_of(loader).spec(loader).batch_size
             if size and (own := cluster.get_streaming_batch_size(size)) != size:

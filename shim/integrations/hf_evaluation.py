@@ -33,9 +33,12 @@ def run(trainer: hf.Trainer, loop: Callable[[], Any], size: int, prefix: str) ->
 
 class _Steps:
     def __init__(self, trainer: hf.Trainer, predict: Callable[..., Any], size: int) -> None:
-        self._trainer, self._predict, self._size = trainer, predict, size
+        self._trainer = trainer
+        self._predict = predict
+        self._size = size
         self._shifts = hf.shifts_labels(trainer)
-        self._loss = self._weight = 0.0
+        self._loss = 0.0
+        self._weight = 0.0
 
     def totals(self) -> torch.Tensor:
         return torch.tensor([self._loss, self._weight], device=self._trainer.args.device)
@@ -45,7 +48,8 @@ class _Steps:
 
     def step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         rows = self._rows(inputs)
-        real, size = self._real_rows(rows), max(self._size, rows)
+        real = self._real_rows(rows)
+        size = max(self._size, rows)
         weights = self._weights(inputs, rows)
         model_row = int(weights.argmax())  # A row with no labelled token has no loss to measure.
         order = [*range(real), *[model_row] * (size - real)]
@@ -54,13 +58,15 @@ class _Steps:
 
         loss, logits, labels = self._predict(model, padded, *args, **kwargs)
         if loss is not None:
-            own, extra = float(weights[:real].sum()), float(weights[model_row]) * (size - real)
+            own = float(weights[:real].sum())
+            extra = float(weights[model_row]) * (size - real)
             total = float(loss) * (own + extra)
             if alone is not None:
                 # See Note [Exact loss of a padded batch].
                 total -= float(self._predict(model, alone, prediction_loss_only=True)[0]) * extra
             if own:
-                self._loss, self._weight = self._loss + total, self._weight + own
+                self._loss = self._loss + total
+                self._weight = self._weight + own
                 loss = torch.full_like(loss, total / own)
         if size > rows:
             # The Trainer trims the rows that accelerate repeated, but knows nothing of ours.

@@ -68,7 +68,8 @@ class _TrainerState:
         self.training: Stats | None = None
         self.checkpoint: str | None = None  # The folder that `train` is resuming from.
         self.caches: dict[int, LoaderCache] = {}  # Of evaluation datasets, by id. Oldest first.
-        self.logged_at = self.logged_wait = 0.0
+        self.logged_at = 0.0
+        self.logged_wait = 0.0
 
     def give_role(self, is_training: bool, stats: Stats) -> None:
         """The loader that has these `stats` is the method's result."""
@@ -76,7 +77,8 @@ class _TrainerState:
             for report, name in self.built[is_training]:
                 report.name = _NAMES[is_training] if report.stats is stats else name
             if is_training and self.training is not stats:
-                self.training, self.logged_wait = stats, 0.0
+                self.training = stats
+                self.logged_wait = 0.0
 
     def note_result(self, is_training: bool, loader: object) -> None:
         if is_ours(base := accelerate.base_of(loader)):
@@ -86,7 +88,8 @@ class _TrainerState:
 def _state_of(trainer: object) -> _TrainerState:
     state: _TrainerState | None = vars(trainer).get("_shim_link")
     if state is None:
-        state = vars(trainer)["_shim_link"] = _TrainerState()
+        state = _TrainerState()
+        vars(trainer)["_shim_link"] = state
         vars(trainer).setdefault("shim", TrainerLoaders(state.report))
     return state
 
@@ -127,7 +130,8 @@ def _detach(trainer: hf.Trainer, entry: stack.ScopeEntry) -> None:
     state.patches.undo(trainer)
     if state.undo_resuming is not None:
         state.undo_resuming()
-    state.undo_resuming, state.is_temporary = None, None
+    state.undo_resuming = None
+    state.is_temporary = None
 
 
 def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[OptionsWithRole, bool]:
@@ -169,7 +173,8 @@ class HuggingFaceTrainer(ScopedFramework):
         is_training = method in hf.TRAINING_METHODS
         settings, pads = _for_role(request, is_training)
         request.settings = settings
-        own_name, request.name = request.name, _NAMES[is_training]
+        own_name = request.name
+        request.name = _NAMES[is_training]
         request.reports.append(state.report)
         # The Trainer says which training epoch it is. Every evaluation should see the same rows.
         request.scope_epochs = ScopeEpochs()
@@ -194,7 +199,9 @@ def _build(
     trainer: hf.Trainer, name: str, scope: OptionsWithRole | None, *args: Any, **kwargs: Any
 ) -> Any:
     """Call a `get_*_dataloader` method. Where one calls another, the outermost sets the role."""
-    state, outer, is_training = _state_of(trainer), _building.get(), name in hf.TRAINING_METHODS
+    state = _state_of(trainer)
+    outer = _building.get()
+    is_training = name in hf.TRAINING_METHODS
     is_outermost = outer is None or outer[0] is not trainer
     if is_outermost and name != "get_resumed_dataloader":
         state.built[is_training].clear()
@@ -254,18 +261,21 @@ def _on_loading(self: hf.Trainer, checkpoint: str | None) -> None:
 
 
 def evaluation_loop(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: Any) -> Any:
-    state, base = _state_of(self), accelerate.base_of(dataloader)
+    state = _state_of(self)
+    base = accelerate.base_of(dataloader)
     loop = functools.partial(
         state.patches.original(self, "evaluation_loop"), dataloader, *args, **kwargs
     )
     if not is_ours(base):
         return loop()
     state.note_result(False, base)
-    runtime, started = runtime_of(base), time.perf_counter()
+    runtime = runtime_of(base)
+    started = time.perf_counter()
     if runtime.options.seed is not None and hf.keeps_loader(self, dataloader):
         DeviceDataLoader.set_epoch(base, 0)  # As a new loader would.
     # Each evaluation builds a new loader, which can go on with the last one's cache.
-    caches, key = state.caches, id(base.dataset)
+    caches = state.caches
+    key = id(base.dataset)
     if runtime.options.cache and key in caches:
         runtime.inherited_cache = caches.pop(key)
     try:
@@ -288,13 +298,15 @@ def evaluation_loop(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: 
 def log(self: hf.Trainer, logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
     state = _state_of(self)
     state.note_result(True, self.callback_handler.train_dataloader)
-    stats, now = state.training, time.perf_counter()
+    stats = state.training
+    now = time.perf_counter()
     if stats is not None and "loss" in logs:
         elapsed = now - state.logged_at
         logs["data_wait_share"] = round(
             min((stats.wait_seconds - state.logged_wait) / elapsed, 1), 4
         )
-        state.logged_at, state.logged_wait = now, stats.wait_seconds
+        state.logged_at = now
+        state.logged_wait = stats.wait_seconds
     elif stats is not None and logs.get("train_runtime"):
         logs["data_wait_share"] = round(min(stats.wait_seconds / logs["train_runtime"], 1), 4)
     return state.patches.original(self, "log")(logs, *args, **kwargs)

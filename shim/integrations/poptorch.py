@@ -46,7 +46,8 @@ def _rebuild(loader: Any, settings: OptionsWithRole) -> None:
     """Run poptorch's constructor on `loader`. Its call to torch's reaches ours on the way."""
     from shim.integrations.poptorch_loader import IpuDataLoader
 
-    cls, before = type(loader), dict(vars(loader))
+    cls = type(loader)
+    before = dict(vars(loader))
     for name, (user_value, _) in getattr(before.get(RUNTIME), "changed", {}).items():
         torch_data.overwrite(loader, **{name: user_value})
     try:

@@ -162,7 +162,7 @@ def is_ours(loader: object) -> bool:
 
 
 def brings_its_seed(loader: DataLoader[Any]) -> bool:
-    """For a loader that is being built: whether its class or its own options have the seed."""
+    """Whether the class or the own options of a loader that is being built have the seed."""
     return _OWN_SEED in vars(loader) or subclass.is_generated(type(loader))
 
 

@@ -165,7 +165,8 @@ class BatchIterator(LoaderIterator):
                 result.value = self._placer.receive(result.value)
         except Exception as error:
             interrupts.pass_on()
-            result.kind, result.value = ResultKind.ERROR, error
+            result.kind = ResultKind.ERROR
+            result.value = error
         if result.skipped and (too_many := self._recorder.skip(result.skipped)):
             return FetchResult(ResultKind.ERROR, too_many, counts=False)
         if self._ahead and result.kind is ResultKind.BATCH:
@@ -201,7 +202,8 @@ class BatchIterator(LoaderIterator):
             result.value = self._placer.send(result.value, transform)
         except Exception as error:
             interrupts.pass_on()
-            result.kind, result.value = ResultKind.ERROR, error
+            result.kind = ResultKind.ERROR
+            result.value = error
         result.transfer_seconds += time.perf_counter() - started
         return result
 
@@ -240,8 +242,10 @@ class RollingIterator(LoaderIterator):
         next_epoch: Callable[[], Iterator[Any]] | None,
         progress: Progress | None = None,
     ) -> None:
-        self._current, self._length = rest, length
-        self._next_epoch, self._progress = next_epoch, progress
+        self._current = rest
+        self._length = length
+        self._next_epoch = next_epoch
+        self._progress = progress
 
     def __len__(self) -> int:
         return self._length()
@@ -253,5 +257,6 @@ class RollingIterator(LoaderIterator):
         except StopIteration:
             if self._next_epoch is None or (self._progress and self._progress.steps_given):
                 raise
-        self._current, self._next_epoch = self._next_epoch(), None
+        self._current = self._next_epoch()
+        self._next_epoch = None
         return self._current.__next__()

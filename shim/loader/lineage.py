@@ -19,7 +19,7 @@ _sources: weakref.WeakValueDictionary[tuple[int, int], Series] = weakref.WeakVal
 
 
 def start(loader: DataLoader[Any], runtime: Runtime) -> None:
-    """For any new loader, before its class is changed. It may be a copy."""
+    """Note what a new loader may be a copy of. Its class has not been changed yet."""
     runtime.numbering.set_substream(subclass.substream_of(type(loader)))
     if (source := _sources.get((id(type(loader)), id(loader.dataset)))) is not None:
         runtime.numbering.series.origin = source
@@ -33,7 +33,7 @@ def join(
     source: Runtime | None,
     is_new: bool,
 ) -> Hashable:
-    """For a loader that is built in a scope. Return its key, which its successors share.
+    """Give a loader its place in a scope. Return its key, which its successors share.
 
     `is_new` is False if it has brought a seed along, and so is not numbered by the scope.
     """

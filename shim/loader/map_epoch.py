@@ -40,7 +40,9 @@ from shim.stats import Stats
 
 class MapEpoch(Epoch[MapPasses]):
     def open(self, resources: Resources, worker_epoch: int | None) -> Source:
-        spec, seed, pool = self.spec, self.seed, resources.pool
+        spec = self.spec
+        seed = self.seed
+        pool = resources.pool
         profile = self.recorder.stats.profile
         reason = None if spec.batched else "batch_size is None"
         fetch = self._fetch_config(
@@ -75,7 +77,9 @@ class MapEpoch(Epoch[MapPasses]):
             return self._replayed(self._started(scheduler))
         needs_workers = self.loader.timeout or spec.options.mode is not DataLoaderMode.SYNC
         least = int(bool(needs_workers) or not _only_seeds(engines.config.init_fn))
-        tuner = resources.tuner = resources.tuner or Tuner(spec.num_workers, least)
+        if resources.tuner is None:
+            resources.tuner = Tuner(spec.num_workers, least)
+        tuner = resources.tuner
         tuner.batches_to_a_start = None if spec.persistent_workers else length_of(spec.sampler)
         return self._replayed(AutoSource(scheduler, tuner, engines, self.recorder.on_engine))
 
@@ -89,15 +93,18 @@ class MapEpoch(Epoch[MapPasses]):
         return progress
 
     def _let_work_go_to_any_worker(self, scheduler: Scheduler, config: WorkerConfig) -> None:
-        spec, is_seeded = self.spec, self.seed is not None
+        spec = self.spec
+        is_seeded = self.seed is not None
         if (spec.num_workers > 1 or spec.is_tuned) and _are_alike(config):
-            scheduler.is_dynamic, self.recorder.stats.profile.can_hand_out = is_seeded, True
+            scheduler.is_dynamic = is_seeded
+            self.recorder.stats.profile.can_hand_out = True
             # Another sampler may follow the training, so when it is read must not depend on timing.
             scheduler.may_read_further = is_seeded and samplers.can_dry_run(spec.sampler)
             scheduler.batch_size = functools.partial(samplers.declared_size, spec.sampler)
 
     def _let_the_next_epoch_start_early(self, scheduler: Scheduler) -> None:
-        spec, seed = self.spec, self.seed
+        spec = self.spec
+        seed = self.seed
         if not (seed and spec.persistent_workers) or spec.skipped:
             return
         # After `set_epoch`, the early samples would be cached as this epoch's.
@@ -119,8 +126,11 @@ class MapEpoch(Epoch[MapPasses]):
         return resources.cache
 
     def tasks(self) -> Iterator[BatchTask]:
-        """Those that are still to be delivered."""
-        spec, start, seed, recorder = self.spec, self.start, self.seed, self.recorder
+        """Start the sampler, and return the tasks that are still to be delivered."""
+        spec = self.spec
+        start = self.start
+        seed = self.seed
+        recorder = self.recorder
         if saved := start.own.get("torchdata"):
             return self._rest_of_torchdatas(saved)
         policy = spec.options.last_batch
@@ -151,7 +161,8 @@ class MapEpoch(Epoch[MapPasses]):
         is_masked = spec.last_batch is LastBatch.PAD and spec.own_shard is None
         if is_masked and (last := samplers.batch_ending_in_a_repeat(spec.sampler)) is not None:
             tasks = (t._replace(padded=t.padded + 1) if t.position == last else t for t in tasks)
-        tasks, first = order.watch(tasks), resume.first_cursor(start, spec)
+        tasks = order.watch(tasks)
+        first = resume.first_cursor(start, spec)
         if first.batches or first.ahead:
             return plan.resumed(tasks, first.batches, first.ahead, start.last_indices, recorder)
         return tasks
@@ -187,8 +198,9 @@ class MapEpoch(Epoch[MapPasses]):
         return is_shared and traits_of(innermost).starts_at_once
 
     def _rest_of_torchdatas(self, saved: dict[str, Any]) -> Iterator[BatchTask]:
-        """Those of an epoch that torchdata began. Its state has the sampler's from mid-epoch."""
-        spec, recorder = self.spec, self.recorder
+        """Return the tasks left in an epoch that torchdata began, from its sampler's state."""
+        spec = self.spec
+        recorder = self.recorder
         rest = torchdata.RestOfEpoch(spec.sampler, spec.batch_size, saved)
         self._draw_base_seed()
         if "start" not in self.start.draws:  # Theirs draws one, and then puts the saved one back.

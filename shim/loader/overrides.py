@@ -48,7 +48,8 @@ def _workers(asked: dict[str, Any], options: Options) -> dict[str, Any]:
 
 
 def _batching(asked: dict[str, Any], options: Options) -> dict[str, Any]:
-    batch_sampler, factor = asked["batch_sampler"], batch_factor(options)
+    batch_sampler = asked["batch_sampler"]
+    factor = batch_factor(options)
     if batch_sampler is None:
         if factor > 1 or options.last_batch is LastBatch.PAD:
             wish = f"A batch factor of {factor}" if factor > 1 else "last_batch='pad'"

@@ -98,7 +98,7 @@ def undone_on_error(spec: LoaderSpec) -> Iterator[None]:
 def from_the_start(
     begin: Callable[[], Iterator[BatchTask]], expected: str | None, held: dict[str, Any]
 ) -> Iterator[BatchTask]:
-    """For a sampler that has just been given a state. See Note [A sampler's own state]."""
+    """Start a sampler that has just been given a state. See Note [A sampler's own state]."""
 
     def checked(tasks: Iterator[BatchTask]) -> Iterator[BatchTask]:
         undo = list(map(generators.snapshot, (generators.GLOBALS | held).values()))

@@ -51,13 +51,13 @@ class Runtime:
         self.options = Options()
         # For each attribute that the options changed: the caller's value, and ours.
         self.changed: dict[str, tuple[Any, Any]] = {}
-        self.adapter = NO_FRAMEWORK  # That of a framework's wrapper. It is false once that is gone.
+        self.adapter = NO_FRAMEWORK  # A framework's adapter is false once its wrapper is gone.
         # What an integration wants to know again when it next meets this loader, or its rebuild.
         self.tags: set[str] = set()
         self.warned: set[str] = set()
-        self.marked_targets: list[object] = []  # In a copy: those whose epoch we had set.
+        self.marked_targets: list[object] = []  # In a copy, we had set the epochs of these.
         self.snapshot_steps: int | None = None  # The loop's steps between a stream's snapshots.
-        self.inherited_cache: LoaderCache | None = None  # That of a loader which this replaces.
+        self.inherited_cache: LoaderCache | None = None  # It is from a loader that this replaces.
         self._is_compared = False
         self._twin: weakref.ref[Runtime] | None = None  # See `hand_epoch_to`.
         self._passes: MapPasses | StreamPasses | None = None
@@ -67,7 +67,7 @@ class Runtime:
         self.iterators: weakref.WeakSet[BatchIterator | RollingIterator] = weakref.WeakSet()
 
     def copy_for(self, loader: DataLoader[Any]) -> "Runtime":
-        """For a copy or a pickle of `loader`. It counts its own epochs, and has its own workers."""
+        """Return the runtime for a copy of `loader`. It has its own epochs and its own workers."""
         twin = copy.copy(self)
         targets = epochs.epoch_targets(torch_data.index_sampler(loader), loader.dataset)
         twin.stats = copy.deepcopy(self.stats)

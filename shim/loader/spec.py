@@ -54,6 +54,10 @@ class LoaderSpec:
             given = None
         # torch refuses the attribute on a loader with no workers, though "auto" may add some.
         keeps_added = options.persistent_workers and options.num_workers == "auto" and not is_stream
+        librarys_generator = None
+        if not is_stream and generators.GIVEN_BY_CALLER not in tags:
+            librarys_generator = adapter.synchronized_generator() or _made_for(loader, sampler)
+        is_ours_to_split = options.partition and given is None and not adapter.shards_rows
         return cls(
             options,
             dataset,
@@ -64,12 +68,10 @@ class LoaderSpec:
             combined_size(loader),
             options.last_batch or (LastBatch.DROP if loader.drop_last else LastBatch.KEEP),
             process,
-            process if options.partition and given is None and not adapter.shards_rows else None,
+            process if is_ours_to_split else None,
             given,
             adapter,
-            None
-            if is_stream or generators.GIVEN_BY_CALLER in tags
-            else adapter.synchronized_generator() or _made_for(loader, sampler),
+            librarys_generator,
             loader.num_workers,
             loader.persistent_workers or bool(keeps_added),
         )

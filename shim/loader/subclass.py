@@ -34,7 +34,8 @@ def subclass_for(bases: tuple[type, ...], settings: OptionsWithRole, substream: 
     )
     cls = _classes.get(key)
     if cls is None:
-        cls = _classes[key] = _create(bases, settings, substream)
+        cls = _create(bases, settings, substream)
+        _classes[key] = cls
     return cls
 
 
@@ -47,7 +48,7 @@ def substream_of(cls: type) -> int:
 
 
 def arguments_of(cls: type) -> tuple[tuple[type, ...], OptionsWithRole, int]:
-    """Those that `subclass_for` made this class from."""
+    """Return the arguments that `subclass_for` made this class from."""
     return cls.__bases__, settings_of(cls), substream_of(cls)
 
 

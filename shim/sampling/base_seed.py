@@ -7,16 +7,17 @@ class BaseSeed:
     """One draw of torch's. A persistent loader makes one in its life, and others one an epoch."""
 
     def __init__(self, value: int) -> None:
-        self.value, self._issued = value, 0
+        self.value = value
+        self._issued = 0
 
     def issue(self) -> int:
-        """For new workers. The first get torch's value. Later ones must not repeat their draws."""
+        """Return a seed for new workers. The first get torch's, and later ones need new draws."""
         self._issued += 1
         return self.value if self._issued == 1 else mix(self.value, "again", self._issued) >> 2
 
     @classmethod
     def resumed(cls, value: int, at: int) -> "BaseSeed":
-        """For a run that goes on from batch or epoch `at`, and needs draws that it has not had."""
+        """Return a seed with new draws, for a run that goes on from batch or epoch `at`."""
         return cls(mix(value, at) >> 2)
 
     @staticmethod

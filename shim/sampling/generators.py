@@ -141,7 +141,8 @@ def restore(generators: Mapping[str, Any], texts: Mapping[str, str]) -> None:
 
 def set_states(generators: Mapping[str, Any], plain: Mapping[str, Any]) -> None:
     for path in generators.keys() & plain.keys():
-        generator, state = generators[path], plain[path]
+        generator = generators[path]
+        state = plain[path]
         if isinstance(generator, torch.Generator):
             generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
         elif isinstance(generator, np.random.Generator):

@@ -75,13 +75,16 @@ def main(config: WorkerConfig, index: int, handles: WorkerHandles) -> None:
 
 class _Worker:
     def __init__(self, config: WorkerConfig, index: int, handles: WorkerHandles) -> None:
-        self._config, self._index, self._arena = config, index, handles.arena
+        self._config = config
+        self._index = index
+        self._arena = handles.arena
         self._channel = Channel(handles.end, blocking=True)
         self._phase = handles.status.slot(index)
         self._inbox: deque[StartEpoch | RunTask] = deque()
         self._blocks: list[UseBlock] = []
         self._is_set_up = False
-        self._checksum = self._batches = 0
+        self._checksum = 0
+        self._batches = 0
         self._meter = MemoryMeter()
         self._pools = WorkerCap() if config.fetch.caps_pools else None
         self._fetcher: Fetcher | FetchResult  # The second answers each task if there is no first.
@@ -115,7 +118,8 @@ class _Worker:
         return FetchResult(ResultKind.ERROR, wrapped, counts=counts)
 
     def _start_epoch(self, epoch: StartEpoch) -> Fetcher:
-        config, seed = self._config, epoch.seed
+        config = self._config
+        seed = epoch.seed
         self._phase[0] = phases.STARTING
         if seed is not None or not self._is_set_up:
             base_seed = config.base_seed if seed is None else BaseSeed.of_seeded(seed)
@@ -141,7 +145,8 @@ class _Worker:
         self._checksum = start.checksum
         if epoch.log is not None:
             return restore_from_log(epoch.log, fetch, open_at, seed is not None)
-        resume(reader := open_at(start.snapshot), start, epoch.shard)
+        reader = open_at(start.snapshot)
+        resume(reader, start, epoch.shard)
         return reader
 
     def _restore_dataset(self, state: WorkerState, seed: EpochSeed | None) -> None:
@@ -161,7 +166,8 @@ class _Worker:
                     fetcher.fetch(task)
 
     def _set_up(self, seed: EpochSeed | None) -> None:
-        config, fetch = self._config, self._config.fetch
+        config = self._config
+        fetch = self._config.fetch
         torch_data.route_default_collate(Stacker(fetch.promote_dtypes))
         if config.is_tuned:  # Otherwise every worker, in every epoch, would make the same draws.
             held = generators.reachable((fetch.dataset, fetch.collate_fn), "", in_code=True)
@@ -196,11 +202,14 @@ class _Worker:
             self._read()
 
     def _fetch(self, fetcher: Fetcher, task: BatchTask, block: Extent | None) -> FetchResult:
-        writer, fetch = self._writer(block), self._config.fetch
+        writer = self._writer(block)
+        fetch = self._config.fetch
         result = fetcher.fetch(task, writer.tensor)
-        self._phase[0], fetched_at = phases.SENDING, time.perf_counter()
+        self._phase[0] = phases.SENDING
+        fetched_at = time.perf_counter()
+        batch = result.value
         try:
-            serialized = SerializedBatch(batch := result.value)
+            serialized = SerializedBatch(batch)
         except Exception as error:
             raise LoadingError(
                 f"{_unpicklable_part(batch)} in {fetch.describe(task)} cannot be pickled, so it "
@@ -208,7 +217,8 @@ class _Worker:
                 "objects, or use num_workers=0."
             ) from error
         if result.info is not None and task.position != PROBE:
-            result.info.checksum = self._checksum = checksum(self._checksum, serialized)
+            self._checksum = checksum(self._checksum, serialized)
+            result.info.checksum = self._checksum
             if isinstance(fetcher, IterableFetcher) and fetcher.takes_snapshots:
                 result.info.snapshot = fetcher.snapshot_if_due(task.position + 1, self._checksum)
                 result.info.state_errors = tuple(fetcher.state_errors)
@@ -218,7 +228,8 @@ class _Worker:
         result.value = (
             serialized.for_a_locked_block(parts, batch) if fetch.is_page_locked else parts
         )
-        result.nbytes, result.transfer_seconds = serialized.size, written_at - fetched_at
+        result.nbytes = serialized.size
+        result.transfer_seconds = written_at - fetched_at
         # The first batches bring in what a worker needs, which is not growth.
         self._batches += 1
         if written_at > self._meter.due and self._batches > 1 and (grown := self._meter.growth()):

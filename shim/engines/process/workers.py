@@ -39,7 +39,8 @@ from shim.sampling.base_seed import BaseSeed
 
 # poll, unlike epoll, has no kernel object that a fork would share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+_READ = selectors.EVENT_READ
+_WRITE = selectors.EVENT_WRITE
 
 
 @dataclasses.dataclass(slots=True)
@@ -66,14 +67,20 @@ class WorkerPool:
         blocks: BlockAllocator,
     ) -> None:
         self.config = dataclasses.replace(config, base_seed=base_seed.issue())
-        self.collect, self.cancel = blocks.collect, blocks.cancel
-        self.is_stopped = self.is_busy = self.is_persistent = False
+        self.collect = blocks.collect
+        self.cancel = blocks.cancel
+        self.is_stopped = False
+        self.is_busy = False
+        self.is_persistent = False
         self.owner: weakref.ref[Scheduler] | None = None  # Of a persistent pool, during an epoch.
         self.prefetched: list[PendingTask] = []  # See Note [Warm start].
         self.prefetched_for: object = None
-        self.max_restarts = self._deaths = 0
+        self.max_restarts = 0
+        self._deaths = 0
         self.on_restart: Callable[[str], None]
-        self._context, self._base_seed, self._blocks = context, base_seed, blocks
+        self._context = context
+        self._base_seed = base_seed
+        self._blocks = blocks
         self._pid = os.getpid()
         self._slots = [_WorkerSlot(index) for index in range(config.count)]
         self._selector = _Selector()
@@ -95,7 +102,8 @@ class WorkerPool:
                     self._reap(slot)
                 slot.death = ""
             self.config = dataclasses.replace(self.config, base_seed=self._base_seed.issue())
-        self.epoch, self._deaths = epoch, 0
+        self.epoch = epoch
+        self._deaths = 0
         if missing := [slot for slot in self._slots if slot.process is None]:
             with self._while_forking():
                 for slot in missing:
@@ -134,14 +142,16 @@ class WorkerPool:
         return native_pools.capped_for_forks() if is_capped else contextlib.nullcontext()
 
     def _start(self, slot: _WorkerSlot, same_draws: bool) -> None:
-        config, arena = self.config, self._blocks.pool.arena
+        config = self.config
+        arena = self._blocks.pool.arena
         if not same_draws:
             config = dataclasses.replace(config, base_seed=self._base_seed.issue())
         slot.process = WorkerProcess(self._context, config, slot.index, arena, self._status)
         self._selector.register(slot.process.channel.socket, _READ, slot)
 
     def submit(self, pending: PendingTask) -> None:
-        slot, task = self._slots[pending.worker], pending.task
+        slot = self._slots[pending.worker]
+        task = pending.task
         if slot.log and not slot.log.reached.active:
             pending.result = FetchResult(ResultKind.END)
             return
@@ -271,7 +281,8 @@ class WorkerPool:
         slot = self._slots[worker]
         if slot.process is None:
             return slot.death
-        pid, activity = slot.process.pid, self._activity(slot)
+        pid = slot.process.pid
+        activity = self._activity(slot)
         return f"Worker {worker} (pid {pid}) is {activity}. {self._status.stack(worker, pid)}"
 
     def close(self, abort: bool) -> None:

@@ -38,7 +38,8 @@ def _name_in_the_store(key: str) -> str:
 
 def check_same_order(key: str, first_units: object) -> None:
     """Raise if another rank has begun this epoch with another order. This waits for nobody."""
-    name, ours = _name_in_the_store(key), plan.digest(first_units)
+    name = _name_in_the_store(key)
+    ours = plan.digest(first_units)
     if torch_distributed.first_value(name, ours) != ours:
         raise OptionsError(
             "partition=True, but the processes have shuffled this epoch differently, so their "
@@ -114,10 +115,13 @@ class _Subgroup:
     """
 
     def __init__(self, shard: sharding.Shard, name: str) -> None:
-        self._shard, self._name, self._step = shard, name, 0
+        self._shard = shard
+        self._name = name
+        self._step = 0
 
     def gather(self, value: object) -> list[Any]:
-        store, (rank, world) = torch_distributed.store(), self._shard
+        store = torch_distributed.store()
+        (rank, world) = self._shard
         keys = [f"{self._name}/{self._step}/{each}" for each in range(world)]
         with _together():
             store.set(keys[rank], dumps(value))

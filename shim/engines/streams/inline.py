@@ -43,7 +43,8 @@ class InlineStreamEngine(InlineEngine):
     def poll(self, seconds: float, needed: PendingTask | None) -> None:
         if needed is None:
             return
-        self.is_busy, task = True, needed.task  # An interrupt now may end the stream.
+        task = needed.task
+        self.is_busy = True  # An interrupt now may end the stream.
         if self._to_resume is not None:
             resume(self._reader, self._to_resume, task.indices)
             self._to_resume = None

@@ -20,7 +20,9 @@ class RebatchedSource(Stage):
         self, source: Source, fetcher: IterableFetcher, tasks: StreamTasks, size: int
     ) -> None:
         super().__init__(source)
-        self._fetcher, self._tasks, self._size = fetcher, tasks, size
+        self._fetcher = fetcher
+        self._tasks = tasks
+        self._size = size
         self._rows: list[Any] = []
         self._joined = 0
 
@@ -40,7 +42,8 @@ class RebatchedSource(Stage):
             else:
                 result.stream_state = None  # It knows nothing of the rows that are waiting here.
                 return result
-        rows, self._rows = self._rows[:step], self._rows[step:]
+        rows = self._rows[:step]
+        self._rows = self._rows[step:]
         self._joined += 1
         try:
             result = self._fetcher.join(rows, BatchTask(self._joined, shard))
@@ -68,7 +71,8 @@ class ReplayedSource(Stage):
     ) -> None:
         """With `in_steps`, a batch whose samples are all skipped is not part of the `count`."""
         super().__init__(source)
-        self._left, self._in_steps = count, in_steps
+        self._left = count
+        self._in_steps = in_steps
         self._expected = expected or ""
         self._reporter = reporter
         self._error: FetchResult | None = None
@@ -91,7 +95,8 @@ class ReplayedSource(Stage):
         is_step = result.kind is not ResultKind.EMPTY
         self._left -= is_step or not self._in_steps
         # Only those with one tag compare. Format 1's have none, and cover a path that is gone.
-        tag, found = self._expected.rpartition(":")[0], result.fingerprint or ""
+        tag = self._expected.rpartition(":")[0]
+        found = result.fingerprint or ""
         if not self._left and tag and found.startswith(tag) and found != self._expected:
             self._warn()
         return FetchResult(

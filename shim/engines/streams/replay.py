@@ -55,7 +55,8 @@ class ReplayLog:
             return
         if result.info is not None and result.info.snapshot is not None:
             self.older = self.reached.snapshot
-        self.reached, self.shard = state_after(self.reached, result), task.indices
+        self.reached = state_after(self.reached, result)
+        self.shard = task.indices
 
 
 class Replayed(NamedTuple):
@@ -68,7 +69,9 @@ def replay(
     reader: IterableFetcher, start: Snapshot | None, taken: int, shard: Shard | None, sums: bool
 ) -> Replayed:
     """Make the batches from `start`, where `reader` was opened, until `taken` tasks are done."""
-    total, has_ended, error = start.checksum if start else 0, False, None
+    total = start.checksum if start else 0
+    has_ended = False
+    error = None
     for position in range(start.taken if start else 0, taken):
         try:
             result = reader.fetch(BatchTask(position, shard))
@@ -100,7 +103,8 @@ def restore_from_log(
     seeded: bool,
 ) -> IterableFetcher:
     """Return a reader at the end of `log`, or raise if there can be none."""
-    origin, goal = log.origin.snapshot, log.reached
+    origin = log.origin.snapshot
+    goal = log.reached
     # A snapshot with no batch after it could not be checked.
     recent = [each for each in (goal.snapshot, log.older) if each and each.taken < goal.taken]
     is_unanswered = goal.taken == log.origin.taken

@@ -14,13 +14,14 @@ class StreamTasks:
 
     def __init__(self, start: StreamState, to_load: Collection[int] = ()) -> None:
         """The readers in `to_load` are not at `start`, and have to be brought there."""
-        self.start, self._to_load = start, to_load
+        self.start = start
+        self._to_load = to_load
         self.reporter: DropReporter = DropCounter()
         self.shard: Shard | None = None  # Set if every rank reads this stream, and keeps a part.
         self.turn = start.turn
         self.readers = list(start.readers)
         self.finished = {index for index, reader in enumerate(self.readers) if not reader.active}
-        # Without workers: gives a snapshot from after so many tasks, if the dataset is just there.
+        # Without workers, this takes a snapshot, if the dataset has done just so many tasks.
         self.take_snapshot: Callable[[int], Snapshot | None] | None = None
         self.state_errors: list[str] = []  # These say why a reader has no recent snapshot.
         self._sent = [reader.taken for reader in start.readers]
@@ -36,11 +37,15 @@ class StreamTasks:
 
     def on_result(self, result: FetchResult) -> None:
         """Take in a result, in the order of delivery, and give it its `stream_state`."""
-        task, result.task = result.task, None
+        task = result.task
+        result.task = None
         if task is not None and task.position == PROBE:
             return
-        worker, info, readers = result.worker, result.info, self.readers
-        readers[worker] = reader = state_after(readers[worker], result)
+        worker = result.worker
+        info = result.info
+        readers = self.readers
+        reader = state_after(readers[worker], result)
+        readers[worker] = reader
         self.turn = (worker + 1) % len(readers)
         result.stream_state = StreamState(tuple(readers), self.turn, self.shard is not None)
         if info is not None and info.state_errors:
@@ -68,8 +73,9 @@ class StreamTasks:
         return state._replace(readers=(reader._replace(snapshot=newest),)) if is_behind else state
 
     def next_start(self, may_ask: bool) -> tuple[StreamState, set[int]]:
-        """The arguments for the next pass's tasks, if it has these same readers."""
-        state, starts = StreamState(tuple(self.readers)), self.start.readers
+        """Return the arguments for the next pass's tasks, if it has these same readers."""
+        state = StreamState(tuple(self.readers))
+        starts = self.start.readers
         ends = (self.refreshed(state) if may_ask else state).readers
         unread = {each for each in self._to_load if self.readers[each] is starts[each]}
         return StreamState(tuple(ReaderState(snapshot=e.end_of_last_pass) for e in ends)), unread
