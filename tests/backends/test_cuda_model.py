@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from shim.backends import cuda_transfer
 from shim.cli.check import checks
 from shim.cli.check.workloads import WORKLOADS
+from shim.engines.scheduler import Scheduler
 from shim.memory.packing import SerializedBatch
 from tests.backends.cuda_model import GPU
 from tests.loader.test_drop_in import LazySampler
@@ -218,6 +219,15 @@ def test_the_check_command_notices_a_batch_that_is_left_in_a_locked_block(
     model, idle, name, monkeypatch
 ):
     monkeypatch.setattr(SerializedBatch, "for_a_locked_block", lambda self, parts, batch: parts)
+    # An object's own copy has ended by delivery, so a worker must refill its block before that.
+    delivered = Scheduler.delivered
+
+    def wait_for_the_workers(scheduler):
+        delivered(scheduler)
+        while scheduler.num_workers and not all(each.result for each in scheduler.pending):
+            scheduler.engine.poll(0.01, next(each for each in scheduler.pending if not each.result))
+
+    monkeypatch.setattr(Scheduler, "delivered", wait_for_the_workers)
     with pytest.raises(checks.Difference, match="differs from torch's"):
         checks.same_batches(name, 2, GPU)
 
