@@ -61,7 +61,8 @@ class MapFetcher(Fetcher):
         self._self_changes = SelfChanges(config.dataset) if is_watched else None
         self._always_has_diagnostics = config.cache is not None or config.sends_state
         epoch = 0 if seed is None else seed.epoch
-        self._snapshotter = Snapshotter(config.dataset, epoch, config.snapshot_interval is not None)
+        takes_every_state = seed is None or config.snapshot_interval is not None
+        self._snapshotter = Snapshotter(config.dataset, epoch, takes_every_state)
 
     def close(self) -> None:
         for user in (self._samples, self._path.context if self._path else None):

@@ -4,7 +4,8 @@ Note [A worker's state of the dataset]
 Taking the dataset's own state can cost more than making a batch. So a worker takes one after its
 first task of an epoch, and then as often as fits in a small share of its time. The training process
 keeps the latest, with the tasks that the worker has done since. A new worker loads that state and
-does those tasks again, after a resume as after a death.
+does those tasks again, after a resume as after a death. Without a seed they would make other draws,
+so every state is taken.
 """
 
 import time
@@ -24,6 +25,8 @@ class WorkerState(NamedTuple):
     snapshot: bytes  # This is the dataset's own state, pickled.
     epoch: int = 0  # The tasks `since` then were of this seeded epoch.
     since: tuple[BatchTask, ...] = ()
+    # It was taken after the `set_epoch` of the epoch under way, which must not be repeated on it.
+    is_of_this_epoch: bool = False
 
 
 WorkerStates = tuple[WorkerState | None, ...]
@@ -44,7 +47,9 @@ class Snapshotter:
         if started < self._due and not self._takes_every_state and _can_be_stored(task.indices):
             return None
         try:
-            return WorkerState(dumps(self._dataset.state_dict()), self._epoch)
+            return WorkerState(
+                dumps(self._dataset.state_dict()), self._epoch, is_of_this_epoch=True
+            )
         finally:
             self._due = started + (time.perf_counter() - started) * _PERIOD
 
@@ -63,6 +68,10 @@ def advanced(
     if sent is not None or before is None:
         return sent
     return before._replace(since=(*before.since, task))
+
+
+def for_next_epoch(state: WorkerState | None) -> WorkerState | None:
+    return None if state is None else state._replace(is_of_this_epoch=False)
 
 
 def has_state_methods(part: object) -> bool:

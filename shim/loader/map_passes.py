@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from shim.fetch.worker_state import WorkerStates
+from shim.fetch.worker_state import WorkerStates, for_next_epoch
 from shim.loader import own_state
 from shim.loader.passes import Passes
 from shim.loader.progress import Progress
@@ -49,6 +49,7 @@ class MapPasses(Passes):
             if self.has_loaded_sampler or start.is_mid_epoch:
                 return start
             return dataclasses.replace(start, own=start.own | own_state.of_samplers(spec, errors))
+        self.for_workers = tuple(map(for_next_epoch, self.for_workers))
         latest = self._latest_loop
         if latest is not None and latest.start.own.get("workers") and latest.given[0] is None:
             # A resumed epoch with nothing left has started no worker.
@@ -102,7 +103,7 @@ class MapPasses(Passes):
         """Only persistent workers keep their states for another epoch."""
         if self._latest_loop is None or not spec.keeps_dataset:
             return ()
-        return self._latest_loop.reached.dataset_states
+        return tuple(map(for_next_epoch, self._latest_loop.reached.dataset_states))
 
     def _with_samplers_state(
         self, start: Position, spec: LoaderSpec, errors: list[str]

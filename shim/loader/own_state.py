@@ -124,16 +124,18 @@ def of_workers(states: WorkerStates) -> dict[str, Any]:
     if not any(states):
         return {}
     own = {"workers": [None if each is None else pickle.loads(each.snapshot) for each in states]}
-    since = [_stored_tasks(each) if each is not None and each.since else None for each in states]
+    since = list(map(_stored_since, states))
     return own | {"workers_since": since} if any(since) else own
 
 
-def _stored_tasks(state: WorkerState) -> dict[str, Any]:
+def _stored_since(state: WorkerState | None) -> dict[str, Any] | None:
+    if state is None or not (state.since or state.is_of_this_epoch):
+        return None
     tasks = [
         [position, indices.tolist() if hasattr(indices, "tolist") else indices, padded]
         for position, indices, padded in state.since
     ]
-    return {"epoch": state.epoch, "tasks": tasks}
+    return {"epoch": state.epoch, "tasks": tasks, "is_of_this_epoch": state.is_of_this_epoch}
 
 
 def without_workers(own: dict[str, Any]) -> dict[str, Any]:
@@ -151,7 +153,8 @@ def for_workers(own: dict[str, Any]) -> WorkerStates:
             states.append(WorkerState(dumps(snapshot)))
         else:
             tasks = tuple(BatchTask(*task) for task in since["tasks"])
-            states.append(WorkerState(dumps(snapshot), since["epoch"], tasks))
+            is_of_this_epoch = since["is_of_this_epoch"]
+            states.append(WorkerState(dumps(snapshot), since["epoch"], tasks, is_of_this_epoch))
     return tuple(states)
 
 

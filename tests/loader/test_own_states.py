@@ -151,6 +151,9 @@ class Costly(Remembering):
         self.given += 1 + (torch.rand(()) < 0.5).item()
         return torch.tensor([index, self.given, os.getpid()])
 
+    def set_epoch(self, epoch):
+        self.given += 1000  # Called once too often, or before a load, it shows in the rows.
+
     def state_dict(self):
         time.sleep(0.05)
         return super().state_dict()
@@ -170,7 +173,7 @@ def test_a_costly_state_is_seldom_taken_and_a_resume_makes_up_for_that(stop, is_
     batches = iter(first)
     list(itertools.islice(batches, stop))
     state = through_a_file(first.state_dict())
-    assert any(state["own"]["workers_since"])
+    assert any(each["tasks"] for each in state["own"]["workers_since"])
     second.load_state_dict(state)
     expected = without_pids(batches) + without_pids(first)
     assert without_pids(second) + without_pids(second if stop else []) == expected

@@ -127,11 +127,13 @@ class _Worker:
         if not self._is_set_up:
             self._set_up(seed)
         fetch = self._config.fetch
-        if epoch.dataset_states and (state := epoch.dataset_states[self._index]):
+        state = epoch.dataset_states[self._index] if epoch.dataset_states else None
+        if state is not None and not state.is_of_this_epoch:
+            self._set_epoch(state.epoch if state.since else None)
             self._restore_dataset(state, seed)
-        if epoch.worker_epoch is not None:
-            for dataset in epochs.dataset_targets(fetch.dataset):
-                dataset.set_epoch(epoch.worker_epoch)
+        self._set_epoch(epoch.worker_epoch)
+        if state is not None and state.is_of_this_epoch:
+            self._restore_dataset(state, seed)
         if epoch.starts is None:
             return MapFetcher(fetch, seed, self._index, self._phase, epoch.cache_version)
         fetch = dataclasses.replace(fetch, seeds_stages=epoch.seeds_stages)
@@ -149,6 +151,11 @@ class _Worker:
         resume(reader, start, epoch.shard)
         return reader
 
+    def _set_epoch(self, number: int | None) -> None:
+        if number is not None:
+            for dataset in epochs.dataset_targets(self._config.fetch.dataset):
+                dataset.set_epoch(number)
+
     def _restore_dataset(self, state: WorkerState, seed: EpochSeed | None) -> None:
         """See Note [A worker's state of the dataset]."""
         fetch = dataclasses.replace(self._config.fetch, sends_state=False, cache=None)
@@ -157,8 +164,6 @@ class _Worker:
             return
         if seed is not None:
             seed = seed._replace(epoch=state.epoch)
-            for dataset in epochs.dataset_targets(fetch.dataset):
-                dataset.set_epoch(state.epoch)
         fetcher = MapFetcher(fetch, seed, self._index, self._phase)
         with contextlib.closing(fetcher), generators.preserved(generators.GLOBALS):
             for task in state.since:

@@ -33,7 +33,7 @@ from shim.engines.streams.replay import ReplayLog
 from shim.errors import LoadingError
 from shim.fetch import native_pools, phases
 from shim.fetch.result import FetchResult, ResultKind
-from shim.fetch.worker_state import WorkerState, advanced, has_state_to_save
+from shim.fetch.worker_state import WorkerState, advanced, for_next_epoch, has_state_to_save
 from shim.memory.serialization import dumps
 from shim.sampling.base_seed import BaseSeed
 
@@ -114,6 +114,8 @@ class WorkerPool:
                 slot.log = ReplayLog(start, start, shard=epoch.shard)
             if epoch.dataset_states:
                 slot.dataset_state = epoch.dataset_states[slot.index]
+            else:
+                slot.dataset_state = for_next_epoch(slot.dataset_state)
             is_new = any(slot is each for each in missing)
             self._send(slot, dumps(self._epoch_for_new_process(slot) if is_new else epoch))
 
