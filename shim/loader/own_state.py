@@ -44,26 +44,24 @@ def of_samplers(spec: LoaderSpec, errors: list[str]) -> dict[str, Any]:
 
 
 def load_samplers(position: Position, spec: LoaderSpec) -> set[str]:
-    """Return the paths of the generators that the samplers' own states have set.
+    """Return the paths of the generators that the samplers have made anew in loading.
 
-    Those are left to the sampler. It may make one anew for each epoch, so that the state which we
-    saved at the epoch's start is that of the last epoch's.
+    Those are left to the sampler. It makes one for each epoch, so the state that we saved at the
+    epoch's start is that of the last epoch's.
     """
     layers = stateful_samplers(spec)
     states = position.own.get("samplers", [])
     if not states or len(layers) != len(states):
         return set()
-    held = spec.sampler_generators()
-    generators.restore(held, position.draws.get("before", {}))
-    before = generators.states(held)
+    before = spec.sampler_generators()
     marked = epoch_marks.marked_among(layers)
     for layer, state in zip(layers, states, strict=True):
         if state is not None:
             layer.load_state_dict(copy.deepcopy(state))
     # An epoch that comes back with the state must not pass for the caller's `set_epoch`.
     epoch_marks.mark_again(marked)
-    after = generators.states(spec.sampler_generators())
-    return {path for path, state in after.items() if state != before.get(path)}
+    after = spec.sampler_generators()
+    return {path for path, generator in after.items() if generator is not before.get(path)}
 
 
 @contextlib.contextmanager

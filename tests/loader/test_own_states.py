@@ -202,3 +202,23 @@ def test_without_a_seed_a_restart_says_that_the_datasets_state_is_lost():
     kill_the_maker_of(next(batches))
     with pytest.warns(UserWarning, match="own state in that worker is lost"):
         list(batches)
+
+
+class Reseeding(data.RandomSampler):
+    """Its state is only the seed, from which its generator has run on."""
+
+    def state_dict(self):
+        return {"seed": 1}
+
+    def load_state_dict(self, state):
+        self.generator.manual_seed(state["seed"])
+
+
+def test_a_generator_that_loading_only_reseeds_goes_on_where_it_was():
+    first, second = (
+        make(range(12), 2, sampler=Reseeding(range(12), generator=torch.Generator().manual_seed(1)))
+        for _ in range(2)
+    )
+    list(first)
+    second.load_state_dict(first.state_dict())
+    assert lists(second) == lists(first)
