@@ -252,10 +252,12 @@ class RollingIterator(LoaderIterator):
 
     def __next__(self) -> Any:
         # Not next(): a signal handler may run after that. See Note [The position is always whole].
+        if self._progress is not None and self._progress.steps_given:
+            self._next_epoch = None  # It holds the loader, which may hold this iterator.
         try:
             return self._current.__next__()
         except StopIteration:
-            if self._next_epoch is None or (self._progress and self._progress.steps_given):
+            if self._next_epoch is None:
                 raise
         self._current = self._next_epoch()
         self._next_epoch = None

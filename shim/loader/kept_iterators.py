@@ -3,14 +3,16 @@
 Such a class repeats its sampler for ever, and each of its epochs is a run of that one endless loop.
 """
 
-import functools
 import itertools
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from shim.errors import LoadingError
 from shim.loader import subclass
+from shim.loader.iterator import RollingIterator
 from shim.loader.runtime import Runtime
 from shim.loader.spec import length_of
 from shim.patches import torch_data, torch_iterators
@@ -39,20 +41,37 @@ class ResumedInAnEndlessLoop(DataLoader[Any]):
 
 def state_keys(loader: DataLoader[Any], runtime: Runtime) -> dict[str, bool]:
     """A new loader may not have made its iterator yet, so the state says if it keeps one."""
-    return {_IS_KEPT: bool(_holders(loader, runtime))} if _is_endless(loader) else {}
+    if not _is_endless(loader):
+        return {}
+    return {_IS_KEPT: _STATE in vars(loader) or bool(_holders(loader, runtime))}
 
 
 def restart(loader: DataLoader[Any], runtime: Runtime, state: Mapping[str, Any]) -> None:
     """Make the iterators that `loader` keeps go on from `state`, which has just been loaded."""
     for name in _holders(loader, runtime):
-        length = functools.partial(runtime.length, loader)
-        vars(loader)[name] = runtime.deferred(loader, length)
+        vars(loader)[name] = _deferred(weakref.ref(loader), runtime)
     if _is_endless(loader) and state.get(_IS_KEPT, True):
         vars(loader)[_STATE] = state
         if not isinstance(loader, ResumedInAnEndlessLoop):
             bases, settings, substream = subclass.arguments_of(type(loader))
             bases = (ResumedInAnEndlessLoop, *bases)
             torch_data.become(loader, subclass.subclass_for(bases, settings, substream))
+
+
+def _deferred(watched: weakref.ref[Any], runtime: Runtime) -> RollingIterator:
+    """It starts when it is read. A cycle with the loader would keep the workers alive."""
+    iterator = RollingIterator(
+        iter(()), lambda: runtime.length(_alive(watched)), lambda: runtime.iterate(_alive(watched))
+    )
+    runtime.iterators.add(iterator)
+    return iterator
+
+
+def _alive(watched: weakref.ref[Any]) -> DataLoader[Any]:
+    loader: DataLoader[Any] | None = watched()
+    if loader is None:
+        raise LoadingError("The loader that kept this iterator has been freed. Hold on to it.")
+    return loader
 
 
 def _holders(loader: DataLoader[Any], runtime: Runtime) -> list[str]:
@@ -63,7 +82,10 @@ def _holders(loader: DataLoader[Any], runtime: Runtime) -> list[str]:
 
 def _is_endless(loader: DataLoader[Any]) -> bool:
     """Whether the class counts out epochs of its own from a sampler that has no length."""
-    owner = next(cls for cls in type(loader).__mro__ if "__len__" in vars(cls))
-    if owner.__module__ == "shim" or isinstance(loader.dataset, IterableDataset):
+    if isinstance(loader.dataset, IterableDataset):
         return False
+    for method in ("__len__", "__iter__"):
+        owners = (cls for cls in type(loader).__mro__ if method in vars(cls))
+        if next(cls for cls in owners if cls is not ResumedInAnEndlessLoop).__module__ == "shim":
+            return False
     return length_of(torch_data.index_sampler(loader)) is None

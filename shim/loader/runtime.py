@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -229,7 +229,7 @@ class Runtime:
         if when is not Start.NOW:
             length = functools.partial(spec.length, self.passes(spec).is_sharded)
             if when is Start.WHEN_READ:
-                return self.deferred(loader, length)
+                return RollingIterator(iter(()), length, functools.partial(self.iterate, loader))
             return RollingIterator(iter(()), length, None)
 
         resources = self._resources_for(loader, spec.adapter.device())
@@ -253,12 +253,6 @@ class Runtime:
             rolling = RollingIterator(iterator, iterator.__len__, next_epoch, iterator.progress)
             self.iterators.add(rolling)
             return rolling
-        return iterator
-
-    def deferred(self, loader: DataLoader[Any], length: Callable[[], int]) -> RollingIterator:
-        """Return an iterator that starts its loop only when it is read."""
-        iterator = RollingIterator(iter(()), length, functools.partial(self.iterate, loader))
-        self.iterators.add(iterator)
         return iterator
 
     def _spec_with_framework(self, loader: DataLoader[Any]) -> LoaderSpec:

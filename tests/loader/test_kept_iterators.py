@@ -1,6 +1,7 @@
 """Subclasses that keep one endless iterator over themselves."""
 
 import itertools
+import weakref
 
 import pytest
 from torch.utils.data import DataLoader
@@ -69,11 +70,16 @@ def test_it_resumes_within_its_own_epoch(cls, stop, has_been_read):
     list(cut), list(itertools.islice(cut, stop))
     if has_been_read:
         next(iter(resumed))
-    resumed.load_state_dict(cut.state_dict())
+    between = build(cls)
+    between.load_state_dict(cut.state_dict())
+    resumed.load_state_dict(between.state_dict())
     if stop < 4:
         assert lists(resumed) == second[stop:]
     assert lists(resumed) == third
     assert type(resumed).__name__ == cls.__name__
+    watched = weakref.ref(resumed)
+    del resumed
+    assert watched() is None
 
 
 def test_one_that_keeps_no_iterator_follows_set_epoch():
