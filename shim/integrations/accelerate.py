@@ -14,6 +14,7 @@ from shim.loader import framework
 from shim.loader.adapter import NO_CHANGE, Decision, FrameworkAdapter, Outlook
 from shim.loader.dataloader import is_ours, runtime_of
 from shim.loader.runtime import Runtime
+from shim.loader.spec import length_of
 from shim.patches import accelerate, hf_datasets, torch_data, torchdata
 from shim.reporting.report import LoaderReport
 from shim.sampling import sharding
@@ -39,7 +40,8 @@ class AccelerateAdapter(FrameworkAdapter):
         self.source: Runtime | None = None
 
     def before_epoch(self, loader: DataLoader[Any], outlook: Outlook) -> Decision:
-        if self.source is not None:
+        # A save at an epoch's last batch has the next epoch. Skipping a whole one does not use it.
+        if self.source is not None and length_of(loader) != 0:
             self.source.hand_epoch_to(runtime_of(loader), self.epoch)
         return NO_CHANGE
 

@@ -4,7 +4,6 @@ accelerate's way to resume is `load_state`, and then `skip_first_batches` for a 
 So only the epoch is stored, in a file that accelerate ignores.
 """
 
-import functools
 import json
 import warnings
 import weakref
@@ -14,6 +13,7 @@ from typing import Any
 from shim.errors import StateError
 from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
 from shim.patches import accelerate, torchdata
+from shim.pickling import stored_as
 
 FORMAT = 1
 FILE = "shim_epochs.json"
@@ -24,8 +24,24 @@ def watch(accelerator: Any) -> None:
     """Have this accelerator save and load the epochs, from now on."""
     if accelerator not in _watched:
         _watched.add(accelerator)
-        accelerator.register_save_state_pre_hook(functools.partial(_save, accelerator))
-        accelerator.register_load_state_pre_hook(functools.partial(_load, accelerator))
+        accelerator.register_save_state_pre_hook(_Hook(accelerator, is_for_saving=True))
+        accelerator.register_load_state_pre_hook(_Hook(accelerator, is_for_saving=False))
+
+
+@stored_as("_EpochsHook")
+class _Hook:
+    """It holds its accelerator weakly, since a cycle would keep persistent workers alive."""
+
+    def __init__(self, accelerator: Any, is_for_saving: bool) -> None:
+        self._accelerator = weakref.ref(accelerator)
+        self._is_for_saving = is_for_saving
+
+    def __call__(self, *arguments: Any) -> None:
+        folder = arguments[-1]
+        (_save if self._is_for_saving else _load)(self._accelerator(), folder)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, (self._accelerator(), self._is_for_saving)
 
 
 def _seeded_loaders(accelerator: Any) -> dict[str, Any]:
@@ -40,14 +56,14 @@ def _seeded_loaders(accelerator: Any) -> dict[str, Any]:
     }
 
 
-def _save(accelerator: Any, models: object, weights: object, folder: str) -> None:
+def _save(accelerator: Any, folder: str) -> None:
     loaders = _seeded_loaders(accelerator)
     if loaders and accelerator.is_local_main_process:
         epochs = {place: runtime_of(each).current_epoch() for place, each in loaders.items()}
         Path(folder, FILE).write_text(json.dumps({"format": FORMAT, "epochs": epochs}) + "\n")
 
 
-def _load(accelerator: Any, models: object, folder: str) -> None:
+def _load(accelerator: Any, folder: str) -> None:
     loaders = _seeded_loaders(accelerator)
     if not loaders:
         return

@@ -1,7 +1,10 @@
 """`Accelerator.save_state` and `load_state`, with seeded loaders."""
 
 import itertools
+import json
+import pickle
 import shutil
+import weakref
 
 import pytest
 from torch.utils.data import DataLoader
@@ -51,3 +54,23 @@ def test_a_file_of_format_1_loads_and_a_missing_one_is_reported(tmp_path):
     (tmp_path / "shim_epochs.json").unlink()
     with pytest.warns(UserWarning, match="epochs are not restored"):
         accelerator.load_state(tmp_path)
+
+
+def test_skipping_a_whole_epoch_does_not_use_up_the_next(tmp_path):
+    whole = run(tmp_path)
+    accelerator, loader = build()
+    accelerator.load_state(tmp_path / "3")
+    with shim.to_device_dataloader():
+        rest = accelerator.skip_first_batches(loader, 3)
+    assert [batch for batch in rest if batch is not None] == []  # Older releases give a None.
+    assert lists(loader) == whole[3:6]
+
+
+def test_the_accelerator_still_pickles_and_is_freed_at_once(tmp_path):
+    accelerator, loader = build()
+    list(loader)
+    pickle.loads(pickle.dumps(accelerator)).save_state(tmp_path)
+    assert json.loads((tmp_path / "shim_epochs.json").read_text())["epochs"] == {"0": 1}
+    watched = weakref.ref(accelerator)
+    del accelerator, loader
+    assert watched() is None
