@@ -29,6 +29,8 @@ def _path(trainer: hf.Trainer, folder: str, loader: object) -> Path | None:
 
 def _read(file: Path) -> dict[str, Any]:
     """Open it with `weights_only`, but allow NumPy's arrays and scalars too."""
+    if not hasattr(torch.serialization, "safe_globals"):  # It came with torch 2.5.
+        return dict(torch.load(file, weights_only=True))
     makers = [np.empty(0).__reduce__()[0], np.int64(0).__reduce__()[0]]
     dtypes = {type(np.dtype(code)) for code in np.typecodes["All"] if code != "O"}
     allowed: list[Any] = [np.ndarray, np.dtype, *makers, *dtypes]
