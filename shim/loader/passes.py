@@ -69,7 +69,8 @@ class Passes(abc.ABC):
     def _warn_of(self, state_errors: list[str]) -> None:
         for text in dict.fromkeys(state_errors):
             warnings.warn(
-                f"{text}, so the loader's state lacks that one. A resume may give other rows.",
+                f"{text}, so the loader's state lacks that one. If it had anything to save at this "
+                "point, a resume may give other rows.",
                 stacklevel=5,
             )
 

@@ -77,9 +77,22 @@ def _names_and_numbers(node: object, seen: set[int], depth: int = 0) -> Iterator
     if id(node) in seen or depth > _COMPARED_DEPTH:
         return
     seen.add(id(node))
-    parts = node if isinstance(node, list | tuple | dict) else getattr(node, "__dict__", ())
-    for part in parts.values() if isinstance(parts, dict) else parts:
+    for part in _lasting_parts(node):
         yield from _names_and_numbers(part, seen, depth + 1)
+
+
+def _lasting_parts(node: object) -> Iterable[object]:
+    """Private and cached attributes are left out, since loading a sample may fill them in."""
+    if isinstance(node, list | tuple):
+        return node
+    if isinstance(node, dict):
+        return node.values()
+    return [
+        value
+        for name, value in getattr(node, "__dict__", {}).items()
+        if not name.startswith("_")
+        and not isinstance(getattr(type(node), name, None), functools.cached_property)
+    ]
 
 
 def _matches(saved: str, indices: object) -> bool:
