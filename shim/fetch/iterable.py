@@ -183,7 +183,7 @@ class IterableFetcher(Fetcher):
             # A state need not mention an attribute that was still at its class's default.
             for name in attributes.keys() - names:
                 del attributes[name]
-            self._load(state)
+            self._load_before_iter(state)
 
         attributes = getattr(dataset, "__dict__", {})
         names = set(attributes)

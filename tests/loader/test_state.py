@@ -298,7 +298,7 @@ def without(name):
         (lambda s: make(range(6), 3, options={"seed": 0}).state_dict(), "size=3.*size=2"),
         (lambda s: make(range(6), 2, options={"seed": 1}).state_dict(), "seed=1.*seed=0"),
         (lambda s: make(range(6), 2).state_dict(), "seed=None.*seed=0"),
-        (lambda s: s | {"format": 4}, "has format 4, but this release reads formats up to 3"),
+        (lambda s: s | {"format": 5}, "has format 5, but this release reads formats up to 4"),
         (lambda s: s | {"batches": -4}, r"damaged.*checksum \d+.*batches=-4\) give \d+"),
         (lambda s: s | {"epoch": object()}, "damaged"),
         (lambda s: s | {"stream": 3}, "damaged"),
