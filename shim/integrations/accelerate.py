@@ -37,6 +37,7 @@ class AccelerateAdapter(FrameworkAdapter):
         self._device = device
         # A copy that skips batches is at its source's epoch. Older releases start it at 0.
         self.sources_epoch = 0
+        # After `load_state`, such a copy runs the restored epoch in place of this loader.
         self.source: Runtime | None = None
 
     def before_epoch(self, loader: DataLoader[Any], outlook: Outlook) -> Decision:
@@ -118,7 +119,8 @@ def _count_epochs_for_checkpoints(adapter: AccelerateAdapter, rebuild: accelerat
         accelerate_checkpoints.watch(accelerator)
     elif rebuild.sources_epoch is not None:
         adapter.sources_epoch = int(rebuild.sources_epoch)
-        adapter.source = runtime_of(rebuild.source) if is_ours(rebuild.source) else None
+        if is_ours(rebuild.source) and runtime_of(rebuild.source).is_epoch_restored:
+            adapter.source = runtime_of(rebuild.source)
 
 
 def _warn_of_losses(rebuild: accelerate.Rebuild) -> None:

@@ -81,3 +81,4 @@ def _load(accelerator: Any, folder: str) -> None:
         raise StateError(f"{path} was written by a later release. Upgrade dataloader-shim.")
     for place in loaders.keys() & saved["epochs"].keys():
         DeviceDataLoader.set_epoch(loaders[place], saved["epochs"][place])
+        runtime_of(loaders[place]).is_epoch_restored = True

@@ -58,6 +58,7 @@ class Runtime:
         self.marked_targets: list[object] = []  # In a copy, we had set the epochs of these.
         self.snapshot_steps: int | None = None  # The loop's steps between a stream's snapshots.
         self.inherited_cache: LoaderCache | None = None  # It is from a loader that this replaces.
+        self.is_epoch_restored = False  # A framework's checkpoint has chosen the next epoch.
         self._is_compared = False
         self._twin: weakref.ref[Runtime] | None = None  # See `hand_epoch_to`.
         self._passes: MapPasses | StreamPasses | None = None
@@ -295,6 +296,7 @@ class Runtime:
         iterator = BatchIterator(source, resources, epoch, self.tracker)
         self.iterators.add(iterator)
         self.tracker.run(iterator.progress)
+        self.is_epoch_restored = False
         return iterator
 
     def _compare_with_other_ranks(self, spec: LoaderSpec) -> None:
