@@ -1,6 +1,7 @@
 """The Hugging Face Trainer. transformers >= 4.51, < 6."""
 
 import contextlib
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ ON_SAVING = "_save_rng_state"
 ON_LOADING = "_load_optimizer_and_scheduler"
 # A resume calls this before its first batch, also where it has none to skip.
 ON_RESUMING = "_load_rng_state"
+# This returns the epochs, and the batches of the last one, that a resumed run has had.
+ON_COUNTING = "_init_training_state"
 _MISSING = object()
 
 
@@ -84,6 +87,13 @@ def resumes_by_skipping(trainer: Trainer) -> bool:
     base = sys.modules["transformers.trainer"].Trainer
     method = getattr(base, "get_resumed_dataloader", None)
     return method is not None and getattr(type(trainer), "get_resumed_dataloader", None) is method
+
+
+def checkpoint_among(method: Callable[..., Any], args: Any, kwargs: Any) -> str | None:
+    """Return the folder that a call of `ON_COUNTING` resumes from."""
+    given = inspect.signature(method).bind(*args, **kwargs).arguments
+    folder: str | None = given.get("resume_from_checkpoint")
+    return folder
 
 
 def keeps_loader(trainer: Trainer, loader: object) -> bool:

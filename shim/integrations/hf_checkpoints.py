@@ -80,7 +80,12 @@ def resume(trainer: hf.Trainer, folder: str, loader: Any) -> bool:
     except StateError as error:
         _warn_of_a_useless_file(path, error)
         return False
-    _warn_of_a_wrong_length(trainer, loader, state)
+    if true_counts(trainer, folder, loader) is not None and not hasattr(trainer, hf.ON_COUNTING):
+        warnings.warn(
+            "The stream's passes have been shorter than its length promises, so the Trainer may "
+            "end this one early. Remove the stream's __len__, and set max_steps.",
+            stacklevel=2,
+        )
     # For a stream with no length, the Trainer counts its passes from 0 again.
     if accelerate.is_prepared(loader):
         accelerate.never_go_back(loader)
@@ -92,19 +97,25 @@ def _warn_of_a_useless_file(path: Path, error: Exception) -> None:
     warnings.warn(f"{path} cannot be used, so {_READ_AGAIN}. {reason}", stacklevel=3)
 
 
-def _warn_of_a_wrong_length(trainer: hf.Trainer, loader: Any, state: dict[str, Any]) -> None:
-    """The Trainer works out from `len(loader)` how much of the pass is left, and stops there."""
+def true_counts(trainer: hf.Trainer, folder: str, loader: Any) -> tuple[int, int] | None:
+    """Return the passes and batches that the run has had, if the Trainer's own count is wrong.
+
+    It works them out from `len(loader)`, but a stream's passes may be shorter than that.
+    """
+    path = _path(trainer, folder, loader)
+    if path is None or not hf.resumes_by_skipping(trainer):
+        return None
     length = length_of(loader)
     if not length:
-        return
+        return None
+    try:
+        state = _read(path)
+        epoch = state["epoch"]
+        batches = state["batches"]
+    except Exception:  # `resume` warns of this.
+        interrupts.pass_on()
+        return None
+    batches //= runtime_of(accelerate.base_of(loader)).adapter.batches_per_step()
     accumulation = trainer.args.gradient_accumulation_steps
-    adapter = runtime_of(accelerate.base_of(loader)).adapter
-    batches = state["batches"] // adapter.batches_per_step()
-    steps = state["epoch"] * math.ceil(length / accumulation) + math.ceil(batches / accumulation)
-    if steps != trainer.state.global_step:
-        warnings.warn(
-            f"The stream's passes have been shorter than the {length} batches that its length "
-            "promises. It goes on with the right batch, but the Trainer may end this pass early, "
-            "or make another number of passes. Remove the stream's __len__, and set max_steps.",
-            stacklevel=3,
-        )
+    steps = epoch * math.ceil(length / accumulation) + math.ceil(batches / accumulation)
+    return None if steps == trainer.state.global_step else (epoch, batches)

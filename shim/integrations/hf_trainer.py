@@ -12,6 +12,7 @@ not known until it returns, so all get the role's policy, and only the result it
 import contextlib
 import functools
 import time
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -66,6 +67,7 @@ class _TrainerState:
         self.is_temporary: bool | None = None  # None while the trainer has no method of ours.
         self.undo_resuming: Callable[[], None] | None = None
         self.training: Stats | None = None
+        self.training_loader: Callable[[], object] = lambda: None  # It is a weak reference.
         self.checkpoint: str | None = None  # The folder that `train` is resuming from.
         self.caches: dict[int, LoaderCache] = {}  # Of evaluation datasets, by id. Oldest first.
         self.logged_at = 0.0
@@ -83,6 +85,8 @@ class _TrainerState:
     def note_result(self, is_training: bool, loader: object) -> None:
         if is_ours(base := accelerate.base_of(loader)):
             self.give_role(is_training, runtime_of(base).stats)
+            if is_training:
+                self.training_loader = weakref.ref(loader)
 
 
 def _state_of(trainer: object) -> _TrainerState:
@@ -111,6 +115,7 @@ def _attach(trainer: hf.Trainer, state: _TrainerState) -> None:
     state.patches.add(trainer, hf.ON_SAVING, _on_saving)
     state.patches.add(trainer, hf.ON_LOADING, _on_loading)
     state.patches.add(trainer, hf.ON_RESUMING, _on_resuming)
+    state.patches.add(trainer, hf.ON_COUNTING, _on_counting)
     if not hasattr(type(trainer), "get_resumed_dataloader") and state.undo_resuming is None:
         state.undo_resuming = hf.around_resuming(
             trainer, functools.partial(Scope, OptionsWithRole(Options()))
@@ -241,6 +246,16 @@ def _resume_stream(trainer: hf.Trainer, loader: object) -> bool:
     folder = state.checkpoint
     state.checkpoint = None
     return folder is not None and hf_checkpoints.resume(trainer, folder, loader)
+
+
+def _on_counting(self: hf.Trainer, *args: Any, **kwargs: Any) -> Any:
+    state = _state_of(self)
+    original = state.patches.original(self, hf.ON_COUNTING)
+    counts = original(*args, **kwargs)
+    folder = hf.checkpoint_among(original, args, kwargs)
+    if folder is None or self.args.ignore_data_skip:
+        return counts
+    return hf_checkpoints.true_counts(self, folder, state.training_loader()) or counts
 
 
 def _on_resuming(self: hf.Trainer, checkpoint: str | None) -> None:

@@ -64,7 +64,7 @@ def train(folder, stream, step=None):
     return seen
 
 
-@pytest.mark.parametrize("cls", [Passes, Sized])
+@pytest.mark.parametrize("cls", [Passes, Sized, Overstated])
 @pytest.mark.filterwarnings("error:.*stream")
 def test_a_stream_with_numpy_in_its_state_resumes_from_any_step(tmp_path, cls):
     def new():
@@ -73,13 +73,6 @@ def test_a_stream_with_numpy_in_its_state_resumes_from_any_step(tmp_path, cls):
     whole = train(tmp_path, new())
     for step in range(1, 8):
         assert train(tmp_path, new(), step) == whole[step:], step
-
-
-def test_a_stream_that_overstates_its_length_goes_on_with_the_right_batch_and_warns(tmp_path):
-    whole = train(tmp_path, Overstated())
-    for step in (4, 5, 6):
-        with pytest.warns(UserWarning, match="shorter than the 4 batches"):
-            assert train(tmp_path, Overstated(), step)[0] == whole[step]
 
 
 def test_a_state_that_cannot_be_read_back_is_reported_when_it_is_saved(tmp_path):

@@ -152,7 +152,7 @@ class Costly(Remembering):
         return torch.tensor([index, self.given, os.getpid()])
 
     def set_epoch(self, epoch):
-        self.given += 1000  # Called once too often, or before a load, it shows in the rows.
+        self.given -= self.given % 4  # A call in the middle of an epoch would show in the rows.
 
     def state_dict(self):
         time.sleep(0.05)
