@@ -9,6 +9,11 @@ OLDER = torch==2.6.0 torchvision==0.21.* numpy==1.26.* pillow==10.4.* pandas==2.
 	transformers==4.51.* accelerate==1.6.* datasets==3.5.* lightning==2.5.* timm==1.0.15 trl==0.17.*
 OLDER_TOOLS = cloudpickle hypothesis ipykernel opencv-python-headless psutil pytest pytest-timeout \
 	pytest-xdist tensorboard torchdata webdataset
+# These import large libraries, which slow down every fork. So they have a process of their own.
+HEAVY = tests/fastpaths tests/test_benchmarks.py \
+	$(filter-out tests/integrations/test_torchdata%,$(wildcard tests/integrations/test_*.py))
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not release'
+NONE_SELECTED = [ $$? = 5 -a -n "$(ARGS)" ]
 CORE_TESTS = $(addprefix --ignore tests/test_,benchmarks.py docs.py packaging.py)
 QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_rules.py \
 	engines/test_scheduler.py loader/test_drop_in.py loader/test_loader.py memory/test_pool_machine.py
@@ -25,7 +30,8 @@ quick: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(addprefix tests/,$(QUICK)) $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not release' $(ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(HEAVY)) $(ARGS) || $(NONE_SELECTED)
+	$(PYTEST) $(HEAVY) $(ARGS) || $(NONE_SELECTED)
 
 # The slow runs that `make test` leaves out: packaging, the benchmarks, the examples and the check.
 test-release: $(VENV)/.dev
