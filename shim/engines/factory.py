@@ -27,7 +27,7 @@ class EngineFactory:
     max_restarts: int
     on_restart: Callable[[str], None]
     # Workers copy the dataset as it is at the first `next()`, so that is when to look at it.
-    cache_version: Callable[[int], int] | None = None  # From the number of workers.
+    cache_version: Callable[[int], int] | None = None  # It is given the number of workers.
 
     def __call__(self, scheduler: Scheduler) -> Engine:
         epoch = self.epoch

@@ -21,9 +21,9 @@ class FetchConfig:
     collate_fn: Callable[[Any], Any]
     is_stream: bool
     batched: bool
-    mask_key: str | None  # None: no mask.
+    mask_key: str | None  # With None, batches get no mask.
     last_batch: LastBatch
-    max_skipped: int | None  # None: a sample that raises is an error.
+    max_skipped: int | None  # With None, a sample that raises is an error.
     ranks_in_lockstep: bool  # Other ranks count on this one to yield every batch.
     batch_size: int
     # With a size, a worker reads that many rows at a time, and returns them uncollated unless
@@ -44,7 +44,7 @@ class FetchConfig:
     has_advice: bool = False  # An earlier epoch has shown whether a cache would apply.
     threads: int = 1
     cache: LoaderCache | None = None
-    caps_pools: bool = False  # Those of BLAS and OpenCV, in workers.
+    caps_pools: bool = False  # Workers cap the thread pools of BLAS and OpenCV.
 
     def describe(self, task: BatchTask) -> str:
         if self.is_stream:

@@ -18,20 +18,20 @@ class ResultKind(enum.IntEnum):
     ERROR = enum.auto()  # The value is an exception.
     END = enum.auto()
     EMPTY = enum.auto()  # Every sample was skipped.
-    NOT_READY = enum.auto()  # Only for a caller that does not wait.
+    NOT_READY = enum.auto()  # Only a caller that does not wait gets this.
 
 
 @dataclasses.dataclass(slots=True)
 class StreamInfo:
     """What a stream's reader knows, beyond the batch."""
 
-    digest: str | None = None  # Of its first rows.
+    digest: str | None = None  # It is a digest of the stream's first rows.
     exhausted: bool = False
     uneven: bool = False  # The ranks got unequal parts of these rows.
     dropped: int = 0
     dropped_by_all: int = 0
     checksum: int = 0  # See Note [Replaying a stream].
-    snapshot: Snapshot | None = None  # From just after these rows.
+    snapshot: Snapshot | None = None  # It was taken just after these rows.
     state_errors: tuple[str, ...] = ()  # These say why the latest attempt gave no snapshot.
 
 
@@ -40,7 +40,7 @@ class Diagnostics(TypedDict, total=False):
 
     fallback_reason: str  # The path from here on. Empty for a fast one.
     audit_passed: tuple[str, float]  # A fast path's signature, and how long its first audit took.
-    audit_failed: str  # Which batches may have been wrong.
+    audit_failed: str  # This says which batches may have been wrong.
     path_name: str
     path_draws: bool  # That path uses the generators.
     slow_samples: list[tuple[float, Any]]
@@ -48,8 +48,8 @@ class Diagnostics(TypedDict, total=False):
     cache_use: tuple[int, int, int]  # This batch's hits and misses, and the bytes held.
     dataset_state: WorkerState  # See Note [A worker's state of the dataset].
     state_error: str  # This says why there is no such state.
-    notes: dict[str, str]  # For the report, by subject.
-    can_cache: bool  # Whether those options would apply to this path.
+    notes: dict[str, str]  # These are for the report, and the keys are their subjects.
+    can_cache: bool  # These two say whether those options would apply to this path.
     can_use_threads: bool
     warnings: list[str]
 
@@ -67,17 +67,17 @@ class FetchResult:
     load_seconds: float = 0.0
     collate_seconds: float = 0.0
     transfer_seconds: float = 0.0
-    shares: Shares = NO_SHARES  # Of the time for loading and collating.
+    shares: Shares = NO_SHARES  # They divide up the time for loading and collating.
     diagnostics: Diagnostics | None = None
     # False for an error that is not its rows' doing. A resume must come to those rows again.
     counts: bool = True
     is_fatal: bool = False  # The error ends the epoch.
-    nbytes: int = 0  # From a worker: what the value needs of a block.
+    nbytes: int = 0  # A worker's value needs this much of a block.
     # The training process fills in the rest.
     task: BatchTask | None = None  # A stream's is left out: its results are only counted.
     worker: int = 0
     stream_state: StreamState | None = None  # Resumes a stream just after this result.
-    fingerprint: str | None = None  # Of all that this worker's stream has given so far.
+    fingerprint: str | None = None  # It covers all that this worker's stream has given so far.
     was_step: bool = False  # It is EMPTY because the caller had it before a resume.
 
     @property

@@ -36,7 +36,8 @@ from shim.stats import Stats
 _KEPT_CACHES = 4
 _PAD = "pad in prediction_step"
 _LOADER_METHODS = hf.TRAINING_METHODS + hf.EVALUATION_METHODS
-_NAMES = {True: "training loader", False: "evaluation loader"}  # By whether it is for training.
+# The key says whether the loader is for training.
+_NAMES = {True: "training loader", False: "evaluation loader"}
 # The trainer that is building a loader, and the method that it was asked for.
 _building: ContextVar[tuple[hf.Trainer, str] | None] = ContextVar("shim.trainer", default=None)
 
@@ -62,14 +63,15 @@ class _TrainerState:
         self.report = ScopeReport()
         self.patches = hf.InstancePatches()
         self.adopted: OptionsWithRole | None = None
-        # For each role: the loaders that its latest call has built, and their classes' names.
+        # For each role, this has the loaders that its latest call built, and their classes' names.
         self.built: dict[bool, list[tuple[LoaderReport, str]]] = {True: [], False: []}
         self.is_temporary: bool | None = None  # None while the trainer has no method of ours.
         self.undo_resuming: Callable[[], None] | None = None
         self.training: Stats | None = None
         self.training_loader: Callable[[], object] = lambda: None  # It is a weak reference.
         self.checkpoint: str | None = None  # The folder that `train` is resuming from.
-        self.caches: dict[int, LoaderCache] = {}  # Of evaluation datasets, by id. Oldest first.
+        # The keys are the ids of evaluation datasets, and the oldest comes first.
+        self.caches: dict[int, LoaderCache] = {}
         self.logged_at = 0.0
         self.logged_wait = 0.0
 

@@ -43,7 +43,8 @@ class Epoch(abc.ABC, Generic[P]):
     passes: P
     recorder: EpochRecorder
     site: str | None  # None for a dry run, which other ranks know nothing of.
-    snapshot_steps: int | None = None  # 0: never. None: as time allows.
+    # With 0 no snapshot is taken, and with None they are taken as time allows.
+    snapshot_steps: int | None = None
     order: OrderDraws | None = None
 
     def __post_init__(self) -> None:

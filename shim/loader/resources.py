@@ -18,7 +18,7 @@ from shim.options import Options
 
 # A training and a validation loader take turns, and would pay for their pages at every epoch.
 _IDLE_POOLS = 2
-_idle: "list[weakref.ref[Resources]]" = []  # Oldest first.
+_idle: "list[weakref.ref[Resources]]" = []  # The oldest comes first.
 
 
 class Resources:
@@ -40,7 +40,7 @@ class Resources:
         self.tuner: Tuner | None = None
         self.audits = AuditRecord()
         self.cache: LoaderCache | None = None
-        self._epochs = 0  # Under way.
+        self._epochs = 0  # This many epochs are under way.
 
     def suit(self, device: torch.device, workers: int, pin_memory: bool) -> bool:
         return self._made_for == (os.getpid(), device, workers, pin_memory)

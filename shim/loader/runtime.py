@@ -49,10 +49,10 @@ class Runtime:
         self.tracker = PositionTracker(self.numbering)
         self.settings = OptionsWithRole(Options())
         self.options = Options()
-        # For each attribute that the options changed: the caller's value, and ours.
+        # For each attribute that the options changed, this has the caller's value and ours.
         self.changed: dict[str, tuple[Any, Any]] = {}
         self.adapter = NO_FRAMEWORK  # A framework's adapter is false once its wrapper is gone.
-        # What an integration wants to know again when it next meets this loader, or its rebuild.
+        # An integration leaves these, to find when it next meets this loader or its rebuild.
         self.tags: set[str] = set()
         self.warned: set[str] = set()
         self.marked_targets: list[object] = []  # In a copy, we had set the epochs of these.

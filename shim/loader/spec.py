@@ -29,8 +29,8 @@ class LoaderSpec:
     batch_size: int | None
     last_batch: LastBatch
     process: Shard
-    own_shard: Shard | None  # Set if it is for us to partition.
-    given_shard: Shard | None  # Set if the sampler or a framework has done so.
+    own_shard: Shard | None  # It is set if we partition the rows.
+    given_shard: Shard | None  # It is set if the sampler or a framework partitions them.
     adapter: FrameworkAdapter
     synchronized_generator: torch.Generator | None
     num_workers: int

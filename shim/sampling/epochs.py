@@ -47,7 +47,7 @@ def target_epochs(targets: list[Any]) -> list[int | None]:
 
 class EpochChoice(NamedTuple):
     epoch: int
-    worker_epoch: int | None  # For the workers' copies of the dataset, if they need one.
+    worker_epoch: int | None  # The workers' copies of the dataset are given this, if they need one.
     is_callers: bool  # The caller has named this epoch.
 
 

@@ -30,8 +30,8 @@ class EpochSeed(NamedTuple):
     seed: int
     epoch: int
     rank: int
-    reshards: int = 0  # How often the number of processes has changed in this epoch.
-    substream: int = 0  # Which of a scope's loaders this is.
+    reshards: int = 0  # The number of processes has changed this often in this epoch.
+    substream: int = 0  # This says which of a scope's loaders it is.
 
     @property
     def _loader(self) -> tuple[int | str, ...]:

@@ -34,7 +34,7 @@ class Series:
     def __init__(self, scope_epochs: "ScopeEpochs") -> None:
         self.scope_epochs = scope_epochs
         self.next_epoch = 0
-        self.origin: Series | None = None  # That of the loader which a framework copied.
+        self.origin: Series | None = None  # It is the series of the loader that a framework copied.
         self.groups: set[Group] = set()
         self.keys: set[Hashable] = set()
         self.datasets: list[weakref.ref[object]] = []
@@ -69,7 +69,7 @@ class ScopeEpochs:
     """One scope's series."""
 
     def __init__(self) -> None:
-        # Those that a new loader may go on from, oldest first.
+        # A new loader may go on from one of these. The oldest comes first.
         self.looped: dict[Series, None] = {}
         self._sizes: collections.Counter[Group] = collections.Counter()
 

@@ -20,13 +20,14 @@ class Traits(NamedTuple):
     is_regular: bool = False  # A batch sampler that only cuts its sampler into runs.
     # Its `__iter__` is no generator: it starts the sampler inside it, or shuffles, there and then.
     starts_at_once: bool = False
-    skipped: Callable[[Any], int] | None = None  # How many of its `batch_sampler`'s batches.
+    # It leaves out this many of its `batch_sampler`'s batches.
+    skipped: Callable[[Any], int] | None = None
     shard_tail: Callable[[Any], ShardTail | None] = lambda sampler: None
     is_distributed: bool = False  # It splits and pads its indices as DistributedSampler does.
     is_stream_shard: bool = False  # Every rank reads this whole stream, and keeps its own part.
 
 
-# By the dotted name of a class, so that nothing is imported before the user has.
+# The keys are dotted names of classes, so that nothing is imported before the user has.
 KNOWN: dict[str, Traits] = {}
 
 

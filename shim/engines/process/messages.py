@@ -46,9 +46,9 @@ class StartEpoch(NamedTuple):
     seed: EpochSeed | None
     worker_epoch: int | None  # The epoch to pass to the dataset's set_epoch, if any.
     # These are for a stream.
-    starts: list[ReaderState] | None = None  # One for each worker.
-    shard: Shard | None = None  # That of the tasks which led there.
-    log: ReplayLog | None = None  # Of the dead worker that this one replaces.
+    starts: list[ReaderState] | None = None  # There is one for each worker.
+    shard: Shard | None = None  # The tasks that led to those starts had this shard.
+    log: ReplayLog | None = None  # It is the log of the dead worker that this one replaces.
     seeds_stages: bool = True  # Persistent workers keep their config, so this comes each epoch.
     # And these for a map-style dataset.
     cache_version: int | None = None  # See `LoaderCache`.

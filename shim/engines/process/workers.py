@@ -50,10 +50,10 @@ class _WorkerSlot:
     index: int
     process: WorkerProcess | None = None
     queue: deque[PendingTask] = dataclasses.field(default_factory=deque)
-    log: ReplayLog | None = None  # For a stream.
-    dataset_state: WorkerState | None = None  # For a map-style dataset that has one.
+    log: ReplayLog | None = None  # Only a stream has one.
+    dataset_state: WorkerState | None = None  # Only a map-style dataset with a state has one.
     has_read: bool = False  # A process that died here had got as far as the dataset.
-    death: str = ""  # What became of the last process that died here.
+    death: str = ""  # This says what became of the last process that died here.
 
 
 class WorkerPool:
@@ -72,7 +72,8 @@ class WorkerPool:
         self.is_stopped = False
         self.is_busy = False
         self.is_persistent = False
-        self.owner: weakref.ref[Scheduler] | None = None  # Of a persistent pool, during an epoch.
+        # A persistent pool has one during an epoch.
+        self.owner: weakref.ref[Scheduler] | None = None
         self.prefetched: list[PendingTask] = []  # See Note [Warm start].
         self.prefetched_for: object = None
         self.max_restarts = 0

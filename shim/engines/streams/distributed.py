@@ -26,7 +26,7 @@ _groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _times_used: collections.Counter[str] = collections.Counter()
 # A rank that never joins must end in an error. torch's default for NCCL is the same.
 _PATIENCE = datetime.timedelta(minutes=10)
-# How many batches a rank may fall behind another that has the same shard.
+# A rank may fall this many batches behind another that has the same shard.
 _KEPT_STEPS = 4096
 
 

@@ -15,7 +15,8 @@ class Snapshots(enum.Enum):
     """When a stream's own state is taken without workers. See Note [Snapshots of a stream]."""
 
     WHEN_ASKED = enum.auto()
-    # Also after the first batch, for a pass that a new copy of the dataset could not repeat.
+    # It is also taken after the first batch, if a new copy of the dataset could not repeat the
+    # pass.
     FIRST = enum.auto()
     # When asked and there is time for it, since a framework asks at every batch.
     WHEN_ASKED_IF_DUE = enum.auto()

@@ -17,7 +17,8 @@ class StreamTasks:
         self.start = start
         self._to_load = to_load
         self.reporter: DropReporter = DropCounter()
-        self.shard: Shard | None = None  # Set if every rank reads this stream, and keeps a part.
+        # It is set if every rank reads this stream, and keeps a part.
+        self.shard: Shard | None = None
         self.turn = start.turn
         self.readers = list(start.readers)
         self.finished = {index for index, reader in enumerate(self.readers) if not reader.active}
