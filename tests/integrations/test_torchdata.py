@@ -190,7 +190,7 @@ def test_persistent_workers_go_on_after_a_state_from_an_epochs_end(job, writer, 
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_state_dict_that_raises_is_no_state(workers):
+def test_a_state_dict_that_raises_is_left_out_with_a_warning(workers):
     class Needy(Curriculum):
         def __iter__(self):
             return iter(range(4))
@@ -200,7 +200,8 @@ def test_a_state_dict_that_raises_is_no_state(workers):
 
     loader = make(Needy(), 2, sampler=Needy(), num_workers=workers, options={"seed": 0})
     next(batches := iter(loader))
-    assert loader.state_dict()["own"] == {}
+    with pytest.warns(UserWarning, match=r"Needy.state_dict\(\) raised TypeError"):
+        assert loader.state_dict()["own"] == {}
     assert len(list(batches)) == 1
 
 
