@@ -10,7 +10,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import shim
-from tests.support import ROOT, lists
+from tests.support import ROOT, is_before, lists
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -56,13 +56,14 @@ def test_a_file_of_format_1_loads_and_a_missing_one_is_reported(tmp_path):
         accelerator.load_state(tmp_path)
 
 
+@pytest.mark.skipif(is_before("accelerate", 1, 7), reason="It fails on any empty loader.")
 def test_skipping_a_whole_epoch_does_not_use_up_the_next(tmp_path):
     whole = run(tmp_path)
     accelerator, loader = build()
     accelerator.load_state(tmp_path / "3")
     with shim.to_device_dataloader():
         rest = accelerator.skip_first_batches(loader, 3)
-    assert [batch for batch in rest if batch is not None] == []  # Older releases give a None.
+    assert list(rest) == []
     assert lists(loader) == whole[3:6]
 
 
