@@ -1,6 +1,7 @@
 """How much memory, and how many CPUs and file descriptors, this process may use."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,27 +17,29 @@ def available_bytes(root: Path = Path("/")) -> int:
     return min([_host_bytes(root), *_cgroup_room(root)])
 
 
-def address_space_left() -> float:
-    """Return how many more bytes this process may map under `ulimit -v`."""
+def _soft_limit(name: str) -> float:
+    """Return this process's limit on the resource of that name, which may be infinite."""
     if os.name != "posix":
-        return float("inf")
+        return math.inf
     import resource
 
-    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if limit == resource.RLIM_INFINITY:
-        return float("inf")
+    limit, _ = resource.getrlimit(getattr(resource, name))
+    return math.inf if limit == resource.RLIM_INFINITY else limit
+
+
+def address_space_left() -> float:
+    """Return how many more bytes this process may map under `ulimit -v`."""
+    limit = _soft_limit("RLIMIT_AS")
+    if limit == math.inf:
+        return limit
     return max(limit - _status_bytes("VmSize:"), 0)
 
 
 def descriptors_left() -> float:
     """Return how many more file descriptors this process may open under `ulimit -n`."""
-    if os.name != "posix":
-        return float("inf")
-    import resource
-
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limit == resource.RLIM_INFINITY:
-        return float("inf")
+    limit = _soft_limit("RLIMIT_NOFILE")
+    if limit == math.inf:
+        return limit
     try:
         return limit - len(os.listdir("/dev/fd"))
     except OSError:  # Listing the descriptors needs a free descriptor too.
