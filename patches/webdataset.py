@@ -51,6 +51,16 @@ def _is_a_mix(node: object) -> bool:
     return is_theirs or type(node) is ChainDataset
 
 
+def _is_a_pipeline(node: object) -> bool:
+    """Whether it is a DataPipeline that runs its stages in webdataset's own way."""
+    pipeline: Any = getattr(sys.modules.get("webdataset.pipeline"), "DataPipeline", None)
+    return pipeline is not None and getattr(type(node), "__iter__", None) is pipeline.__iter__
+
+
+def _is_a_mix_of_a_list(node: object) -> bool:
+    return isinstance(getattr(node, "datasets", None), list | tuple) and _is_a_mix(node)
+
+
 def is_shuffled_after(loader: object) -> bool:
     """Whether a pipeline, such as a WebLoader, is starting `loader` and shuffles by the clock."""
     for frame in call_stack.calls_to(("invoke",), "webdataset.pipeline"):
@@ -70,8 +80,7 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
     A shuffle gets the `shared` seed, since a later stage may split its result between workers.
     Shards that are resampled get this worker's `own` seed.
     """
-    pipeline: Any = getattr(sys.modules.get("webdataset.pipeline"), "DataPipeline", None)
-    if pipeline is None:
+    if not hasattr(sys.modules.get("webdataset.pipeline"), "DataPipeline"):
         return dataset, None
 
     seeded_stages: list[object] = []
@@ -79,11 +88,11 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
     def copy_with_seeds(node: Any, number: int) -> Any:
         """Copy a pipeline or a mix. Each part gets its own number, which is added to its seed."""
         first_number = 100 * number + 1
-        if getattr(type(node), "__iter__", None) is pipeline.__iter__:
+        if _is_a_pipeline(node):
             clone = copy.copy(node)
             stages = enumerate(node.pipeline, first_number)
             clone.pipeline = [seed_stage(node, stage, place) for place, stage in stages]
-        elif isinstance(getattr(node, "datasets", None), list | tuple) and _is_a_mix(node):
+        elif _is_a_mix_of_a_list(node):
             clone = copy.copy(node)
             sources = enumerate(node.datasets, first_number)
             clone.datasets = [copy_with_seeds(source, place) for place, source in sources]
@@ -140,12 +149,11 @@ def seeded(dataset: Any, epoch: int, shared: int, own: int) -> tuple[Any, str | 
 
 def copy_of(node: Any) -> Any:
     """Return a pipeline that can be run without moving the counters in this one's stages."""
-    if _is_a_mix(node) and isinstance(getattr(node, "datasets", None), list | tuple):
+    if _is_a_mix_of_a_list(node):
         twin = copy.copy(node)
         twin.datasets = [copy_of(each) for each in node.datasets]
         return twin
-    pipeline: Any = getattr(sys.modules.get("webdataset.pipeline"), "DataPipeline", None)
-    if pipeline is not None and getattr(type(node), "__iter__", None) is pipeline.__iter__:
+    if _is_a_pipeline(node):
         twin = copy.copy(node)
         twin.pipeline = [copy_of(stage) for stage in node.pipeline]
         return twin
