@@ -80,7 +80,7 @@ def resume(trainer: hf.Trainer, folder: str, loader: Any) -> bool:
     except StateError as error:
         _warn_of_a_useless_file(path, error)
         return False
-    if true_counts(trainer, folder, loader) is not None and not hasattr(trainer, hf.ON_COUNTING):
+    if not hasattr(trainer, hf.ON_COUNTING) and true_counts(trainer, folder, loader) is not None:
         warnings.warn(
             "The stream's passes have been shorter than its length promises, so the Trainer may "
             "end this one early. Remove the stream's __len__, and set max_steps.",
