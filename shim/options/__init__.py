@@ -1,16 +1,14 @@
-"""`Options`, and the checks that each of its fields must pass.
+"""`Options`, and how several sets of them combine.
 
-This package also reads options files, and knows the names of the backends.
+This package also checks each value, reads options files, and knows the names of the backends.
 """
 
 import dataclasses
 import difflib
 import enum
-import functools
 import itertools
-import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,60 +16,19 @@ import torch
 
 from shim.errors import OptionsError, OptionsTypeError
 from shim.options import files
-from shim.options.backend_names import Named, canonical_name
+from shim.options.backend_names import Named
+from shim.options.checks import CHECKS
+from shim.options.checks import check_device as check_device
+from shim.options.checks import flag as flag
+from shim.options.checks import integer as integer
+from shim.options.choices import DataLoaderMode as DataLoaderMode
+from shim.options.choices import LastBatch as LastBatch
+from shim.options.choices import OnError as OnError
 from shim.pickling import stored_as
 
 # An error message quotes the bad value, which may be most of a file. A long message is cut down to
 # this many characters at each end, because the ends give the cause and the fix.
 _MESSAGE_END_LENGTH = 250
-
-
-class _Choice(enum.StrEnum):
-    """An enum of strings whose values can be looked up in any letter case."""
-
-    @classmethod
-    def _missing_(cls, value: object) -> "_Choice | None":
-        if not isinstance(value, str):
-            return None
-        return cls.__members__.get(value.upper())
-
-
-@stored_as("LastBatch")
-class LastBatch(_Choice):
-    """What happens to an epoch's last batch if it has too few rows.
-
-    `KEEP` delivers the short batch, and `DROP` leaves it out. `PAD` fills it with repeats of its
-    own rows, and gives every batch a mask that is True for the real rows.
-    """
-
-    KEEP = "keep"
-    DROP = "drop"
-    PAD = "pad"
-
-
-@stored_as("OnError")
-class OnError(_Choice):
-    """What happens when loading a sample raises an exception.
-
-    `RAISE` passes the exception on to the training loop. `SKIP` leaves the sample out.
-    """
-
-    RAISE = "raise"
-    SKIP = "skip"
-
-
-@stored_as("DataLoaderMode")
-class DataLoaderMode(_Choice):
-    """Where batches are made.
-
-    `SYNC` uses as many workers as the loader asks for, and `ASYNC` uses at least one.
-    `ASYNC_REBATCHED` is like `ASYNC`, but also joins the short batches that the workers of an
-    iterable dataset end with, so that an epoch has at most one short batch.
-    """
-
-    SYNC = "sync"
-    ASYNC = "async"
-    ASYNC_REBATCHED = "async_rebatched"
 
 
 @stored_as("Options")
@@ -269,129 +226,17 @@ class OptionsWithRole(NamedTuple):
         return self.options
 
 
-def integer(name: str, value: object, least: int | None = None) -> int:
-    """Return `value` as a plain int, or raise an error that calls it `name`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise OptionsTypeError(f"{name}={value!r} is a {type(value).__name__}. Use an int.")
-    if least is not None and int(value) < least:
-        raise OptionsError(f"{name}={value!r} is too small. Use {least} or more.")
-    return int(value)
-
-
-def flag(name: str, value: object) -> bool:
-    """Return `value` if it is a bool, or raise an error that calls it `name`."""
-    if not isinstance(value, bool):
-        raise OptionsTypeError(f"{name}={value!r} is not a bool. Use True or False.")
-    return value
-
-
-def _one_of(noun: str, choices: Iterable[str]) -> Callable[[str, object], str]:
-    """Return a check that accepts any of `choices`. Its error says that a value is not `noun`."""
-    by_name = {str(choice): choice for choice in choices}
-    *first, last = map(repr, by_name)
-
-    def check(name: str, value: object) -> str:
-        if isinstance(value, str) and value.lower() in by_name:
-            return by_name[value.lower()]
-        raise OptionsError(f"{name}={value!r} is not {noun}. Use {', '.join(first)} or {last}.")
-
-    return check
-
-
-def check_device(name: str, value: object) -> torch.device | int:
-    """Return `value` as a device or a device's index, or raise an error that calls it `name`."""
-    if not isinstance(value, str | torch.device):
-        return integer(name, value, least=0)
-    try:
-        return torch.device(str(value).lower().replace("gpu", "cuda"))
-    except RuntimeError:
-        raise OptionsError(
-            f"{name}={value!r} is not a device. Use an index, or a name such as 'cuda:1'."
-        ) from None
-
-
-def _check_backend(name: str, value: object) -> Named | str:
-    if isinstance(value, Named):
-        return value
-    return canonical_name(value)
-
-
-def _check_string(name: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise OptionsTypeError(f"{name}={value!r} is not a string. Use a string or None.")
-    return value
-
-
-def _check_callable(name: str, value: object) -> object:
-    if not callable(value):
-        raise OptionsTypeError(f"{name}={value!r} cannot be called. Use a function or None.")
-    return value
-
-
-def _check_num_workers(name: str, value: object) -> int | str:
-    if not isinstance(value, str):
-        return integer(name, value, least=0)
-    if value.lower() != "auto":
-        raise OptionsError(f"{name}={value!r} is not a number of workers. Use an int, or 'auto'.")
-    return "auto"
-
-
-def _check_cache(name: str, value: object) -> bool | int:
-    fix = "Use True for a safe share of the memory, a number of bytes as an int, or False."
-    if not isinstance(value, numbers.Integral):
-        raise OptionsTypeError(f"{name}={value!r} is a {type(value).__name__}. {fix}")
-    if isinstance(value, bool) or value == 0:
-        return bool(value)
-    # A size of 1 is refused: whoever writes it means True, and True also compares equal to 1.
-    if int(value) <= 1:
-        raise OptionsError(f"{name}={value!r} is too few bytes to hold anything. {fix}")
-    return int(value)
-
-
-_positive = functools.partial(integer, least=1)
-_not_negative = functools.partial(integer, least=0)
-_CHECKS: dict[str, Callable[[str, object], object]] = {
-    "backend": _check_backend,
-    "device": check_device,
-    "seed": integer,
-    "last_batch": _one_of("a policy", LastBatch),
-    "drop_last": flag,
-    "mask_key": _check_string,
-    "mode": _one_of("a mode", DataLoaderMode),
-    "rebatched_worker_size": _positive,
-    "num_workers": _check_num_workers,
-    "device_iterations": _positive,
-    "replication_factor": _positive,
-    "gradient_accumulation": _positive,
-    "partition": flag,
-    "process_id": _not_negative,
-    "num_processes": _positive,
-    "prefetch": _not_negative,
-    "max_buffer_bytes": _positive,
-    "device_transform": _check_callable,
-    "max_restarts": _not_negative,
-    "on_error": _one_of("a way to handle errors", OnError),
-    "max_skipped": _not_negative,
-    "vendor": lambda name, value: value,
-    "strict": flag,
-    "fast_paths": flag,
-    "cache": _check_cache,
-    "threads": _positive,
-    "persistent_workers": flag,
-}
-
-
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     """Check each field and how the fields fit together. Return their normalized values."""
     checked: dict[str, Any] = {}
     for name, value in fields.items():
-        if name not in _CHECKS:
+        if name not in CHECKS:
             raise _unknown_option_error(name)
         accepts_none = name == "mask_key" or getattr(Options, name, None) is None
         if value is None and accepts_none:
             checked[name] = None
         else:
-            check = _CHECKS[name]
+            check = CHECKS[name]
             checked[name] = check(name, value)
 
     drop = checked.pop("drop_last", None)
@@ -412,6 +257,6 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unknown_option_error(name: str) -> OptionsTypeError:
-    similar = difflib.get_close_matches(name, _CHECKS, n=1)
-    hint = f"Did you mean {similar[0]!r}?" if similar else f"Use any of {', '.join(_CHECKS)}."
+    similar = difflib.get_close_matches(name, CHECKS, n=1)
+    hint = f"Did you mean {similar[0]!r}?" if similar else f"Use any of {', '.join(CHECKS)}."
     return OptionsTypeError(f"{name!r} is not an option. {hint}")
