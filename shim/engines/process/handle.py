@@ -145,6 +145,15 @@ class WorkerProcess:
             return True
         return self._has_lost_its_server and parent_death.is_held(self._death_pipe)
 
+    def has_died(self) -> bool:
+        """Whether a worker that was not asked to exit is dead.
+
+        A fork server reports a death only when it next runs, but the worker's pipe closes at once.
+        """
+        if self._has_a_server and not parent_death.is_held(self._death_pipe):
+            return True
+        return not self.is_alive()
+
     def cause_of_death(self) -> str:
         """Describe how the process ended. Call this after `end`."""
         code = self._process.exitcode

@@ -89,12 +89,12 @@ class WorkerPool:
 
     @property
     def is_healthy(self) -> bool:
-        return all(slot.process and slot.process.is_alive() for slot in self._slots)
+        return all(slot.process and not slot.process.has_died() for slot in self._slots)
 
     def start_epoch(self, epoch: StartEpoch) -> None:
         self._cancel_prefetched()
         for slot in self._slots:
-            if slot.process is not None and not slot.process.is_alive():
+            if slot.process is not None and slot.process.has_died():
                 self.on_restart(f"{self._reap(slot)}. It has been restarted.{self._what_is_lost()}")
         if epoch.starts and any(slot.death for slot in self._slots):
             # Workers split a stream by keeping their copies of it in step, so all start afresh.
@@ -198,7 +198,7 @@ class WorkerPool:
         self.is_busy = False
         # A dead worker's socket stays open if a process that it forked lives on.
         for slot in self._slots if seconds and not events else ():
-            if slot.process is not None and not slot.process.is_alive():
+            if slot.process is not None and slot.process.has_died():
                 self.is_busy = True
                 self._on_death(slot)
                 self.is_busy = False

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 import time
 import warnings
 
@@ -125,6 +126,28 @@ def test_persistent_workers_killed_between_epochs_are_replaced(workers):
         assert eventually(lambda: not any(map(is_running, pids)))  # noqa: B023
     assert len(set(flat(loader)) - pids) == 2
     assert loader.stats.restarts == 4
+
+
+def own_pid_and_parent(index):
+    return os.getpid(), os.getppid()
+
+
+@pytest.mark.skipif("forkserver" not in START_METHODS, reason="It needs a fork server.")
+def test_a_death_between_epochs_is_seen_before_a_slow_fork_server_reports_it():
+    workers = {"num_workers": 2, "multiprocessing_context": "forkserver"}
+    dataset = Calls(8, own_pid_and_parent)
+    loader = make(dataset, None, persistent_workers=True, options={"max_restarts": 0}, **workers)
+    pids, (server, *_) = zip(*loader, strict=True)
+    os.kill(server, signal.SIGSTOP)
+    go_on = threading.Timer(0.5, os.kill, (server, signal.SIGCONT))
+    try:
+        for pid in set(pids):
+            os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: not any(map(is_running, pids)))
+    finally:
+        go_on.start()
+    with pytest.warns(UserWarning, match="SIGKILL.*restarted"):
+        assert len(list(loader)) == 8
 
 
 def fork_then_die():
