@@ -6,7 +6,6 @@ import functools
 import gc
 import json
 import os
-import platform
 import statistics
 import timeit
 import warnings
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 
 import shim
-from benchmarks import as_written, images, measure, storage, trainer, workloads
+from benchmarks import as_written, hardware, images, measure, storage, trainer, workloads
 from benchmarks.contenders import PEERS, contenders, missing_peers
 from benchmarks.studies import STUDIES
 from benchmarks.workloads import Workload
@@ -134,19 +133,14 @@ def _scope_microseconds() -> float:
     return min(timeit.repeat(enter_and_leave, number=1000, repeat=5)) * 1000
 
 
-def _hardware(device: torch.device) -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    cpu = f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
-    return f"{torch.cuda.get_device_name(device)}, {cpu}" if device.type == "cuda" else cpu
-
-
 def main() -> None:
     arguments = _arguments()
     warnings.filterwarnings("ignore", message=".*set_vital.*")  # torchdata's, for every loader.
     warnings.filterwarnings("ignore", message="This DataLoader will create")
-    saved: dict[str, Any] = {"hardware": _hardware(arguments.device), "torch": torch.__version__}
+    saved: dict[str, Any] = {
+        "hardware": hardware.describe(arguments.device),
+        "torch": torch.__version__,
+    }
     print(f"{saved['hardware']}; torch {saved['torch']}")
     if missing := missing_peers():
         print(f"Not installed, so not compared: {', '.join(missing)}. See docs/benchmarks.md.")

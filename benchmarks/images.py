@@ -2,15 +2,14 @@
 
 import functools
 import os
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from benchmarks import photographs
 from benchmarks.workloads import Workload
 
 NAMES = (
@@ -18,7 +17,6 @@ NAMES = (
     *("cifar-mixup", "timm", "folder-cached", "folder-eval-cached"),
 )
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-_SIZES = ((500, 375), (500, 375), (500, 333), (375, 500), (333, 500), (500, 500), (640, 480))
 _REPEATS = 1000  # So that no timed run meets the end of an epoch.
 
 
@@ -35,28 +33,6 @@ class Photos(Dataset[Any]):
     def __getitem__(self, i: int) -> Any:
         image = self.open(self.paths[i]).convert("RGB")
         return self.transform(image), self.labels[i]
-
-
-@functools.cache
-def _photographs(count: int) -> tempfile.TemporaryDirectory[str]:
-    """Like ImageNet's files in size. Three in four have no chroma subsampling, as there."""
-    from PIL import Image
-    from sklearn.datasets import load_sample_images
-
-    originals = list(map(Image.fromarray, load_sample_images().images))
-    folder, rng = tempfile.TemporaryDirectory(), np.random.default_rng(0)
-    for number in range(count):
-        original, (width, height) = originals[number % 2], _SIZES[number % len(_SIZES)]
-        zoom = min(original.width / width, original.height / height) * rng.uniform(0.8, 1)
-        left = rng.uniform(0, original.width - zoom * width)
-        top = rng.uniform(0, original.height - zoom * height)
-        box = left, top, left + zoom * width, top + zoom * height
-        (path := Path(folder.name, f"class{number % 2}", f"{number}.jpg")).parent.mkdir(
-            exist_ok=True
-        )
-        subsampling = "4:2:0" if number // 2 % 4 == 0 else "4:4:4"
-        original.resize((width, height), box=box).save(path, quality=96, subsampling=subsampling)
-    return folder
 
 
 def _stored(cls: Any, data: Any, targets: Any, transform: Any) -> Any:
@@ -91,7 +67,7 @@ def build(name: str, tiny: bool, device: torch.device, repeats: int = _REPEATS) 
     is_eval = name.startswith("folder-eval")
     training = [t.RandomResizedCrop(224), t.RandomHorizontalFlip()]
     recipe = t.Compose([*([t.Resize(256), t.CenterCrop(224)] if is_eval else training), *last])
-    root = os.environ.get("BENCHMARK_FOLDER") or _photographs(8 if tiny else 512).name
+    root = os.environ.get("BENCHMARK_FOLDER") or photographs.generated(8 if tiny else 512)
     folder = datasets.ImageFolder(root, recipe)
     files = list(folder.samples)
     folder.samples *= 1 if tiny or len(files) > 10_000 else min(repeats, 100_000 // len(files))
