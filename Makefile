@@ -9,6 +9,7 @@ OLDER = torch==2.6.0 torchvision==0.21.* numpy==1.26.* pillow==10.4.* pandas==2.
 	transformers==4.51.* accelerate==1.6.* datasets==3.5.* lightning==2.5.* timm==1.0.15 trl==0.17.*
 OLDER_TOOLS = cloudpickle hypothesis ipykernel opencv-python-headless psutil pytest pytest-timeout \
 	pytest-xdist tensorboard torchdata webdataset
+KERNELS = $(wildcard shim/native/*.[ch])
 # These import large libraries, which slow down every fork. So they have a process of their own.
 HEAVY = tests/fastpaths tests/test_benchmarks.py \
 	$(filter-out tests/integrations/test_torchdata%,$(wildcard tests/integrations/test_*.py))
@@ -75,9 +76,9 @@ test-vendors: .venv-csx/.done .venv-xla/.done
 	$(OFFLINE) .venv-csx/bin/python -m pytest -q $(CORE_TESTS) $(ARGS)
 
 clean:
-	rm -rf $(VENV) .venv-314 .venv-older .venv-csx .venv-xla build dist *.egg-info shim/fastpaths/images/*.so
+	rm -rf $(VENV) .venv-314 .venv-older .venv-csx .venv-xla build dist *.egg-info shim/native/*.so
 
-$(VENV)/.core: setup.cfg setup.py shim/fastpaths/images/_kernels.c
+$(VENV)/.core: setup.cfg setup.py $(KERNELS)
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable .
 	touch $@
@@ -91,7 +92,7 @@ $(VENV)/.dev: $(VENV)/.core
 	.venv-314/bin/python -m pip install --quiet torch==2.14.1 pytest-xdist $(VENDOR_TOOLS)
 	touch $@
 
-.venv-older/.done: setup.cfg setup.py shim/fastpaths/images/_kernels.c
+.venv-older/.done: setup.cfg setup.py $(KERNELS)
 	$(PYTHON) -m venv .venv-older
 	.venv-older/bin/python -m pip install --quiet $(OLDER) $(OLDER_TOOLS) --editable .
 	touch $@

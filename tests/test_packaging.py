@@ -11,7 +11,7 @@ import pytest
 import shim
 from tests.support import ROOT
 
-KERNELS = "shim/fastpaths/images/_kernels"
+KERNELS = "shim/native/_kernels"
 
 
 def python(*arguments, **keywords):
@@ -38,7 +38,8 @@ def test_the_wheel_holds_every_module_and_no_other_package(wheel):
             place = folder.replace(str(ROOT / package), prefix)
             expected |= {f"{place}/{name}" for name in names if name.endswith(".py")}
     names = zipfile.ZipFile(wheel).namelist()
-    assert {name for name in names if ".dist-info/" not in name} - {f"{KERNELS}.c"} == expected
+    installed = {name for name in names if ".dist-info/" not in name}
+    assert {name for name in installed if not name.endswith((".c", ".h"))} == expected
 
 
 @pytest.mark.release

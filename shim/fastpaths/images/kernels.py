@@ -9,14 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from PIL import Image
 
-try:
-    from shim.fastpaths.images import _kernels
-except ImportError:
-    IS_BUILT = False
-    USE_AVX2 = False
-else:
-    IS_BUILT = True
-    USE_AVX2 = _kernels.has_avx2
+from shim import native
 
 Array = npt.NDArray[Any]
 FILL = 256  # A table has an entry for each byte, and then this one for padding.
@@ -63,8 +56,8 @@ def gather(
 
     A row or column of -1 is padding. One map of rows or of columns may serve all the images.
     """
-    if IS_BUILT:
-        _kernels.gather(source, which, rows, columns, table, out)
+    if native.IS_BUILT:
+        native.kernels.gather(source, which, rows, columns, table, out)
         return
     rows = np.broadcast_to(rows, (len(out), rows.shape[1]))
     columns = np.broadcast_to(columns, (len(out), columns.shape[1]))
@@ -80,12 +73,14 @@ def gather(
 def can_resize(resize: Resize) -> bool:
     """Return whether `resized` is known to give Pillow's pixels for this resize."""
     is_narrow = len(resize.rows) > _NARROW * len(resize.columns)
-    return IS_BUILT and resize.filter in _FILTERS and not is_narrow and pass_order() is not None
+    return (
+        native.IS_BUILT and resize.filter in _FILTERS and not is_narrow and pass_order() is not None
+    )
 
 
 def resized(pixels: Array, resize: Resize, rows: range, columns: range) -> Array:
     """Return just these `rows` and `columns` of Pillow's result. Each pixel has four bytes."""
-    if not is_faster_than_pillow(USE_AVX2):
+    if not is_faster_than_pillow(native.USE_AVX2):
         whole = _resized_by_pillow(pixels, resize)
         return whole[rows.start : rows.stop, columns.start : columns.stop]
     order = pass_order()
@@ -104,7 +99,7 @@ def _resized_in_c(
     pixels: Array, resize: Resize, rows: range, columns: range, is_vertical_first: bool
 ) -> Array:
     out = np.empty((len(rows), len(columns), 4), np.uint8)
-    _kernels.resize(
+    native.kernels.resize(
         pixels[resize.rows.start : resize.rows.stop, resize.columns.start : resize.columns.stop],
         resize.height,
         resize.width,
@@ -113,7 +108,7 @@ def _resized_in_c(
         rows.start,
         columns.start,
         out,
-        USE_AVX2,
+        native.USE_AVX2,
     )
     return out
 

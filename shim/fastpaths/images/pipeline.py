@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shim import native
 from shim.fastpaths.base import Context, Form, Unsupported
 from shim.fastpaths.images import kernels
 from shim.fastpaths.images.cached import CachedPictures
@@ -119,7 +120,7 @@ class Pipeline:
 
 def _remarks() -> list[str]:
     """Return what the report should say about why images are slower in this installation."""
-    if not kernels.IS_BUILT:
+    if not native.IS_BUILT:
         return ["the C kernels were not built, so resizing and normalizing are slower"]
     if kernels.pass_order() is None:
         return ["this release of Pillow resizes in an unknown way, so it does that itself"]

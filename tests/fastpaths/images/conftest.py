@@ -1,5 +1,7 @@
 import pytest
 
+from shim import native
+
 
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
@@ -12,11 +14,11 @@ def folder(tmp_path_factory):
 def each_build(request, monkeypatch):
     from shim.fastpaths.images import kernels
 
-    assert kernels.IS_BUILT, "Reinstall the project, with a C compiler."
-    if request.param == "avx2" and not kernels.USE_AVX2:
+    assert native.IS_BUILT, "Reinstall the project, with a C compiler."
+    if request.param == "avx2" and not native.USE_AVX2:
         pytest.skip("this CPU has no AVX2")
-    monkeypatch.setattr(kernels, "USE_AVX2", request.param == "avx2")
-    monkeypatch.setattr(kernels, "IS_BUILT", request.param != "no compiler")
+    monkeypatch.setattr(native, "USE_AVX2", request.param == "avx2")
+    monkeypatch.setattr(native, "IS_BUILT", request.param != "no compiler")
     is_faster = request.param != "Pillow is faster"
     monkeypatch.setattr(kernels, "is_faster_than_pillow", lambda use_avx2: is_faster)
     return request.param

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shim.fastpaths.images import _kernels, draws, jpeg, kernels
+from shim.fastpaths.images import draws, jpeg, kernels
+from shim.native import _kernels
 from tests.fastpaths.images.support import noise, picture
 
 SIDES = st.integers(1, 12) | st.integers(1, 150)

@@ -1,170 +1,11 @@
-/* The two loops of the image path. kernels.py says what they do.
- *
- * Each checks every size, stride and index first, and then runs without the GIL. The AVX2 forms use
- * only integer arithmetic and loads, so they give the same bytes as the portable ones.
- */
+/* Pillow's resize. The AVX2 form uses only integer arithmetic, so it gives the same bytes. */
 
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
-#include <math.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <string.h>
+#include "kernels.h"
 
-#if defined(__x86_64__) && defined(__GNUC__)
-#include <immintrin.h>
-#define AVX2 __attribute__((target("avx2")))
-#endif
-
-#ifdef __GNUC__
-#define PREFETCH __builtin_prefetch
-#define INLINE static inline __attribute__((always_inline))
-#else
-#define PREFETCH (void)
-#define INLINE static inline
-#endif
-
-typedef Py_ssize_t Size;
 enum {
-    FILL = 256,        /* The entry of a table for padding. */
-    PIXEL = 4,         /* Bytes, for a resize: RGB and one unused. */
-    PRECISION = 22,    /* Pillow's weights have this many bits after the point. */
+    PRECISION = 22, /* Pillow's weights have this many bits after the point. */
     HALF = 1 << (PRECISION - 1),
-    MAX_SIDE = 1 << 20,
 };
-static int has_avx2;
-
-static PyObject *finish(Py_buffer *buffers, int count, PyObject *type, const char *problem) {
-    while (count--) PyBuffer_Release(&buffers[count]);
-    if (problem) PyErr_SetString(type, problem);
-    return PyErr_Occurred() ? NULL : Py_BuildValue("");
-}
-
-/* Returns how many it got. The last is written to. */
-static int get_buffers(PyObject **objects, Py_buffer *buffers, int count) {
-    for (int i = 0; i < count; i++)
-        if (PyObject_GetBuffer(objects[i], &buffers[i], i + 1 < count ? PyBUF_STRIDES : PyBUF_STRIDED))
-            return i;
-    return count;
-}
-
-/* ---- gather ---- */
-
-static int is_map(const Py_buffer *map, Size images, Size length, int least, Size bound) {
-    if (map->ndim != 2 || map->itemsize != 4 || !PyBuffer_IsContiguous(map, 'C') ||
-        (uintptr_t)map->buf % 4 || (map->shape[0] != 1 && map->shape[0] != images) ||
-        map->shape[1] != length)
-        return 0;
-    int32_t low = 0, high = -1;
-    for (const int32_t *at = map->buf, *end = at + map->len / 4; at < end; at++)
-        low = *at < low ? *at : low, high = *at > high ? *at : high;
-    return low >= least && high < bound;
-}
-
-/* Columns that are evenly spaced in the source, by `step` bytes. */
-typedef struct {
-    Size length, offset, step;
-    int is_padding;
-} Span;
-
-static Size find_spans(const int32_t *columns, Size width, Size stride, Span *spans) {
-    Size count = 0;
-    for (Size x = 0, end; x < width; x = end) {
-        int is_padding = columns[x] < 0, step = x + 1 < width ? columns[x + 1] - columns[x] : 0;
-        for (end = x + 1; end < width && (columns[end] < 0) == is_padding; end++)
-            if (columns[end] - columns[end - 1] != step) break;
-        spans[count++] = (Span){end - x, columns[x] * stride, step * stride, is_padding};
-    }
-    return count;
-}
-
-/* One channel of an image, and of the output. Strides are in bytes. */
-typedef struct {
-    const uint8_t *in, *next;
-    const int32_t *rows;
-    const char *table;
-    char *out;
-    Size height, in_stride, out_stride;
-} Plane;
-
-/* Inlined with constants, each memcpy is a single move. AVX2's gather is slower than these. */
-INLINE void look_up(Plane p, Span span, Size step, Size item, Size out_step) {
-    char fill[4 * 8], four[4 * 8];
-    for (int i = 0; i < 4; i++) memcpy(fill + i * item, p.table + FILL * item, item);
-    for (Size y = 0; y < p.height; y++) {
-        char *out = p.out + y * p.out_stride;
-        Size left = span.length, at = p.rows[y] * p.in_stride + span.offset;
-        if (span.is_padding || p.rows[y] < 0) {
-            for (; left >= 4 && out_step == item; left -= 4, out += 4 * item) memcpy(out, fill, 4 * item);
-            for (; left; left--, out += out_step) memcpy(out, fill, item);
-            continue;
-        }
-        PREFETCH(p.next + at); /* Shuffled images are far apart in memory. */
-        for (; left >= 4 && out_step == item; left -= 4, at += 4 * step, out += 4 * item) {
-            for (int i = 0; i < 4; i++) memcpy(four + i * item, p.table + p.in[at + i * step] * item, item);
-            memcpy(out, four, 4 * item);
-        }
-        for (; left; left--, at += step, out += out_step) memcpy(out, p.table + p.in[at] * item, item);
-    }
-}
-
-static void look_up_span(Plane p, Span span, Size item, Size out_step) {
-    if (item == 1) look_up(p, span, span.step, 1, out_step);
-    else if (item == 2) look_up(p, span, span.step, 2, out_step);
-    else if (item == 8) look_up(p, span, span.step, 8, out_step);
-    else if (out_step != 4) look_up(p, span, span.step, 4, out_step);
-    else if (span.step == 1) look_up(p, span, 1, 4, 4);
-    else if (span.step == -1) look_up(p, span, -1, 4, 4);
-    else look_up(p, span, span.step, 4, 4);
-}
-
-static PyObject *gather(PyObject *module, PyObject *args) {
-    PyObject *objects[6];
-    Py_buffer buffers[6];
-    if (!PyArg_ParseTuple(args, "OOOOOO", objects, objects + 1, objects + 2, objects + 3,
-                          objects + 4, objects + 5))
-        return NULL;
-    int count = get_buffers(objects, buffers, 6);
-    if (count < 6) return finish(buffers, count, NULL, NULL);
-    const Py_buffer *source = buffers, *which = buffers + 1, *rows = buffers + 2,
-                    *columns = buffers + 3, *table = buffers + 4, *out = buffers + 5;
-    if (source->ndim != 4 || source->itemsize != 1 || out->ndim != 4 || table->ndim != 2)
-        return finish(buffers, 6, PyExc_ValueError, "an array has the wrong axes or dtype");
-    Size images = out->shape[0], channels = out->shape[1], height = out->shape[2],
-         width = out->shape[3], item = out->itemsize;
-    if (source->shape[3] != channels || table->shape[0] != channels ||
-        table->shape[1] != FILL + 1 || table->itemsize != item ||
-        !PyBuffer_IsContiguous(table, 'C') || (item != 1 && item != 2 && item != 4 && item != 8))
-        return finish(buffers, 6, PyExc_ValueError, "the source, table and output do not match");
-    if (!is_map(which, 1, images, 0, source->shape[0]) ||
-        !is_map(rows, images, height, -1, source->shape[1]) ||
-        !is_map(columns, images, width, -1, source->shape[2]))
-        return finish(buffers, 6, PyExc_ValueError, "a map does not fit the source or the output");
-    Span *spans = calloc(width + 1, sizeof(Span));
-    if (!spans) return finish(buffers, 6, PyExc_MemoryError, "no memory for a gather");
-
-    const Size *in = source->strides, *to = out->strides;
-    const int32_t *numbers = which->buf;
-    Py_BEGIN_ALLOW_THREADS
-    for (Size n = 0; n < images; n++) {
-        const int32_t *ys = (int32_t *)rows->buf + (rows->shape[0] > 1 ? n * height : 0);
-        const int32_t *xs = (int32_t *)columns->buf + (columns->shape[0] > 1 ? n * width : 0);
-        const Span *end = spans + find_spans(xs, width, in[2], spans);
-        for (Size c = 0; c < channels; c++) {
-            const uint8_t *first = (uint8_t *)source->buf + c * in[3];
-            Plane plane = {first + numbers[n] * in[0], first + numbers[n + (n + 1 < images)] * in[0],
-                           ys, (char *)table->buf + c * (FILL + 1) * item,
-                           (char *)out->buf + n * to[0] + c * to[1], height, in[1], to[2]};
-            for (const Span *span = spans; span < end; plane.out += span++->length * to[3])
-                look_up_span(plane, *span, item, to[3]);
-        }
-    }
-    Py_END_ALLOW_THREADS
-    free(spans);
-    return finish(buffers, 6, NULL, NULL);
-}
-
-/* ---- resize ---- */
 
 /* Output i of one pass is the sum of `taps` inputs from starts[i] on, times weights[i * taps...]. */
 typedef struct {
@@ -215,7 +56,7 @@ static uint8_t weighted(const uint8_t *in, Size step, const int32_t *weights, Si
     return sum < 0 ? 0 : sum >> PRECISION > 255 ? 255 : (uint8_t)(sum >> PRECISION);
 }
 
-#ifdef AVX2
+#ifdef HAS_AVX2_FORMS
 AVX2 static inline __m256i add_taps(__m256i sum, const uint8_t *in, __m256i weights) {
     __m256i bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)in));
     return _mm256_add_epi32(sum, _mm256_mullo_epi32(bytes, weights));
@@ -271,7 +112,7 @@ static void down(const Pass *pass, const uint8_t *in, Size stride, Size bytes, u
         const uint8_t *top = in + pass->starts[i] * stride;
         const int32_t *weights = pass->weights + i * pass->taps;
         Size x = 0;
-#ifdef AVX2
+#ifdef HAS_AVX2_FORMS
         for (; use_avx2 && bytes >= 32 && x < bytes; x += 32) {
             Size at = x + 32 > bytes ? bytes - 32 : x; /* The last piece overlaps the one before. */
             down_32(top + at, stride, weights, pass->taps, out + at);
@@ -283,7 +124,7 @@ static void down(const Pass *pass, const uint8_t *in, Size stride, Size bytes, u
 
 static void across(const Pass *pass, const uint8_t *in, Size stride, Size rows, uint8_t *out, int use_avx2) {
     Size bytes = pass->count * PIXEL, y = 0;
-#ifdef AVX2
+#ifdef HAS_AVX2_FORMS
     for (; use_avx2 && rows >= 4 && pass->taps % 2 == 0 && y < rows; y += 4) {
         Size at = y + 4 > rows ? rows - 4 : y;
         across_4(pass, in + at * stride, stride, out + at * bytes, bytes);
@@ -302,7 +143,7 @@ static int is_image(const Py_buffer *image) {
            0 < image->shape[1] && image->shape[1] < MAX_SIDE;
 }
 
-static PyObject *resize(PyObject *module, PyObject *args) {
+PyObject *resize(PyObject *module, PyObject *args) {
     PyObject *objects[2];
     Py_buffer buffers[2];
     Size height, width, top, left;
@@ -340,18 +181,4 @@ static PyObject *resize(PyObject *module, PyObject *args) {
     const char *problem = between ? NULL : "no memory for a resize";
     free(between), free(ys.starts), free(xs.starts);
     return finish(buffers, 2, PyExc_MemoryError, problem);
-}
-
-static PyMethodDef methods[] = {
-    {"gather", gather, METH_VARARGS, NULL}, {"resize", resize, METH_VARARGS, NULL}, {NULL}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods};
-
-PyMODINIT_FUNC PyInit__kernels(void) {
-#ifdef AVX2
-    has_avx2 = __builtin_cpu_supports("avx2") != 0;
-#endif
-    PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddObjectRef(module, "has_avx2", has_avx2 ? Py_True : Py_False))
-        Py_CLEAR(module);
-    return module;
 }
