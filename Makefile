@@ -11,7 +11,7 @@ OLDER_TOOLS = cloudpickle hypothesis ipykernel opencv-python-headless psutil pyt
 	pytest-xdist tensorboard torchdata webdataset
 KERNELS = $(wildcard shim/native/*.[ch])
 # These import large libraries, which slow down every fork. So they have a process of their own.
-HEAVY = tests/fastpaths tests/test_benchmarks.py \
+HEAVY = tests/calls tests/fastpaths tests/test_benchmarks.py \
 	$(filter-out tests/integrations/test_torchdata%,$(wildcard tests/integrations/test_*.py))
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not release'
 NONE_SELECTED = [ $$? = 5 -a -n "$(ARGS)" ]
@@ -51,7 +51,8 @@ test-asan: $(VENV)/.dev
 	cp -r tests build/asan
 	cd build/asan && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1 \
-		$(abspath $(BIN))/python -m pytest -qs tests/fastpaths/images/test_kernels.py
+		$(abspath $(BIN))/python -m pytest -qs tests/fastpaths/images/test_kernels.py \
+		$(addprefix tests/calls/test_,kernels.py pillow.py torch.py torchvision.py)
 
 # The core tests on conda-forge's Python 3.14, whose workers are not forked. It needs micromamba.
 test-py314: .venv-314/.done

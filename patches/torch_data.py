@@ -5,7 +5,7 @@ import random
 import threading
 from collections.abc import Callable, Iterable
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,7 +16,15 @@ from shim.patches import originals, torch_iterators, torch_waits, torchdata
 from shim.patches.hooks import Args, Hook, Kwargs
 
 Listener = Callable[[Any], None]
-Stack = Callable[[Any], torch.Tensor]
+NN_FUNCTIONS = "torch._C._nn"
+
+
+class Stack(Protocol):
+    """Joins plain tensors into a batch. `arrays` does so for NumPy's, or else returns None."""
+
+    def __call__(self, rows: Any, /) -> torch.Tensor: ...
+
+    def arrays(self, rows: Any, /) -> torch.Tensor | None: ...
 
 
 class ConstructionWatch:
@@ -224,10 +232,22 @@ def _route_tensors(table: dict[Any, Any], stack: Stack) -> None:
             return torch.stack(batch)
         return collate.collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
 
+    def join_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        # torch joins arrays with the entry for tensors, which the user may have replaced since.
+        has_our_entry = collate_fn_map is not None and collate_fn_map.get(torch.Tensor) is join
+        stacked = stack.arrays(batch) if has_our_entry else None
+        if stacked is None:
+            return collate.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
+        return stacked
+
     # An entry that the user registered stays. One of ours is replaced.
-    current = table[torch.Tensor]
-    if current is collate.collate_tensor_fn or getattr(current, "__code__", None) is join.__code__:
-        table[torch.Tensor] = join
+    for kind, theirs, ours in (
+        (torch.Tensor, collate.collate_tensor_fn, join),
+        (np.ndarray, collate.collate_numpy_array_fn, join_arrays),
+    ):
+        current = table.get(kind)
+        if current is theirs or getattr(current, "__code__", None) is ours.__code__:
+            table[kind] = ours
 
 
 def version(tensor: torch.Tensor) -> int:

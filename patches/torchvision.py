@@ -7,9 +7,17 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 
+from shim.patches import versions
+
 FROM_ARRAY = "torchvision.utils._Image_fromarray"
+TENSOR_FUNCTIONS = "torchvision.transforms._functional_tensor"
 _LIBRARIES = ("torchvision.", "timm.")
 _MODULE_METHODS = ("__call__", "_call_impl", "_wrapped_call_impl")
+
+
+def v2_method() -> str:
+    """Return the name of the method with which a v2 transform changes one input."""
+    return "transform" if versions.of("torchvision") >= (0, 21) else "_transform"
 
 
 def is_image_tensor(value: object) -> bool:

@@ -56,6 +56,8 @@ class Fetcher(abc.ABC):
             self._collate_fn = torch_data.default_collate_with(self._stacker)
             # It puts the rows of a registered type into objects of that type.
             self._may_hide_tensors = config.is_page_locked and worker is None
+        if config.replacer is not None:
+            config.replacer.start_epoch()
         self._held: HeldGenerators | None = None  # Found for the first batch that needs a seed.
         # Inline, another loader over the same dataset may have set another epoch.
         self._epoch_targets = (
@@ -113,6 +115,22 @@ class Fetcher(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """End its threads."""
+
+    def _with_faster_calls(self, task: BatchTask, work: Callable[..., T], *args: Any) -> T:
+        """Run the user's code for a task, with the library calls in it replaced."""
+        replacer = self._config.replacer
+        audits = self._config.audits
+        if replacer is None or audits.has_failed:
+            return work(*args)
+        try:
+            return replacer.call(task.position, work, *args)
+        finally:
+            if replacer.note is not None:
+                self.note("faster calls", replacer.note)
+                replacer.note = None
+            if replacer.difference:
+                audits.has_failed = True
+                self.diagnostics["audit_failed"] = replacer.difference
 
     def _seeded(self, purpose: tuple[int | str, ...], work: Callable[[], T]) -> T:
         if self._seed is None:

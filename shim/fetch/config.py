@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from shim.calls.replacer import Replacer
 from shim.fastpaths.audit import AuditRecord
 from shim.fastpaths.base import Storage
 from shim.fastpaths.compiler import FastPath
@@ -36,6 +37,7 @@ class FetchConfig:
     keeps_dataset: bool = False  # The same copies of the dataset serve the next epoch.
     is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
     audits: AuditRecord = dataclasses.field(default_factory=AuditRecord)
+    replacer: Replacer | None = None  # With None, no library call is replaced.
     sends_state: bool = False  # See Note [A worker's state of the dataset].
     # A stream's own state is taken after so many of a reader's batches, and not as time allows.
     # With any such number, a map-style dataset's is taken after each batch.

@@ -258,7 +258,7 @@ class IterableFetcher(Fetcher):
                 put_back()
 
     def _fetch(self, task: BatchTask) -> FetchResult:
-        result = self._next(task)
+        result = self._with_faster_calls(task, self._next, task)
         if self._skipped and task.position != PROBE:
             result.skipped = list(self._skipped)
             self._skipped[:] = []
@@ -328,7 +328,8 @@ class IterableFetcher(Fetcher):
         work = functools.partial(
             self._batch_of, samples, StreamInfo(), task.indices or SINGLE_PROCESS
         )
-        result = self._seeded(("joined", task.position), work)
+        seeded_work = functools.partial(self._seeded, ("joined", task.position), work)
+        result: FetchResult = self._with_faster_calls(task, seeded_work)
         result.diagnostics = self.diagnostics
         return result
 

@@ -207,7 +207,10 @@ class MapFetcher(Fetcher):
         path = self._path
         is_fast = path and path.gives_samples and not path.is_off
         if path and is_fast and (samples := self._try_path(path, task)) is not None:
-            return self._collate(samples, rows, task.padded)
+            return self._with_faster_calls(task, self._collate, samples, rows, task.padded)
+        return self._with_faster_calls(task, self._read_and_collate, task, rows)
+
+    def _read_and_collate(self, task: BatchTask, rows: int) -> FetchResult:
         if self._read is None:
             self._read = self._choose_reader()
         read = self._read

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch.utils.data import DataLoader
 
+from shim.calls.replacer import known_calls
 from shim.engines.base import Engine, Source, TaskSource
 from shim.engines.factory import EngineFactory
 from shim.engines.process.messages import ProcessContext, StartEpoch, WorkerConfig
@@ -91,6 +92,8 @@ class Epoch(abc.ABC, Generic[P]):
     def _fetch_config(self, resources: Resources, fallback_reason: str | None) -> FetchConfig:
         spec = self.spec
         options = spec.options
+        if options.fast_paths and spec.num_workers:
+            known_calls()  # Forked workers then need not import our replacements in each epoch.
         return FetchConfig(
             spec.dataset,
             self.loader.collate_fn,
@@ -107,6 +110,7 @@ class Epoch(abc.ABC, Generic[P]):
             keeps_dataset=spec.keeps_dataset,
             is_page_locked=resources.placer.page_lock is not None,
             audits=resources.audits,
+            replacer=resources.replacer if options.fast_paths else None,
             threads=options.threads,
             # The size of a pool changes how sums are rounded, so torch's workers' must be kept.
             caps_pools=self.seed is not None or options.num_workers is not None,

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from shim.backends import registry
+from shim.calls.replacer import Replacer
 from shim.engines.auto.tuner import Tuner
 from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.persistent import PersistentWorkers
@@ -39,6 +40,7 @@ class Resources:
         self.workers = PersistentWorkers()
         self.tuner: Tuner | None = None
         self.audits = AuditRecord()
+        self.replacer = Replacer()
         self.cache: LoaderCache | None = None
         self._epochs = 0  # This many epochs are under way.
 

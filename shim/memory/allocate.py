@@ -1,14 +1,24 @@
 """`torch.stack` into memory of our choosing, with the very result that torch's collation gives."""
 
 import math
+import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+
+from shim.patches.torch_modes import is_eager
 
 # An allocator takes a dtype, a shape and the tensor's size in bytes. It returns an empty tensor, or
 # None to leave the allocation to torch.
 Allocate = Callable[[torch.dtype, tuple[int, ...], int], torch.Tensor | None]
+
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+_DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES}
+_layout_of = operator.attrgetter("dtype", "shape", "strides")
+_this_module = sys.modules[__name__]
 
 
 def no_memory(dtype: torch.dtype, shape: tuple[int, ...], size: int) -> None:
@@ -46,7 +56,7 @@ class Stacker:
             if out is None:
                 out = first.new_empty(shape)
             return torch.stack(rows, out=out)
-        if not size or not first.is_contiguous():
+        if not size or not _stacks_contiguously(first):
             return torch.stack(rows)
         out = self.allocate(dtype, shape, size)
         if out is None or any(
@@ -55,3 +65,47 @@ class Stacker:
         ):
             return torch.stack(rows)
         return torch.stack(rows, out=out)
+
+    def arrays(self, rows: Any) -> torch.Tensor | None:
+        """Stack NumPy arrays as torch's collation does, or return None unless they are plain."""
+        first = rows[0]
+        dtype = _DTYPES.get(first.dtype)
+        may_keep_its_layout = first.ndim > 3 and not first.flags.c_contiguous
+        if dtype is None or not first.size or may_keep_its_layout:
+            return None
+        if set(map(type, rows)) != {np.ndarray} or not is_eager():
+            return None
+        for row_dtype, shape, strides in set(map(_layout_of, rows)):
+            # torch raises for a negative stride.
+            if row_dtype != first.dtype or shape != first.shape or min(strides, default=0) < 0:
+                return None
+        out = empty(dtype, (len(rows), *first.shape), self.allocate)
+        # A call through the module can be replaced, and is then audited. See Note [Rebinding].
+        batch: torch.Tensor = _this_module.stack_arrays(rows, out)
+        return batch
+
+
+def stack_arrays(rows: Any, out: torch.Tensor) -> torch.Tensor:
+    return torch.stack([torch.as_tensor(row) for row in rows], out=out)
+
+
+def _stacks_contiguously(first: torch.Tensor) -> bool:
+    """Whether torch is sure to give a contiguous stack of rows that begin with this one.
+
+    It keeps channels_last, for rows of four or five axes that all have such strides.
+    """
+    if first.dim() not in (4, 5) or first.is_contiguous():
+        return True
+    return first.stride(-1) == 1 and min(first.shape[1], first.shape[-1]) > 1
+
+
+def stacked_strides(rows: Any) -> tuple[int, ...] | None:
+    """Return the strides that `torch.stack` gives for these rows, or None if we cannot be sure."""
+    first = rows[0]
+    if _stacks_contiguously(first):
+        strides = [math.prod(first.shape[axis + 1 :]) for axis in range(first.dim())]
+        return first.numel(), *strides
+    layout = torch.channels_last if first.dim() == 4 else torch.channels_last_3d
+    if 1 not in first.shape and all(row.is_contiguous(memory_format=layout) for row in rows):
+        return first.numel(), *first.stride()
+    return None

@@ -2,6 +2,9 @@
 
 #include "kernels.h"
 
+#define PI 3.14159265358979323846
+
+enum { LANCZOS = 1, BILINEAR, BICUBIC }; /* These are Pillow's numbers. */
 enum {
     PRECISION = 22, /* Pillow's weights have this many bits after the point. */
     HALF = 1 << (PRECISION - 1),
@@ -13,22 +16,30 @@ typedef struct {
     int32_t *starts, *weights;
 } Pass;
 
-static double filter(double x, int is_bicubic) {
+static double sinc(double x) { return x == 0.0 ? 1.0 : sin(x * PI) / (x * PI); }
+
+static double weight_at(double x, int filter) {
+    if (filter == LANCZOS) return -3.0 <= x && x < 3.0 ? sinc(x) * sinc(x / 3) : 0.0;
     x = fabs(x);
-    if (!is_bicubic) return x < 1.0 ? 1.0 - x : 0.0;
+    if (filter == BILINEAR) return x < 1.0 ? 1.0 - x : 0.0;
     if (x < 1.0) return (1.5 * x - 2.5) * x * x + 1;
     return x < 2.0 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0.0;
 }
 
 /* The outputs from `offset` on. Each rounding here is one that Pillow makes. */
-static int plan(Pass *pass, Size before, Size after, Size offset, Size count, int is_bicubic) {
+static int plan(Pass *pass, Size before, Size after, Size offset, Size count, int filter) {
     double scale = (double)before / after, stretch = scale < 1.0 ? 1.0 : scale;
-    double support = (is_bicubic ? 2.0 : 1.0) * stretch, inverse = 1.0 / stretch;
+    double support = (filter == LANCZOS ? 3.0 : filter == BICUBIC ? 2.0 : 1.0) * stretch;
+    double inverse = 1.0 / stretch;
     Size taps = (Size)ceil(2 * support) + 1;
     taps += taps % 2; /* The vector form takes two at a time. */
     taps = taps < before ? taps : before;
     *pass = (Pass){count, taps, before, 0, calloc(count * (taps + 1), sizeof(int32_t)), NULL};
-    if (!pass->starts) return 0;
+    double *unscaled = malloc(taps * sizeof(double));
+    if (!pass->starts || !unscaled) {
+        free(unscaled);
+        return 0;
+    }
     pass->weights = pass->starts + count;
     for (Size i = 0; i < count; i++) {
         double center = (offset + i + 0.5) * scale, total = 0.0;
@@ -36,9 +47,12 @@ static int plan(Pass *pass, Size before, Size after, Size offset, Size count, in
         low = low < 0 ? 0 : low;
         high = high > before ? before : high;
         Size start = low + taps > before ? before - taps : low;
-        for (Size at = low; at < high; at++) total += filter((at - center + 0.5) * inverse, is_bicubic);
         for (Size at = low; at < high; at++) {
-            double weight = filter((at - center + 0.5) * inverse, is_bicubic) / total;
+            unscaled[at - low] = weight_at((at - center + 0.5) * inverse, filter);
+            total += unscaled[at - low];
+        }
+        for (Size at = low; at < high; at++) {
+            double weight = unscaled[at - low] / total;
             pass->weights[i * taps + at - start] =
                 (int32_t)(weight * (1 << PRECISION) + (weight < 0 ? -0.5 : 0.5));
         }
@@ -47,6 +61,7 @@ static int plan(Pass *pass, Size before, Size after, Size offset, Size count, in
         pass->end = start + taps;
     }
     for (Size i = 0; i < count; i++) pass->starts[i] -= (int32_t)pass->first;
+    free(unscaled);
     return 1;
 }
 
@@ -136,49 +151,79 @@ static void across(const Pass *pass, const uint8_t *in, Size stride, Size rows, 
                                           PIXEL, pass->weights + x / PIXEL * pass->taps, pass->taps);
 }
 
-static int is_image(const Py_buffer *image) {
-    return image->ndim == 3 && image->itemsize == 1 && image->shape[2] == PIXEL &&
-           image->strides[2] == 1 && (image->strides[1] == PIXEL || image->shape[1] == 1) &&
-           0 < image->shape[0] && image->shape[0] < MAX_SIDE &&
-           0 < image->shape[1] && image->shape[1] < MAX_SIDE;
+/* A grey image goes across in bands of 16 rows. Each four of those become the bytes of a pixel. */
+static int across_grey(const Pass *pass, const uint8_t *in, Size stride, Size rows, uint8_t *out, int use_avx2) {
+    const Size width = pass->end - pass->first, band = 4 * PIXEL;
+    uint8_t *packed = malloc(band * (width + pass->count));
+    if (!packed) return 0;
+    uint8_t *resized = packed + band * width;
+    for (Size top = 0; top < rows; top += band) {
+        for (Size y = 0; y < band; y++) {
+            const uint8_t *from = in + (top + y < rows ? top + y : rows - 1) * stride;
+            uint8_t *to = packed + y / PIXEL * width * PIXEL + y % PIXEL;
+            for (Size x = 0; x < width; x++) to[x * PIXEL] = from[x];
+        }
+        across(pass, packed, width * PIXEL, band / PIXEL, resized, use_avx2);
+        for (Size y = 0, count = pass->count; y < band && top + y < rows; y++) {
+            const uint8_t *from = resized + y / PIXEL * count * PIXEL + y % PIXEL;
+            uint8_t *to = out + (top + y) * count;
+            for (Size x = 0; x < count; x++) to[x] = from[x * PIXEL];
+        }
+    }
+    free(packed);
+    return 1;
+}
+
+/* Makes both passes, and returns whether there was memory for them. */
+static int resample(const Pass *ys, const Pass *xs, const Py_buffer *source, uint8_t *out,
+                    int is_vertical_first, int use_avx2) {
+    const Size depth = source->shape[2];
+    const Size rows = is_vertical_first ? ys->count : ys->end - ys->first;
+    const Size bytes = (is_vertical_first ? xs->end - xs->first : xs->count) * depth;
+    Size stride = source->strides[0];
+    const uint8_t *in = (uint8_t *)source->buf + ys->first * stride + xs->first * depth;
+    uint8_t *between = malloc(rows * bytes);
+    if (!between) return 0;
+    if (is_vertical_first) {
+        down(ys, in, stride, bytes, between, use_avx2);
+        in = between;
+        stride = bytes;
+    }
+    uint8_t *narrowed = is_vertical_first ? out : between;
+    int has_memory = 1;
+    if (depth == PIXEL) across(xs, in, stride, rows, narrowed, use_avx2);
+    else has_memory = across_grey(xs, in, stride, rows, narrowed, use_avx2);
+    if (has_memory && !is_vertical_first) down(ys, between, bytes, bytes, out, use_avx2);
+    free(between);
+    return has_memory;
 }
 
 PyObject *resize(PyObject *module, PyObject *args) {
     PyObject *objects[2];
     Py_buffer buffers[2];
     Size height, width, top, left;
-    int is_bicubic, is_vertical_first, use_avx2;
-    if (!PyArg_ParseTuple(args, "OnnppnnOp", objects, &height, &width, &is_bicubic,
+    int filter, is_vertical_first, use_avx2, has_memory;
+    if (!PyArg_ParseTuple(args, "OnnipnnOp", objects, &height, &width, &filter,
                           &is_vertical_first, &top, &left, objects + 1, &use_avx2))
         return NULL;
+    if (filter < LANCZOS || filter > BICUBIC)
+        return finish(NULL, 0, PyExc_ValueError, "the filter is not a known one");
     int count = get_buffers(objects, buffers, 2);
     if (count < 2) return finish(buffers, count, NULL, NULL);
     const Py_buffer *source = buffers, *out = buffers + 1;
-    if (!is_image(source) || !is_image(out) || !PyBuffer_IsContiguous(out, 'C'))
-        return finish(buffers, 2, PyExc_ValueError, "an array is not rows of 4-byte pixels");
+    if (!is_image(source) || !are_whole_images(out, 1) || source->shape[2] != out->shape[2])
+        return finish(buffers, 2, PyExc_ValueError, "the arrays are not images of one depth");
     if (height < 1 || height >= MAX_SIDE || top < 0 || top > height - out->shape[0] ||
         width < 1 || width >= MAX_SIDE || left < 0 || left > width - out->shape[1])
         return finish(buffers, 2, PyExc_ValueError, "the output is not inside the resized image");
 
     Pass ys = {0}, xs = {0};
-    uint8_t *between = NULL;
-    use_avx2 &= has_avx2;
     Py_BEGIN_ALLOW_THREADS
-    if (plan(&ys, source->shape[0], height, top, out->shape[0], is_bicubic) &&
-        plan(&xs, source->shape[1], width, left, out->shape[1], is_bicubic)) {
-        Size stride = source->strides[0], rows = is_vertical_first ? ys.count : ys.end - ys.first;
-        Size bytes = (is_vertical_first ? xs.end - xs.first : xs.count) * PIXEL;
-        const uint8_t *in = (uint8_t *)source->buf + ys.first * stride + xs.first * PIXEL;
-        if ((between = malloc(rows * bytes)) && is_vertical_first) {
-            down(&ys, in, stride, bytes, between, use_avx2);
-            across(&xs, between, bytes, rows, out->buf, use_avx2);
-        } else if (between) {
-            across(&xs, in, stride, rows, between, use_avx2);
-            down(&ys, between, bytes, bytes, out->buf, use_avx2);
-        }
-    }
+    has_memory = plan(&ys, source->shape[0], height, top, out->shape[0], filter) &&
+                 plan(&xs, source->shape[1], width, left, out->shape[1], filter) &&
+                 resample(&ys, &xs, source, out->buf, is_vertical_first, use_avx2 && has_avx2);
     Py_END_ALLOW_THREADS
-    const char *problem = between ? NULL : "no memory for a resize";
-    free(between), free(ys.starts), free(xs.starts);
-    return finish(buffers, 2, PyExc_MemoryError, problem);
+    free(ys.starts);
+    free(xs.starts);
+    return finish(buffers, 2, PyExc_MemoryError, has_memory ? NULL : "no memory for a resize");
 }

@@ -10,10 +10,11 @@ import numpy.typing as npt
 from PIL import Image
 
 from shim import native
+from shim.patches import rebinding
 
 Array = npt.NDArray[Any]
 FILL = 256  # A table has an entry for each byte, and then this one for padding.
-_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
+_FILTERS = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS)
 # Some releases of Pillow have a rule of their own for an image that is this much taller than wide.
 _NARROW = 100
 
@@ -88,10 +89,19 @@ def resized(pixels: Array, resize: Resize, rows: range, columns: range) -> Array
     return _resized_in_c(pixels, resize, rows, columns, order(resize))
 
 
+def resize_whole(resize: Resize, pixels: Any, out: Any) -> None:
+    """Resize all of a buffer of pixels into `out`, with our kernel."""
+    order = pass_order()
+    assert order is not None
+    size = resize.height, resize.width
+    native.kernels.resize(pixels, *size, resize.filter, order(resize), 0, 0, out, native.USE_AVX2)
+
+
 def rows_read(resize: Resize, rows: range) -> int:
     """Return how many of the source's rows, from the top, affect these `rows` of the result."""
     scale = len(resize.rows) / resize.height
-    reach = int(rows.stop * scale + 2 * max(scale, 1)) + 1
+    support = 3 if resize.filter == Image.Resampling.LANCZOS else 2
+    reach = int(rows.stop * scale + support * max(scale, 1)) + 1
     return min(resize.rows.start + reach, resize.rows.stop)
 
 
@@ -103,7 +113,7 @@ def _resized_in_c(
         pixels[resize.rows.start : resize.rows.stop, resize.columns.start : resize.columns.stop],
         resize.height,
         resize.width,
-        resize.filter == Image.Resampling.BICUBIC,
+        resize.filter,
         is_vertical_first,
         rows.start,
         columns.start,
@@ -124,6 +134,7 @@ def _resized_by_pillow(pixels: Array, resize: Resize) -> Array:
 
 
 @functools.cache
+@rebinding.unhandled
 def is_faster_than_pillow(use_avx2: bool) -> bool:
     """Time our resize against Pillow's, which takes a few milliseconds.
 
@@ -138,6 +149,7 @@ def is_faster_than_pillow(use_avx2: bool) -> bool:
 
 
 @functools.cache
+@rebinding.unhandled
 def pass_order() -> Callable[[Resize], bool] | None:
     """Return the order of passes that makes our resize equal the installed Pillow's, if any."""
     pixels = np.random.default_rng(0).integers(256, size=(40, 40, 4), dtype=np.uint8)

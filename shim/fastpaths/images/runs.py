@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shim import interrupts
+from shim import interrupts, native
 from shim.fastpaths.base import Unsupported
 from shim.fastpaths.images import sources
 from shim.fastpaths.images.draws import BulkDraws, CountedDraws, Draws
@@ -16,7 +16,8 @@ from shim.fastpaths.images.kernels import FILL, Array
 from shim.fastpaths.images.sources import Declined
 from shim.fastpaths.images.steps import Kind, Step, drawn_by
 from shim.fastpaths.images.views import Fill, View
-from shim.patches import torchvision
+from shim.memory.buffers import buffer_of
+from shim.patches import rebinding, torchvision
 from shim.sampling import generators
 
 # Values are copied as ints with the same number of bytes, since NumPy has no bfloat16.
@@ -30,7 +31,11 @@ class Table(NamedTuple):
 
     bits: Array  # This has the bits of each result, by channel and by byte.
     dtype: torch.dtype
-    is_plain: bool  # If so, the real steps give a contiguous tensor of no subclass, as we do.
+    kind: type[torch.Tensor]  # This is the class of the real steps' result.
+    # The real steps give a whole plane for each channel, or else the channels of a pixel side by
+    # side, or else some layout that we do not know.
+    is_planar: bool
+    is_interleaved: bool
 
 
 class Pending(NamedTuple):
@@ -44,12 +49,24 @@ class Pending(NamedTuple):
         return self.view.source.channels, *self.view.size
 
     def write(self, out: torch.Tensor) -> None:
-        self.view.write(self.table.bits, out.view(_AS_INTS[out.itemsize]).numpy())
+        self.view.write(self.table.bits, _as_ints(out))
 
     def tensor(self) -> torch.Tensor:
-        out = torch.empty(self.shape, dtype=self.table.dtype)
-        self.write(out[None])
-        return out
+        """Return the image's tensor, with the real steps' class and, if we know them, strides."""
+        table = self.table
+        channels, height, width = self.shape
+        strides = (height * width, width, 1)
+        if table.is_interleaved:
+            strides = (1, width * channels, channels)
+        out = torch.empty_strided(self.shape, strides, dtype=table.dtype)
+        self.view.write(table.bits, _as_ints(out)[None])
+        return out if table.kind is torch.Tensor else out.as_subclass(table.kind)
+
+
+def _as_ints(tensor: torch.Tensor) -> Array:
+    if native.IS_BUILT:
+        return np.asarray(buffer_of(tensor))
+    return tensor.view(_AS_INTS[tensor.itemsize]).numpy()
 
 
 class Run:
@@ -71,7 +88,7 @@ class Run:
         # For each shape of result, this has a tensor that the real steps have made.
         self._patterns: dict[tuple[int, ...], torch.Tensor] = {}
         self._has_resize = any(step.kind is Kind.RESIZE for step in steps)
-        self._generators = [generators.GLOBALS[name] for name in drawn_by(steps)]
+        self.generators = [generators.GLOBALS[name] for name in drawn_by(steps)]
 
     def real(self, value: Any) -> Any:
         """Apply the user's own transforms to one image."""
@@ -81,7 +98,7 @@ class Run:
         source = sources.source_of(value)
         if source is None:
             return self.real(value)
-        snapshots = list(map(generators.snapshot, self._generators))
+        snapshots = list(map(generators.snapshot, self.generators))
         try:
             start = View.of(source)
             view = self._apply_steps(start, self._draws)
@@ -89,12 +106,15 @@ class Run:
                 return self._pending(view)
             if self._conversions:
                 table = self._table(view)
-                if table is not None and table.is_plain:
-                    return self._pending(view).tensor()
+                has_known_strides = table and (table.is_planar or table.is_interleaved)
+                if not (has_known_strides and min(view.size) > 1):
+                    raise Declined
+                return self._pending(view).tensor()
             if view is start:  # The real steps hand on the very object that they got.
-                raise Declined
-            return apply_each(self._conversions, view.image())
-        except Declined:
+                return sources.real(value)
+            return view.image()
+        except Exception:  # The real steps then raise any error that is due.
+            interrupts.pass_on()
             for restore in snapshots:
                 restore()
         return self.real(value)
@@ -166,6 +186,7 @@ class Run:
                 self._tables[key] = None
         return self._tables[key]
 
+    @rebinding.unhandled
     def _make_table(self, channels: int, fill: Fill | None) -> Table | None:
         """Run the real conversions on an image of every byte, and on the padding's colour."""
         every_byte = np.arange(FILL, dtype=np.uint8)
@@ -182,8 +203,9 @@ class Run:
         filled = apply_each(self._conversions[fill.after :], filled)
         values = torch.cat([result.flatten(1), filled[:, 0, :1]], 1).contiguous()
         bits = values.view(_AS_INTS[values.itemsize]).numpy()
-        is_plain = type(result) is torch.Tensor and result.stride() == (FILL, _RAMP_SIDE, 1)
-        return Table(bits, values.dtype, is_plain)
+        is_planar = result.stride() == (FILL, _RAMP_SIDE, 1)
+        is_interleaved = result.stride() == (1, _RAMP_SIDE * channels, channels)
+        return Table(bits, values.dtype, type(result), is_planar, is_interleaved)
 
 
 def apply_each(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:

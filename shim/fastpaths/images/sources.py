@@ -11,11 +11,13 @@ import numpy as np
 from PIL import Image
 
 from shim import interrupts
-from shim.fastpaths.images import jpeg
+from shim.fastpaths.images import jpeg, pixels
 from shim.fastpaths.images.kernels import Array
 
 FilePath = str | Path
 CHANNELS = {"L": 1, "RGB": 3}  # The steps are known only for images of these modes.
+# An image of these formats has its pixels once it has no tiles left to decode.
+_LOADED_ONCE = ("JPEG", "MPO", "PNG", "BMP", "PPM", "TIFF")
 
 
 class Declined(Exception):
@@ -40,11 +42,25 @@ def source_of(value: Any) -> Source | None:
     """Return the source for an image, or None if only the real transforms can take it."""
     if type(value) is Source:
         return value
-    is_known = value.mode in CHANNELS and type(value).__module__.startswith("PIL.")
-    is_loaded = not getattr(value, "tile", None)
-    if is_known and is_loaded and all(value.size):
+    if type(value) is np.ndarray:  # The caller knows that it is RGB, and goes to `ToTensor`.
+        height, width, channels = value.shape
+        return Source(height, width, channels, {}, lambda _: value[None], lambda: value)
+    if is_pillows(value) and value.mode in CHANNELS and is_loaded(value) and all(value.size):
         return of_image(value)
     return None
+
+
+def is_pillows(value: object) -> bool:
+    """Whether this is an image of one of Pillow's own classes."""
+    cls = type(value)
+    return issubclass(cls, Image.Image) and cls.__module__.startswith("PIL.")
+
+
+def is_loaded(image: Image.Image) -> bool:
+    """Whether an image's pixels are in memory. Some formats' files need a `load` after any seek."""
+    if type(image) is Image.Image:
+        return True
+    return not getattr(image, "tile", None) and image.format in _LOADED_ONCE
 
 
 def real(value: Any) -> Any:
@@ -56,11 +72,10 @@ def of_image(image: Image.Image) -> Source:
     mode = image.mode
     width, height = image.size
 
-    def pixels(rows: int) -> Array:
-        data = image.tobytes("raw", "RGBX" if mode == "RGB" else mode)
-        return np.frombuffer(data, np.uint8).reshape(1, image.height, image.width, -1)
+    def read(rows: int) -> Array:
+        return np.asarray(pixels.read(image))[None]
 
-    return Source(height, width, CHANNELS[mode], image.info, pixels, lambda: image)
+    return Source(height, width, CHANNELS[mode], image.info, read, lambda: image)
 
 
 def _loads_plainly(image: Image.Image) -> bool:
@@ -81,10 +96,10 @@ def _loads_plainly(image: Image.Image) -> bool:
 
 def of_arrays(arrays: Array, indices: Array) -> Source:
     """Return the source for `arrays[indices]`, a whole batch of images of one size."""
-    pixels = arrays if arrays.ndim == 4 else arrays[..., None]
-    _, height, width, channels = pixels.shape
+    images = arrays if arrays.ndim == 4 else arrays[..., None]
+    _, height, width, channels = images.shape
     which = indices.astype(np.int32)[None]
-    return Source(height, width, channels, {}, lambda _: pixels, lambda: None, which)
+    return Source(height, width, channels, {}, lambda _: images, lambda: None, which)
 
 
 def open_file(
@@ -130,10 +145,10 @@ def _open_image(
     def original() -> Any:
         return open_file(path, is_opened, mode, may_wait=False)
 
-    def pixels(rows: int) -> Array:
+    def decode(rows: int) -> Array:
         try:
             return undecoded.decode(rows)[None]
         except ValueError:
             raise Declined from None
 
-    return Source(undecoded.height, undecoded.width, 3, image.info, pixels, original)
+    return Source(undecoded.height, undecoded.width, 3, image.info, decode, original)

@@ -1,7 +1,7 @@
 """The known transforms of torchvision's v1 and v2 and of timm, as operations on a view.
 
 Each function under `@_knows` takes the user's transform, and returns what it does to a view. It
-raises `Declined` for settings that it does not know, and the dataset then takes the general path.
+raises `Declined` for settings that it does not know, and that transform then runs as written.
 """
 
 import contextlib
@@ -17,10 +17,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from shim.fastpaths.base import Context, name_of
+from shim.fastpaths.base import name_of
 from shim.fastpaths.images.draws import Draws, scratch
 from shim.fastpaths.images.sources import Declined
 from shim.fastpaths.images.views import COLUMNS, ROWS, Padding, View
+from shim.fastpaths.watchlist import Watchlist
 from shim.patches import torchvision
 
 Apply = Callable[[View, Draws], View]
@@ -83,17 +84,17 @@ class UnknownStep(Exception):
     """Only the transform's own code can apply it. The message is the transform's name."""
 
 
-def steps_of(transform: Any, context: Context) -> Iterator[Step]:
+def steps_of(transform: Any, watchlist: Watchlist) -> Iterator[Step]:
     """Yield the steps of a transform, looking inside any `Compose`, and watch their settings."""
     if _is_a(transform, _V1, "Compose") or _is_a(transform, _V2, "Compose"):
         parts = transform.transforms
         if type(parts) in (list, tuple) and parts and torchvision.is_released(transform):
-            _watch(transform, context)
+            _watch(transform, watchlist)
             for part in parts:
-                yield from steps_of(part, context)
+                yield from steps_of(part, watchlist)
             return
     step = _step_for(transform)
-    _watch(transform, context)
+    _watch(transform, watchlist)
     yield step
 
 
@@ -111,20 +112,20 @@ def drawn_by(steps: Sequence[Step]) -> set[str]:
     return {"random" if cls.__module__ == _TIMM else "torch" for cls in classes}
 
 
-def _watch(transform: Any, context: Context) -> None:
+def _watch(transform: Any, watchlist: Watchlist) -> None:
     for container in (vars(transform), *torchvision.hooks(transform)):
-        _watch_value(container, context)
+        _watch_value(container, watchlist)
 
 
-def _watch_value(value: Any, context: Context) -> None:
+def _watch_value(value: Any, watchlist: Watchlist) -> None:
     """Watch whatever in a transform's setting can be edited in place."""
     if isinstance(value, torch.Tensor | np.ndarray):
-        context.watch(value.tolist, by_value=True)
+        watchlist.watch(value.tolist, by_value=True)
     elif isinstance(value, list | tuple | dict):
-        context.guard(value)
+        watchlist.guard(value)
         items = value.values() if isinstance(value, dict) else value
         for item in items:
-            _watch_value(item, context)
+            _watch_value(item, watchlist)
 
 
 def _require(condition: object) -> None:
@@ -183,7 +184,16 @@ def _values(transform: Any) -> Apply:
             _require(all(isinstance(x, numbers.Real) or np.shape(x) == () for x in value))
         else:
             _require(isinstance(value, numbers.Real) or getattr(value, "ndim", 2) < 2)
-    return lambda view, draws: view._replace(conversions=view.conversions + 1)
+    return _count_conversion
+
+
+def _count_conversion(view: View, draws: Draws) -> View:
+    return view._replace(conversions=view.conversions + 1)
+
+
+def conversion(function: Callable[[Any], Any]) -> Step:
+    """Return the step for a function that makes a tensor of an image, such as `to_tensor`."""
+    return Step(function, Kind.VALUES, _count_conversion)
 
 
 @_knows(Kind.PLACES, "RandomHorizontalFlip", "RandomVerticalFlip")

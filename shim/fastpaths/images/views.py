@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from shim.fastpaths.images import kernels
+from shim.fastpaths.images import kernels, pixels
 from shim.fastpaths.images.kernels import Array, Resize
 from shim.fastpaths.images.sources import Declined, Source, source_of
 
@@ -104,23 +104,27 @@ class View(NamedTuple):
             return view._replace(rows=range(height), columns=range(width), resize=resize)
         return _of_image(view.image().resize((width, height), filter))
 
-    def image(self) -> Image.Image:
+    def image(self) -> Any:
         """Return the view's pixels as a Pillow image."""
         channels = self.source.channels
         height, width = self.size
         if self.fill is None and _is_box(self.rows) and _is_box(self.columns) and channels == 3:
-            pixels, rows, columns = self._pixels()
+            source, rows, columns = self._pixels()
             top = rows[0, 0]
             left = columns[0, 0]
-            data = pixels[0, top : top + height, left : left + width].tobytes()
-            image = Image.frombytes("RGB", (width, height), data, "raw", "RGBX")
+            box = source[0, top : top + height, left : left + width]
+            blank = Image.new("RGB", (width, height), None)
+            image = pixels.written(blank, lambda out: np.copyto(np.asarray(out), box))
         else:
             table = _IDENTITY_TABLE[:channels].copy()
             table[:, kernels.FILL] = 0 if self.fill is None else self.fill.colour
-            out = np.empty((height, width, channels), np.uint8)
-            self.write(table, out.transpose(2, 0, 1)[None])
+
+            def write(out: Any) -> None:
+                planes = np.asarray(out)[..., :channels].transpose(2, 0, 1)
+                self.write(table, planes[None])
+
             mode = "RGB" if channels == 3 else "L"
-            image = Image.frombytes(mode, (width, height), out.tobytes())
+            image = pixels.written(Image.new(mode, (width, height), None), write)
         image.info = self.source.info.copy() if self.has_info else {}
         return image
 
@@ -129,8 +133,8 @@ class View(NamedTuple):
 
         `table` has the value to write for each channel and byte.
         """
-        pixels, rows, columns = self._pixels()
-        used_channels = pixels[..., : self.source.channels]
+        source, rows, columns = self._pixels()
+        used_channels = source[..., : self.source.channels]
         kernels.gather(used_channels, self.source.which, rows, columns, table, out)
 
     def _pixels(self) -> tuple[Array, Array, Array]:
@@ -145,12 +149,12 @@ class View(NamedTuple):
             return self.source.pixels(last_row + 1), rows, columns
         kept_rows = _extent(self.rows)
         kept_columns = _extent(self.columns)
-        pixels = self.source.pixels(kernels.rows_read(self.resize, kept_rows))[0]
-        pixels = kernels.resized(pixels, self.resize, kept_rows, kept_columns)
+        source = self.source.pixels(kernels.rows_read(self.resize, kept_rows))[0]
+        resized = kernels.resized(source, self.resize, kept_rows, kept_columns)
         # The axes now count from the first place that was kept, and padding stays at -1.
         rows = np.maximum(rows - kept_rows.start, -1)
         columns = np.maximum(columns - kept_columns.start, -1)
-        return pixels[None], rows, columns
+        return resized[None], rows, columns
 
 
 def _of_image(image: Image.Image) -> View:

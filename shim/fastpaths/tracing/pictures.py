@@ -97,7 +97,7 @@ class Picture(Symbol):
         from shim.fastpaths.images.steps import steps_of
 
         with _refusing_unknown_steps():
-            return self._followed_by(*steps_of(transform, self.trace.context))
+            return self._followed_by(*steps_of(transform, self.trace.context.watchlist))
 
     def attribute(self, name: str) -> Method:
         if name not in ("convert", "resize"):

@@ -25,7 +25,7 @@ def part_of(draw, length):
 
 
 @settings(max_examples=300)
-@given(st.data(), SIDES, SIDES, SIDES, SIDES, st.sampled_from([2, 3]), st.booleans())
+@given(st.data(), SIDES, SIDES, SIDES, SIDES, st.sampled_from([1, 2, 3]), st.booleans())
 def test_any_part_of_any_resize_is_pillows(each_build, data, h, w, height, width, filter, is_stark):
     pixels = noise(h, w, 4) // 128 * 255 if is_stark else noise(h, w, 4)
     box, kept = ([data.draw(part_of(n)) for n in sides] for sides in ((h, w), (height, width)))
@@ -72,7 +72,7 @@ GATHER = [
     np.zeros((3, 257), "i4"),
     np.zeros((2, 3, 4, 4), "i4"),
 ]
-RESIZE = [noise(5, 6, 4), 8, 9, False, False, 0, 0, noise(8, 9, 4), True]
+RESIZE = [noise(5, 6, 4), 8, 9, 2, False, 0, 0, noise(8, 9, 4), True]
 
 
 @pytest.mark.parametrize(
