@@ -83,15 +83,16 @@ def row_mapping(dataset: Any) -> Any:
 
 
 def content_of(dataset: Any, column: str) -> str:
-    """Say what a column holds: "number", "numbers" for a flat list of them, "text" or "other"."""
-    feature = dataset.features[column]
-    if type(feature).__name__ in ("List", "LargeList", "Sequence"):
-        return "numbers" if _content(feature.feature) == "number" else "other"
-    return _content(feature)
+    """Say what a column holds: a "number", a list of "numbers", a "matrix", "text" or "other"."""
+    return _content(dataset.features[column])
 
 
 def _content(feature: Any) -> str:
     kind = type(feature).__name__
+    if kind in ("List", "LargeList", "Sequence"):
+        return {"number": "numbers", "numbers": "matrix"}.get(_content(feature.feature), "other")
+    if kind == "Array2D" and feature.dtype in _NUMBERS:
+        return "matrix"
     if kind == "ClassLabel" or (kind == "Value" and feature.dtype in _NUMBERS):
         return "number"
     if kind == "Value" and feature.dtype in ("string", "large_string"):

@@ -36,9 +36,9 @@ def arrow(dataset: Any, context: Context) -> Kernel:
     contents = {name: hf_datasets.content_of(dataset, name) for name in names}
     batches, starts = hf_datasets.record_batches(dataset.data)
     columns = [
-        _NumericColumn(batches, name, is_list=content == "numbers")
+        _numeric_column(batches, name, content)
         for name, content in contents.items()
-        if "number" in content
+        if content in ("number", "numbers", "matrix")
     ]
     for column in columns:
         if dataset.data.column(column.name).null_count:
@@ -60,7 +60,7 @@ def arrow(dataset: Any, context: Context) -> Kernel:
         return {column.name: column.read(owners, rows) for column in columns}
 
     features = [dataset.features[name] for name in names]
-    records = Records(contents, repr((form["type"], features)))
+    records = Records(contents, repr((form["type"], features)), has_arrays=bool(form["type"]))
     if context.form is not Form.SAMPLES:
         return Kernel(read_records, records)
 
@@ -155,6 +155,42 @@ class _NumericColumn(dict[int, Any]):
         if self._is_list:
             return [values[bounds[row] : bounds[row + 1]] for (values, bounds), row in pairs]
         return np.array([values[row] for values, row in pairs])
+
+
+class _MatrixColumn(dict[int, Any]):
+    """A column of lists of lists of numbers, such as spectrograms. It opens chunks on first use."""
+
+    def __init__(self, batches: list[Any], name: str) -> None:
+        self._batches = batches
+        self.name = name
+
+    def __missing__(self, number: int) -> Any:
+        chunk = self._batches[number].column(self.name)
+        chunk = getattr(chunk, "storage", chunk)  # An `Array2D` is an extension of nested lists.
+        lines = chunk.flatten()
+        values = lines.flatten()
+        if chunk.null_count or lines.null_count or values.null_count:
+            raise Unsupported(f"the column {self.name!r} has nulls")
+        numbers = values.to_numpy(zero_copy_only=False)
+        return self.setdefault(number, (numbers, _row_bounds(lines), _row_bounds(chunk)))
+
+    def read(self, owners: Indices, rows: Indices) -> list[Any]:
+        """Return a view of each row, with two axes."""
+        return list(map(self._matrix, owners.tolist(), rows.tolist()))
+
+    def _matrix(self, owner: int, row: int) -> Any:
+        numbers, line_bounds, row_bounds = self[owner]
+        bounds = np.asarray(line_bounds[row_bounds[row] : row_bounds[row + 1] + 1])
+        widths = np.unique(np.diff(bounds))
+        if len(widths) != 1 or widths[0] == 0:
+            raise Unsupported(f"a row of {self.name!r} is empty, or its lists differ in length")
+        return numbers[bounds[0] : bounds[-1]].reshape(-1, widths[0])
+
+
+def _numeric_column(batches: list[Any], name: str, content: str) -> _NumericColumn | _MatrixColumn:
+    if content == "matrix":
+        return _MatrixColumn(batches, name)
+    return _NumericColumn(batches, name, is_list=content == "numbers")
 
 
 def _row_bounds(chunk: Any) -> Sequence[int]:

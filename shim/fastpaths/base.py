@@ -73,9 +73,10 @@ class Records(NamedTuple):
     """The schema of rows that are dicts. A kernel gives a dict of their numeric columns."""
 
     # This says what each column holds. The kernel gives a "number" column as an array, and a
-    # "numbers" column as a list of arrays. It leaves out "text" and "other" columns.
+    # "numbers" or "matrix" column as a list of arrays. It leaves out "text" and "other" columns.
     contents: dict[str, str]
     types: str  # This describes whatever else decides the dtypes that a collator gives the columns.
+    has_arrays: bool = False  # A sample has an array or a tensor for a "matrix", and not lists.
 
 
 class Rule(NamedTuple):

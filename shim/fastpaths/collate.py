@@ -45,7 +45,8 @@ def default(collate_fn: object, rows: Kernel, context: Context) -> Kernel:
     def start_batch(read: dict[str, Any]) -> MakeKey:
         return lambda key, dtype, allocate: stacked(read[key], key, dtype, allocate)
 
-    return collate_records(rows, context, start_batch)
+    # torch makes a tensor for each place in nested lists, which is nobody's intent.
+    return collate_records(rows, context, start_batch, takes_matrices=rows.schema.has_arrays)
 
 
 def collate_records(
@@ -53,6 +54,7 @@ def collate_records(
     context: Context,
     start_batch: Callable[[dict[str, Any]], MakeKey],
     ignored: Container[str] = (),
+    takes_matrices: bool = False,
 ) -> Kernel:
     """Return the kernel of a collator of dicts. See Note [Learning from the collator].
 
@@ -61,9 +63,12 @@ def collate_records(
         context: The context of the path.
         start_batch: It is given those columns, and returns the function that makes each key.
         ignored: The columns that the collator leaves out, which need not be numeric.
+        takes_matrices: Whether the collator simply stacks a column of two dimensions.
     """
     for name, content in rows.schema.contents.items():
-        if "number" not in content and name not in ignored:
+        if content == "matrix" and not takes_matrices:
+            raise Unsupported(f"the column {name!r} has nested lists")
+        if content in ("text", "other") and name not in ignored:
             raise Unsupported(f"the column {name!r} is not numeric")
     # The first batch sets these: each key's dtype and whether it is a list, and the batch's class.
     outputs: dict[str, tuple[torch.dtype, bool]] = {}
@@ -101,16 +106,17 @@ def _outputs_of(pattern: Mapping[str, Any]) -> dict[str, tuple[torch.dtype, bool
 
 
 def stacked(rows: Sequence[Any], key: str, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
-    """Stack the column called `key`. It is one array, or a list of rows of equal length."""
+    """Stack the column called `key`. It is one array, or a list of arrays of one shape."""
     if isinstance(rows, np.ndarray):
         out = empty(dtype, rows.shape, allocate)
         out.numpy()[...] = rows
         return out
-    widths = set(map(len, rows))
-    if len(widths) > 1 or 0 in widths:
+    shapes = {row.shape for row in rows}
+    shape = shapes.pop()
+    if shapes or 0 in shape:
         raise Unsupported(f"the rows of {key!r} differ in length, or are empty")
-    out = empty(dtype, (len(rows), *widths), allocate)
-    np.concatenate(rows, out=out.numpy().reshape(-1), casting="unsafe")
+    out = empty(dtype, (len(rows), *shape), allocate)
+    np.concatenate(rows, out=out.numpy().reshape(-1, *shape[1:]), casting="unsafe")
     return out
 
 

@@ -54,7 +54,9 @@ def default(collator: object, rows: Kernel, context: Context) -> Kernel:
     def start_batch(read: dict[str, Any]) -> MakeKey:
         return functools.partial(_stack_column, read)
 
-    return collate_records(rows, context, start_batch, texts)
+    # Labels get their dtype from the first one's type, which a matrix does not show.
+    takes_matrices = all("label" not in name for name in contents if contents[name] == "matrix")
+    return collate_records(rows, context, start_batch, texts, takes_matrices)
 
 
 @collate_rule("transformers.trainer_utils.RemoveColumnsCollator")

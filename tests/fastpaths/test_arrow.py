@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset
 
 import shim
+from tests.fastpaths import bodies
 from tests.fastpaths.test_tensors import same_as_torch
 from tests.support import assert_same, make
 
@@ -158,7 +159,7 @@ class Reversed(datasets.Dataset):
         (plain().with_format("torch", dtype=torch.half), None, "its own format"),
         (plain(y=[None] * 6), COLLATORS[1], "not numeric"),
         (plain(y=[1, 2, 3, 4, None, None]), COLLATORS[1], "nulls"),
-        (plain(x=[[[1]]] * 6), None, "not numeric"),
+        (plain(x=[[[[1]]]] * 6), None, "not numeric"),
         (plain(x=[[1, 2]] * 4 + [[], []]), COLLATORS[1], "empty"),
         (plain(label=[1] * 6, labels=[2] * 6), COLLATORS[1], "several columns"),
         (Reversed(pa.table({"x": range(6)})), None, "Reversed has its own"),
@@ -247,3 +248,34 @@ def test_a_filler_need_not_fit_the_stored_dtype(dtype, side):
     )
     dataset = in_chunks({"input_ids": rows, "labels": rows}, 4)
     assert ", columnar ->" in same_as_torch(dataset, 3, True, collate_fn=collator)
+
+
+@given(
+    st.sampled_from(NUMBERS),
+    st.sampled_from(["lists", "fixed", "Array2D"]),
+    st.sampled_from([None, "torch", "numpy"]),
+    VIEWS,
+    st.sampled_from([*COLLATORS, list]),
+)
+def test_columns_of_two_dimensions_give_torchs_batches(dtype, kind, form, views, collate_fn):
+    value = datasets.Value(dtype)
+    feature = {
+        "lists": datasets.Sequence(datasets.Sequence(value)),
+        "fixed": datasets.Sequence(datasets.Sequence(value, length=4), length=3),
+        "Array2D": datasets.Array2D((3, 4), dtype),
+    }[kind]
+    columns = {"features": values(np.random.default_rng(0), dtype, 9, 3, 4).tolist()}
+    dataset = datasets.Dataset.from_dict(columns, datasets.Features(features=feature))
+    for view in views:
+        dataset = view(dataset)
+    path = same_as_torch(dataset.with_format(form), 4, True, collate_fn=collate_fn)
+    assert "columnar" in path or (form, collate_fn) == ("numpy", list), path
+
+
+@pytest.mark.parametrize("odd", [[[1], [2, 3]], [], [[], []], [[1, None]] * 2, [[1, 2], None]])
+@pytest.mark.parametrize("collate_fn", [transformers.default_data_collator, list])
+def test_a_matrix_that_is_ragged_empty_or_has_nulls_is_left_to_datasets(odd, collate_fn):
+    dataset = datasets.Dataset.from_dict({"features": [[[1, 2], [3, 4]], odd]})
+    ours, theirs = (cls(dataset, collate_fn=collate_fn) for cls in (make, DataLoader))
+    assert bodies.outcome(ours) == bodies.outcome(theirs)
+    assert "an audit" not in ours.stats.path

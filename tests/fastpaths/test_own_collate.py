@@ -143,7 +143,7 @@ def test_an_edit_of_a_sample_reaches_what_it_would_under_torch(returned, is_fast
         (lambda: TensorDataset(torch.arange(6)), "general (collate_fn is seen) ->"),
         (lambda: dataset_of("return i"), "general (collate_fn is seen) ->"),
         (lambda: dataset_of("print(end='')"), "is seen, and Mine has its own __getitem__, which"),
-        (lambda: plain(y=[[[1]]] * 6), "is seen, and the column 'y' holds more than numbers"),
+        (lambda: plain(y=[[[[1]]]] * 6), "is seen, and the column 'y' holds more than numbers"),
     ],
 )
 def test_the_report_says_why_samples_are_read_one_by_one(build, reason):
