@@ -1,5 +1,6 @@
 import gc
 import json
+import math
 import multiprocessing
 import os
 import pickle
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from shim import Options
 from shim.backends import registry
+from shim.fastpaths import race
 from tests.support import torchrun
 
 settings.register_profile(
@@ -56,6 +58,7 @@ def pytest_collection_finish(session):
 def pytest_configure(config):
     config.addinivalue_line("markers", "fork: its workers must inherit what the test has set up")
     config.addinivalue_line("markers", "plain_pickle: it is about what cannot be pickled")
+    config.addinivalue_line("markers", "race: the clock may drop a fast path")
     config.addinivalue_line("markers", "release: a slow run that `make test-release` makes")
     config.addinivalue_line("markers", "cuda: needs a GPU, and is skipped without one")
 
@@ -68,6 +71,14 @@ def default_device(request, monkeypatch):
             pytest.skip("no GPU")
     elif registry.default_kind(Options()) != "cpu":
         monkeypatch.setattr(registry, "_accelerator", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def no_race(request, monkeypatch):
+    """Tests use tiny batches, on which the clock may well drop the very path that is under test."""
+    if not request.node.get_closest_marker("race"):
+        monkeypatch.setattr(race, "RACE_AFTER_BATCHES", math.inf)
+        monkeypatch.setattr(race, "SEARCH_SHARE", math.inf)
 
 
 @pytest.fixture(autouse=True)

@@ -5,12 +5,14 @@ import importlib
 import pkgutil
 from collections.abc import Callable
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch.utils.data import default_collate
 
 from shim import interrupts
+from shim.fastpaths import race
 from shim.fastpaths.audit import DIFFERS, Auditor, AuditRecord, Difference, Generators
 from shim.fastpaths.base import (
     Context,
@@ -27,10 +29,10 @@ from shim.fastpaths.base import (
     index_type_of,
     name_of,
 )
-from shim.memory.allocate import Allocate
+from shim.memory.allocate import Allocate, no_memory
 from shim.sampling import generators
 
-_NOT_RULE_FILES = ("audit", "base", "compiler", "summary", "watchlist")
+_NOT_RULE_FILES = ("audit", "base", "compiler", "race", "summary", "watchlist")
 # Importing a file of rules registers them.
 RULE_FILES = [
     importlib.import_module(f"{__package__}.{module.name}")
@@ -39,6 +41,10 @@ RULE_FILES = [
 ]
 # After so many batches in a row have fallen back, the rest of the epoch is not tried.
 _MAX_FALLBACKS = 8
+
+
+class _Slower(Unsupported):
+    """The path has lost its race against the user's own code."""
 
 
 class FastPath:
@@ -51,7 +57,9 @@ class FastPath:
         size: int,
         audits: AuditRecord,
         storage: Storage = Storage(),  # noqa: B008
+        races: race.RaceRecord | None = None,
     ) -> None:
+        self._races = races or race.RaceRecord()
         self._dataset = dataset
         self._collate_fn = collate_fn
         self._size = size
@@ -80,18 +88,26 @@ class FastPath:
             collate: The fetcher's way to collate samples.
             phase: Where the fetcher notes which sample is being loaded.
         """
-        if self._audits.has_failed:
-            self.reason = DIFFERS
-            self.is_off = True
-            return None
-        if phase is None:
-            phase = [0]
+        self.reason = DIFFERS if self._audits.has_failed else self._races.recent_refusal()
+        if not self.reason:
+            started = perf_counter()
+            self._search(indices, collate, [0] if phase is None else phase)
+            self._races.note_search(started, self.reason)
+        self.is_off = bool(self.reason)
+        return self.context
+
+    def _search(self, indices: object, collate: Callable[[Any], Any], phase: PhaseCell) -> None:
+        """Set either `context` or `reason`."""
         best_form = Form.COLUMNS if self._collate_fn is default_collate else Form.RECORDS
         reasons: list[str] = []
         is_collator_unknown = False
         for form in (best_form, Form.SAMPLES):
             try:
-                return self._compile(form, indices, collate, phase)
+                self._compile(form, indices, collate, phase)
+                return
+            except _Slower:
+                self.reason = race.SLOWER
+                return
             except Exception as error:
                 interrupts.pass_on()
                 # If the first reason was only the collate_fn, the dataset may have one of its own.
@@ -100,12 +116,10 @@ class FastPath:
                     reasons.append(_reason_for(error))
                 is_collator_unknown = getattr(error, "subject", None) is self._collate_fn
         self.reason = ", and ".join(reasons)
-        self.is_off = True
-        return None
 
     def _compile(
         self, form: Form, indices: object, collate: Callable[[Any], Any], phase: PhaseCell
-    ) -> Context:
+    ) -> None:
         if not torch.empty(0).is_cpu:
             raise Unsupported("torch's default device is not the CPU")
         index_type = index_type_of(indices)
@@ -131,13 +145,14 @@ class FastPath:
 
         targets = [rule.targets for rule in context.signature.rules]
         self.signature = repr((targets, rows.schema, index_type, context.signature.details))
+        if self.signature in self._races.slower:
+            raise _Slower
         self.context = context
         self.gives_samples = form is Form.SAMPLES
         find_generators = self._generators.find if context.uses_rng else generators.GLOBALS.copy
         self._auditor = Auditor(
             self._audits, self.signature, context, kernel.run, reference, find_generators
         )
-        return context
 
     def batch(self, indices: object, allocate: Allocate, position: int) -> Any:
         """Return the batch, or None if the general path must make it.
@@ -150,6 +165,10 @@ class FastPath:
         try:
             self._require_valid(context)
             rows = as_indices(indices, context.index_type)
+            batches = self._races.batches
+            batches[self.signature] += 1
+            if batches[self.signature] == race.RACE_AFTER_BATCHES:
+                self._race(context, indices)
             batch = self._auditor.run(rows, allocate, position)
         except BaseException as error:
             for restore in snapshots:
@@ -162,6 +181,24 @@ class FastPath:
         self.reason = ""
         self._fallbacks = 0
         return batch
+
+    def _race(self, context: Context, indices: object) -> None:
+        """Raise if the user's own code is faster. The race leaves no trace in the generators."""
+        if context.claim is not None or context.threads is not None:
+            return  # Such a path saves reading files, which a repeated batch would not show.
+        auditor = self._auditor
+        rows = as_indices(indices, context.index_type)
+
+        def path() -> None:
+            self._require_valid(context)
+            auditor.fast(as_indices(indices, context.index_type), no_memory)
+
+        with generators.preserved(self._generators.find() if context.uses_rng else {}):
+            is_slower = race.is_slower(path, functools.partial(auditor.reference, rows))
+        if is_slower:
+            self._races.slower.add(self.signature)
+            self.is_off = True
+            raise _Slower(race.SLOWER)
 
     def _require_valid(self, context: Context) -> None:
         if self._audits.has_failed:  # Another worker has found a difference.

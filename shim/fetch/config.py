@@ -8,6 +8,7 @@ from shim.calls.replacer import Replacer
 from shim.fastpaths.audit import AuditRecord
 from shim.fastpaths.base import Storage
 from shim.fastpaths.compiler import FastPath
+from shim.fastpaths.race import RaceRecord
 from shim.fetch import phases
 from shim.fetch.cached import LoaderCache
 from shim.options import LastBatch
@@ -37,6 +38,7 @@ class FetchConfig:
     keeps_dataset: bool = False  # The same copies of the dataset serve the next epoch.
     is_page_locked: bool = False  # The pool is. See Note [Nothing stays in a locked block].
     audits: AuditRecord = dataclasses.field(default_factory=AuditRecord)
+    races: RaceRecord = dataclasses.field(default_factory=RaceRecord)
     replacer: Replacer | None = None  # With None, no library call is replaced.
     sends_state: bool = False  # See Note [A worker's state of the dataset].
     # A stream's own state is taken after so many of a reader's batches, and not as time allows.
@@ -62,4 +64,6 @@ class FetchConfig:
         if self.fallback_reason is not None:
             return None
         storage = Storage(self.cache.memory if self.cache else None, self.threads)
-        return FastPath(self.dataset, self.collate_fn, self.batch_size, self.audits, storage)
+        return FastPath(
+            self.dataset, self.collate_fn, self.batch_size, self.audits, storage, self.races
+        )

@@ -110,6 +110,7 @@ class Epoch(abc.ABC, Generic[P]):
             keeps_dataset=spec.keeps_dataset,
             is_page_locked=resources.placer.page_lock is not None,
             audits=resources.audits,
+            races=resources.races,
             replacer=resources.replacer if options.fast_paths else None,
             threads=options.threads,
             # The size of a pool changes how sums are rounded, so torch's workers' must be kept.

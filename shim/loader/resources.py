@@ -13,6 +13,7 @@ from shim.engines.auto.tuner import Tuner
 from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.persistent import PersistentWorkers
 from shim.fastpaths.audit import AuditRecord
+from shim.fastpaths.race import RaceRecord
 from shim.fetch.cached import LoaderCache
 from shim.memory.pool import Pool
 from shim.options import Options
@@ -40,6 +41,7 @@ class Resources:
         self.workers = PersistentWorkers()
         self.tuner: Tuner | None = None
         self.audits = AuditRecord()
+        self.races = RaceRecord()
         self.replacer = Replacer()
         self.cache: LoaderCache | None = None
         self._epochs = 0  # This many epochs are under way.
