@@ -5,9 +5,9 @@ import os
 import time
 from typing import NamedTuple
 
-# Timing a batch takes about 50 us, so one timed batch stands for all those that follow it within
+# Timing a batch takes up to 150 us, so one timed batch stands for all those that follow it within
 # this interval.
-_INTERVAL_SECONDS = 0.01
+_INTERVAL_SECONDS = 0.025
 # A batch that is this quick cannot have waited for much, so it stands for a longer interval.
 _QUICK_BATCH_SECONDS = 0.002
 _INTERVAL_AFTER_QUICK_BATCH_SECONDS = 0.1

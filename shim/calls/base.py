@@ -9,7 +9,8 @@ from shim.memory.serialization import dumps
 
 # A plan is the kind of a call's arguments, and a function that makes its result. Each kind is
 # audited and timed apart, so there should be few. The function may raise, and the library's own
-# then runs. It changes nothing but its result, since an audit calls both.
+# then runs. It changes nothing but its result, since an audit calls both. Slow checks belong in it,
+# since a call is still planned after the clock has dropped its kind.
 Plan = tuple[Hashable, Callable[[], Any]]
 
 

@@ -1,8 +1,9 @@
 """torch's calls that make a tensor from Python numbers, and that stack or pad rows."""
 
 import functools
+import math
 import operator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -78,24 +79,33 @@ def _stack(tensors: Any, dim: Any = 0, *, out: Any = None) -> Plan | None:
     first = tensors[0]
     if first.is_contiguous() or type(dim) is not int or dim != 0 or not is_eager():
         return None
-    if not (all(map(is_readable, tensors)) and _have_one_dtype(tensors)):
-        return None
-    shape = (len(tensors), *first.shape)
-    strides = None
-    if out is None:
-        strides = allocate.stacked_strides(tensors)
-        if strides is None:
-            return None
-    elif not (is_readable(out) and out.is_contiguous() and out.dtype is first.dtype):
-        return None
 
     def stack() -> torch.Tensor:
-        batch = out if strides is None else torch.empty_strided(shape, strides, dtype=first.dtype)
+        if not (all(map(is_readable, tensors)) and _have_one_dtype(tensors)):
+            raise ValueError("torch must stack these rows")
+        batch = out
+        if batch is None:
+            shape = (len(tensors), *first.shape)
+            batch = torch.empty_strided(shape, _stacked_strides(tensors), dtype=first.dtype)
+        elif not (is_readable(batch) and batch.is_contiguous() and batch.dtype is first.dtype):
+            raise ValueError("torch must write to this tensor")
         native.kernels.copy_rows(tuple(map(buffer_of, tensors)), buffer_of(batch))
-        return batch
+        return cast(torch.Tensor, batch)
 
     order = tuple(sorted(range(first.dim()), key=first.stride().__getitem__))
     return (first.dtype, order, out is None, size_class(first.numel())), stack
+
+
+def _stacked_strides(rows: Any) -> tuple[int, ...]:
+    """Return the strides that `torch.stack` gives for these rows. Raise if we cannot be sure."""
+    first = rows[0]
+    if allocate.stacks_contiguously(first):
+        strides = [math.prod(first.shape[axis + 1 :]) for axis in range(first.dim())]
+        return first.numel(), *strides
+    layout = torch.channels_last if first.dim() == 4 else torch.channels_last_3d
+    if 1 not in first.shape and all(row.is_contiguous(memory_format=layout) for row in rows):
+        return first.numel(), *first.stride()
+    raise ValueError("torch must choose the layout")
 
 
 def _stack_arrays(rows: Any, out: torch.Tensor) -> Plan:
@@ -116,13 +126,15 @@ def _pad_sequence(
     """One `cat` checks and reads all the rows, where torch makes three calls for each."""
     if type(batch_first) is not bool or padding_side not in ("left", "right"):
         return None
-    if type(sequences) not in (list, tuple) or set(map(type, sequences)) != {torch.Tensor}:
+    if type(sequences) not in (list, tuple) or type(sequences[0]) is not torch.Tensor:
         return None
-    if type(padding_value) not in (int, float) or not (_have_one_dtype(sequences) and is_eager()):
+    if type(padding_value) not in (int, float) or not is_eager():
         return None
     first = sequences[0]
 
     def pad() -> torch.Tensor:
+        if set(map(type, sequences)) != {torch.Tensor} or not _have_one_dtype(sequences):
+            raise ValueError("torch must pad these rows")
         lengths = [row.shape[0] for row in sequences]
         joined = torch.cat(sequences)
         # `cat` passes over an empty row of one axis, whatever the other rows' shapes are.

@@ -47,6 +47,8 @@ class MapFetcher(Fetcher):
         """Whole samples are cached only with a `cache_version`, which is from `LoaderCache`."""
         super().__init__(config, seed, worker, phase)
         self._samples = SampleReader(config.dataset, config.batched, self._phase, config.threads)
+        if config.has_advice:
+            self._samples.time_sparingly()
         self._cached: CachedReader | None = None
         self._cache_version = cache_version
         self._path = config.fast_path()

@@ -48,6 +48,10 @@ class SampleReader:
             dataset = dataset.dataset
         self.reads_in_bulk = batched and bool(getattr(dataset, "__getitems__", None))
 
+    def time_sparingly(self) -> None:
+        """Begin with no time saved up, because an earlier epoch has timed its first samples."""
+        self._due = perf_counter()
+
     def read(self, indices: Any) -> Any:
         """Return the samples at a task's indices, or its one sample if it is not batched."""
         dataset = self.dataset

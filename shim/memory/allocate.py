@@ -15,8 +15,12 @@ from shim.patches.torch_modes import is_eager
 # None to leave the allocation to torch.
 Allocate = Callable[[torch.dtype, tuple[int, ...], int], torch.Tensor | None]
 
+# Given an `out`, torch takes longer over each row that is not contiguous. For a row of this size,
+# the page faults that a block saves outweigh that.
+_LARGE_ROW_BYTES = 1 << 16
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES}
+_dtype_and_grad = operator.attrgetter("dtype", "requires_grad")
 _layout_of = operator.attrgetter("dtype", "shape", "strides")
 _this_module = sys.modules[__name__]
 
@@ -56,13 +60,13 @@ class Stacker:
             if out is None:
                 out = first.new_empty(shape)
             return torch.stack(rows, out=out)
-        if not size or not _stacks_contiguously(first):
+        is_worth_a_block = first.is_contiguous() or first.nbytes >= _LARGE_ROW_BYTES
+        if not (size and is_worth_a_block and stacks_contiguously(first)):
             return torch.stack(rows)
         out = self.allocate(dtype, shape, size)
-        if out is None or any(
-            type(row) is not torch.Tensor or row.dtype is not dtype or row.requires_grad
-            for row in rows
-        ):
+        if out is None or set(map(type, rows)) != {torch.Tensor}:
+            return torch.stack(rows)
+        if set(map(_dtype_and_grad, rows)) != {(dtype, False)}:
             return torch.stack(rows)
         return torch.stack(rows, out=out)
 
@@ -89,23 +93,11 @@ def stack_arrays(rows: Any, out: torch.Tensor) -> torch.Tensor:
     return torch.stack([torch.as_tensor(row) for row in rows], out=out)
 
 
-def _stacks_contiguously(first: torch.Tensor) -> bool:
+def stacks_contiguously(first: torch.Tensor) -> bool:
     """Whether torch is sure to give a contiguous stack of rows that begin with this one.
 
     It keeps channels_last, for rows of four or five axes that all have such strides.
     """
     if first.dim() not in (4, 5) or first.is_contiguous():
         return True
-    return first.stride(-1) == 1 and min(first.shape[1], first.shape[-1]) > 1
-
-
-def stacked_strides(rows: Any) -> tuple[int, ...] | None:
-    """Return the strides that `torch.stack` gives for these rows, or None if we cannot be sure."""
-    first = rows[0]
-    if _stacks_contiguously(first):
-        strides = [math.prod(first.shape[axis + 1 :]) for axis in range(first.dim())]
-        return first.numel(), *strides
-    layout = torch.channels_last if first.dim() == 4 else torch.channels_last_3d
-    if 1 not in first.shape and all(row.is_contiguous(memory_format=layout) for row in rows):
-        return first.numel(), *first.stride()
-    return None
+    return first.stride(1) > first.stride(-1)

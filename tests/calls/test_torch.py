@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
+from shim.memory import allocate
 from shim.memory.allocate import Stacker
 from shim.patches import torch_data
 from tests.calls.support import described, outcome, replaced, same
@@ -143,7 +144,8 @@ def strided_rows(draw, dtypes=DTYPES):
 
 @settings(max_examples=600)
 @given(strided_rows())
-def test_rows_of_any_layout_are_stacked_as_by_torch(rows):
+def test_rows_of_any_layout_are_stacked_as_by_torch(monkeypatch, rows):
+    monkeypatch.setattr(allocate, "_LARGE_ROW_BYTES", 0)
     same(lambda: torch.stack(rows))
     same(lambda: torch.stack(rows, out=torch.empty(2, *rows[0].shape, dtype=rows[0].dtype)))
     stacker = Stacker(promote_dtypes=True)
@@ -154,7 +156,12 @@ def test_rows_of_any_layout_are_stacked_as_by_torch(rows):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32, torch.float64])
 @pytest.mark.parametrize(
     ("stored", "order"),
-    [((50, 70, 3), (2, 0, 1)), ((41, 300), (1, 0)), ((6, 9, 11, 3), (0, 3, 1, 2))],
+    [
+        ((50, 70, 3), (2, 0, 1)),
+        ((41, 300), (1, 0)),
+        ((6, 9, 11, 3), (0, 3, 1, 2)),
+        ((6, 9, 11, 3), (3, 0, 1, 2)),
+    ],
 )
 def test_transposed_images_and_clips_are_replaced(dtype, stored, order):
     rows = [torch.randint(200, stored).to(dtype).permute(order) for _ in range(3)]
