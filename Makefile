@@ -22,7 +22,7 @@ QUICK = batches options patches sampling scopes test_stored.py fastpaths/test_ru
 OFFLINE = PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 	$(shell unshare -rn true 2>/dev/null && echo unshare -rn $(PYTHON) tests/vendors/offline.py)
 
-.PHONY: demo quick test test-asan test-ecosystem test-older test-py314 test-release test-vendors lint bench clean
+.PHONY: demo quick test test-asan test-ecosystem test-older test-py314 test-release test-vendors lint bench bench-corpus clean
 
 demo: $(VENV)/.core
 	$(BIN)/python -m shim demo
@@ -66,6 +66,11 @@ test-older: .venv-older/.done
 test-ecosystem: $(VENV)/.dev
 	$(INSTALL) monai pytorch-ignite sentence-transformers torch_geometric
 	$(BIN)/python -m tests.ecosystem $(ARGS)
+
+# Two of its datasets also need FFmpeg, and its tokenizers come from the Hugging Face Hub.
+bench-corpus: $(VENV)/.dev
+	$(INSTALL) av decord einops h5py librosa soundfile torchaudio zarr
+	$(BIN)/python -m benchmarks.corpus $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

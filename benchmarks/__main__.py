@@ -1,7 +1,6 @@
 """`python -m benchmarks [workload ...]`"""
 
 import argparse
-import dataclasses
 import functools
 import gc
 import json
@@ -25,15 +24,9 @@ Row = dict[str, Any]
 WORKLOADS: dict[str, Callable[[bool, torch.device], Workload]] = {
     "frames": lambda tiny, device: Workload(workloads.Frames(tiny), 64),
     "tokens": lambda tiny, device: Workload(workloads.Tokens(tiny), 32),
-    "tokens-ragged": lambda tiny, device: Workload(
-        workloads.RaggedTokens(tiny), 32, workloads.pad_tokens
-    ),
     "tabular": lambda tiny, device: workloads.tabular(tiny),
     "arrow": lambda tiny, device: workloads.arrow(tiny),
     "arrow-ragged": lambda tiny, device: workloads.arrow_ragged(tiny),
-    "arrow-own": lambda tiny, device: dataclasses.replace(
-        workloads.arrow_ragged(tiny), collate_fn=workloads.pad_records
-    ),
     "jpeg": lambda tiny, device: Workload(workloads.Jpegs(tiny), 2 if tiny else 64, is_random=True),
     "jpeg-device": workloads.jpeg_device,
     "resnet18": workloads.resnet18,

@@ -7,32 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import default_collate
 
 from benchmarks import photographs
 from benchmarks.workloads import Workload
 
 NAMES = (
-    *("cifar", "cifar-v2", "cifar-seeded", "mnist", "folder", "folder-eval", "photos"),
-    *("cifar-mixup", "timm", "folder-cached", "folder-eval-cached"),
+    *("cifar", "cifar-v2", "cifar-seeded", "mnist", "folder", "folder-eval"),
+    *("cifar-mixup", "folder-cached", "folder-eval-cached"),
 )
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _REPEATS = 1000  # So that no timed run meets the end of an epoch.
-
-
-class Photos(Dataset[Any]):
-    def __init__(self, samples: list[tuple[str, int]], transform: Any) -> None:
-        from PIL import Image
-
-        self.paths, self.labels = map(list, zip(*samples, strict=True))
-        self.open, self.transform = Image.open, transform
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, i: int) -> Any:
-        image = self.open(self.paths[i]).convert("RGB")
-        return self.transform(image), self.labels[i]
 
 
 def _stored(cls: Any, data: Any, targets: Any, transform: Any) -> Any:
@@ -71,30 +56,17 @@ def build(name: str, tiny: bool, device: torch.device, repeats: int = _REPEATS) 
     folder = datasets.ImageFolder(root, recipe)
     files = list(folder.samples)
     folder.samples *= 1 if tiny or len(files) > 10_000 else min(repeats, 100_000 // len(files))
-    if name == "timm":
-        return _timm(root, folder.samples, 2 if tiny else 32)
-    dataset = Photos(folder.samples, recipe) if name == "photos" else folder
     if name.endswith("-cached"):
         # Rows repeat the files, so this many are all but sure to have had each one.
         warm_up = min(10 * len(files), len(folder))
         size, options = 2 if tiny else 32, {"cache": True}
-        return Workload(dataset, size, is_random=not is_eval, options=options, warm_up_rows=warm_up)
+        return Workload(folder, size, is_random=not is_eval, options=options, warm_up_rows=warm_up)
     dali = functools.partial(_dali, files, is_eval)
-    return Workload(dataset, 2 if tiny else 32, is_random=not is_eval, dali=dali)
+    return Workload(folder, 2 if tiny else 32, is_random=not is_eval, dali=dali)
 
 
 def _mixed(mix: Any, samples: list[Any]) -> Any:
     return mix(*default_collate(samples))
-
-
-def _timm(root: str, samples: list[tuple[str, int]], size: int) -> Workload:
-    """The parts that timm's `create_loader` puts together for training."""
-    from timm import data
-
-    transform = data.create_transform(224, is_training=True, use_prefetcher=True)
-    dataset = data.ImageDataset(root, transform=transform)
-    dataset.reader.samples = samples
-    return Workload(dataset, size, data.loader.fast_collate, is_random=True)
 
 
 def _dali(files: list[tuple[str, int]], is_eval: bool, size: int, threads: int) -> Iterator[Any]:

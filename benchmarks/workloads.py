@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset, TensorDataset
 
 from benchmarks import resnet
@@ -79,16 +78,6 @@ class Tokens(_Repeated):
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         row = index % self.stored
         return {"input_ids": self.ids[row], "mask": self.mask[row], "labels": self.labels[row]}
-
-
-class RaggedTokens(Tokens):
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        length = 32 + index * 7919 % 481
-        return {name: row[:length] for name, row in super().__getitem__(index).items()}
-
-
-def pad_tokens(rows: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
-    return {name: pad_sequence([row[name] for row in rows], batch_first=True) for name in rows[0]}
 
 
 class Jpegs(_Repeated):
@@ -174,14 +163,6 @@ def arrow(tiny: bool, scale: int = 1, in_trainer: bool = False) -> Workload:
     return Workload(
         dataset, 32, transformers.default_data_collator, in_trainer=in_trainer, is_arrow=True
     )
-
-
-def pad_records(samples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    padded = {
-        key: pad_sequence([torch.as_tensor(each[key]) for each in samples], batch_first=True)
-        for key in ("input_ids", "attention_mask")
-    }
-    return padded | {"labels": torch.tensor([int(each["label"]) for each in samples])}
 
 
 def arrow_ragged(tiny: bool) -> Workload:

@@ -69,7 +69,8 @@ class Options:
         max_skipped: How many samples an epoch may skip before it raises.
         vendor: The vendor's own options, for XLA or the IPU.
         strict: Whether to raise, instead of warning, if a loader cannot be taken over.
-        fast_paths: If False, the dataset and `collate_fn` themselves are always called.
+        fast_paths: If False, the dataset, `collate_fn` and the libraries that they use are always
+            called themselves.
         cache: True, or a number of bytes, keeps loaded samples in memory that all workers share.
         threads: How many of a batch's samples each process loads at once.
         persistent_workers: Overrides the loader's setting, and also covers workers that an option
