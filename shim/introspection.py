@@ -8,11 +8,13 @@ import collections
 import contextlib
 import dis
 import functools
+import importlib.util
 import logging
 import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ Parts = Iterator[tuple[str, object]]
 
 # The class attributes and methods that come from these packages are not searched.
 _LIBRARIES = ("builtins", "abc", "collections", "typing", "torch")
-_INSTALLED_PREFIXES = ("<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_STANDARD_LIBRARY = ("<frozen", sysconfig.get_path("stdlib"))
 _ATOMS = (str, bytes, int, float, types.NoneType, np.generic)
 _NOT_SEARCHED = (
     np.ndarray,
@@ -225,7 +227,7 @@ def _look_up_names(
 
 
 def _is_users_function(function: types.FunctionType) -> bool:
-    return not function.__code__.co_filename.startswith(_INSTALLED_PREFIXES)
+    return not is_installed(function.__code__.co_filename)
 
 
 @functools.lru_cache(1024)
@@ -240,6 +242,29 @@ def names_in(code: types.CodeType) -> tuple[list[str], list[str]]:
             global_names += inner_global_names
             all_names += inner_names
     return global_names, all_names
+
+
+def imported_by(function: types.FunctionType) -> dict[str, object]:
+    """Return the modules that a function's own code imports, or None for one not yet imported."""
+    package = function.__globals__.get("__package__")
+    names = (name for name in _imports(function.__code__) if package or not name.startswith("."))
+    absolute_names = (importlib.util.resolve_name(name, package) for name in names)
+    return {name: sys.modules.get(name) for name in absolute_names}
+
+
+@functools.lru_cache(1024)
+def _imports(code: types.CodeType) -> list[str]:
+    """Return the names that `code` imports. A relative one starts with its dots."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    # The number of dots is loaded two steps before an import.
+    pairs = zip(steps, steps[2:], strict=False)
+    names = [
+        "." * dots.argval + step.argval for dots, step in pairs if step.opname == "IMPORT_NAME"
+    ]
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names += _imports(constant)
+    return names
 
 
 def names_any(root: object, names: set[str]) -> bool:
@@ -264,4 +289,18 @@ def is_users(module: str) -> bool:
     location = namespace.get("__file__")
     if not location:  # A namespace package has only directories.
         location = next(iter(namespace.get("__path__", ())), None)
-    return location is not None and not location.startswith(_INSTALLED_PREFIXES)
+    return location is not None and not is_installed(location)
+
+
+@functools.cache
+def is_installed(file: str) -> bool:
+    """Return whether the file is Python's own, or in a folder that packages are installed into."""
+    if file.startswith(_STANDARD_LIBRARY):
+        return True
+    for folder in Path(file).parents:
+        if folder.name in ("site-packages", "dist-packages"):
+            return True
+        # `pip install --target` can install packages into a folder of any name.
+        if str(folder) in sys.path and any(folder.glob("*.dist-info")):
+            return True
+    return False

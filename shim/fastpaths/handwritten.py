@@ -25,7 +25,6 @@ from shim.fastpaths.base import (
     dataset_rule,
     unknown,
 )
-from shim.fastpaths.tracing.code import is_installed
 from shim.fastpaths.tracing.functions import TracedGlobals
 from shim.fastpaths.tracing.gathers import Gather
 from shim.fastpaths.tracing.items import Items
@@ -51,6 +50,7 @@ from shim.fastpaths.tracing.trace import (
     unwrap,
     wrap,
 )
+from shim.introspection import is_installed
 from shim.memory.allocate import Allocate, empty
 from shim.memory.serialization import is_packed
 

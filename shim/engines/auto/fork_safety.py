@@ -5,10 +5,8 @@ seen from Python. So we follow everything that the dataset holds or that its Pyt
 and accept native code only from the allowlist.
 """
 
-import dis
 import functools
 import gc
-import importlib.util
 import io
 import math
 import os
@@ -16,7 +14,7 @@ import sys
 import types
 from collections.abc import Iterator
 from importlib.machinery import EXTENSION_SUFFIXES
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -182,15 +180,12 @@ def _function_parts(function: types.FunctionType) -> Parts:
     if fork_allowlist.has_safe_functions(namespace.get("__name__", "")):
         return
     yield ".defaults", (function.__defaults__, function.__kwdefaults__)
-    names = _names(function.__code__)
-    named = {name: namespace[name] for name in names.globals if name in namespace}
-    package = namespace.get("__package__")
-    for name in names.imports:
-        if package or not name.startswith("."):
-            absolute_name = importlib.util.resolve_name(name, package)
-            named[absolute_name] = sys.modules.get(absolute_name)
+    global_names, all_names = introspection.names_in(function.__code__)
+    named = {name: namespace[name] for name in global_names if name in namespace}
+    named |= introspection.imported_by(function)
+    attributes = list(dict.fromkeys(all_names))
     for name, value in named.items():
-        yield from _through_modules(f".{name}", value, names.attributes, ())
+        yield from _through_modules(f".{name}", value, attributes, ())
 
 
 def _through_modules(
@@ -210,29 +205,3 @@ def _is_module_to_inspect(value: object) -> bool:
     if type(value) is not types.ModuleType or "__getattr__" in vars(value):
         return False
     return _is_python(value.__name__) and not fork_allowlist.has_safe_functions(value.__name__)
-
-
-class _Names(NamedTuple):
-    """The names that a function's code uses."""
-
-    globals: list[str]
-    attributes: list[str]
-    imports: list[str]  # A relative import starts with its dots.
-
-
-@functools.lru_cache(1024)
-def _names(code: types.CodeType) -> _Names:
-    global_names, all_names = introspection.names_in(code)
-    attributes = list(dict.fromkeys(all_names))
-    return _Names(global_names, attributes, list(_imports(code)))
-
-
-def _imports(code: types.CodeType) -> Iterator[str]:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    # The number of dots is loaded two steps before an import.
-    for dots, step in zip(steps, steps[2:], strict=False):
-        if step.opname == "IMPORT_NAME":
-            yield "." * dots.argval + step.argval
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _imports(constant)

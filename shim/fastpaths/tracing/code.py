@@ -4,12 +4,10 @@ import dis
 import functools
 import inspect
 import itertools
-import sys
-import sysconfig
 import types
-from pathlib import Path
 
 from shim.fastpaths.tracing.trace import Refusal
+from shim.introspection import is_installed
 
 # These instructions, of Python 3.11 to 3.14, reach a stand-in only through its special methods.
 _ALLOWED = frozenset(
@@ -43,7 +41,6 @@ _REFUSED = {
     **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "has a match statement"),
 }
 _ALLOWED_DUNDERS = ("__getitem__", "__len__", "__call__")
-_STANDARD_LIBRARY = ("<frozen", sysconfig.get_path("stdlib"))
 # Installed code is traced only if our tests trace it. A name here stands for all that is inside it.
 _TESTED = (
     "shim",
@@ -71,20 +68,6 @@ def traceable(function: types.FunctionType) -> types.CodeType:
         refusal.site = code.co_filename, line
         raise refusal
     return _without_handlers(code)
-
-
-@functools.cache
-def is_installed(file: str) -> bool:
-    """Return whether the file is Python's own, or in a folder that packages are installed into."""
-    if file.startswith(_STANDARD_LIBRARY):
-        return True
-    for folder in Path(file).parents:
-        if folder.name in ("site-packages", "dist-packages"):
-            return True
-        # `pip install --target` can install packages into a folder of any name.
-        if str(folder) in sys.path and any(folder.glob("*.dist-info")):
-            return True
-    return False
 
 
 @functools.lru_cache(256)
