@@ -48,6 +48,9 @@ def resize(
 def recolour(image: Buffer, step: int, factor: float, use_avx2: bool, /) -> None:
     """Change the colours of an image in place. colours.c numbers the steps."""
 
+def repack(source: Buffer, out: Buffer, /) -> None:
+    """Copy RGB pixels from three bytes each to four, or the other way."""
+
 def gaussian_blur(source: Buffer, radius: float, out: Buffer, use_avx2: bool, /) -> None: ...
 def affine(source: Buffer, coefficients: Sequence[float], is_bicubic: bool, out: Buffer, /) -> None:
     """Write the pixels that come from inside the source, and leave the others. It needs AVX2."""

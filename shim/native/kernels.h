@@ -70,4 +70,5 @@ PyObject *normalize(PyObject *module, PyObject *args);
 PyObject *pack_list(PyObject *module, PyObject *args);
 PyObject *pad(PyObject *module, PyObject *args);
 PyObject *recolour(PyObject *module, PyObject *args);
+PyObject *repack(PyObject *module, PyObject *args);
 PyObject *resize(PyObject *module, PyObject *args);

@@ -45,6 +45,7 @@ static PyMethodDef methods[] = {
     {"pack_list", pack_list, METH_VARARGS, NULL},
     {"pad", pad, METH_VARARGS, NULL},
     {"recolour", recolour, METH_VARARGS, NULL},
+    {"repack", repack, METH_VARARGS, NULL},
     {"resize", resize, METH_VARARGS, NULL},
     {NULL},
 };

@@ -12,6 +12,7 @@ RIGHT = {
     "gaussian_blur": [noise(5, 6, 4), 2.0, noise(5, 6, 4), True],
     "affine": [noise(5, 6, 4), (1, 0, 0, 0, 1, 0), True, noise(7, 8, 4)],
     "normalize": [np.ones((3, 4, 5), "f4"), np.ones(3), np.ones(3), np.ones((3, 4, 5), "f4"), True],
+    "repack": [noise(5, 9, 3), noise(5, 9, 4)],
     "copy_rows": [(noise(4, 5), noise(4, 5)), noise(2, 4, 5)],
     "pad": [noise(5, 3), [2, 3], False, noise(2, 3, 3)],
     "pack_list": [[[1, 2, 3], [4, 5, 6]], (2, 3), 0, ROOM.ctypes.data],
@@ -30,6 +31,7 @@ WRONG = [
     *(("copy_rows", 0, (noise(4, 5), each)) for each in [noise(4, 6), noise(20), np.ones((4, 5))]),
     ("copy_rows", 0, (noise(4, 5), noise(4, 5)[::-1])),
     ("copy_rows", 0, (noise(4, 5),) * 3),
+    *(("repack", 0, each) for each in [noise(5, 9, 4), noise(5, 8, 3), noise(5, 18, 3)[:, ::2]]),
     *(("pad", 1, each) for each in [[2, 2], [1, 4], [3, 3], [-1, 6], [5], [2, 1 << 70]]),
     *(("pad", 3, each) for each in [noise(2, 3, 2), noise(2, 3), noise(2, 3, 6)[..., ::2]]),
     *(("pack_list", 0, each) for each in [[[1, 2, 3], [4, 5]], [[1, 2, 3], 4], [[1, 2, 3]] * 3]),
@@ -47,3 +49,13 @@ def test_arguments_that_do_not_fit_are_refused(name, place, wrong):
     arguments[place] = wrong
     with pytest.raises(ValueError, match=r"not|wrong"):
         getattr(_kernels, name)(*arguments)
+
+
+@pytest.mark.parametrize("width", range(1, 15))
+def test_pixels_go_from_three_bytes_to_four_and_back(width):
+    narrow = noise(3, width, 3)
+    wide = np.zeros((3, width, 4), np.uint8)
+    back = np.zeros_like(narrow)
+    _kernels.repack(narrow, wide)
+    _kernels.repack(wide, back)
+    assert narrow.tolist() == wide[..., :3].tolist() == back.tolist()
