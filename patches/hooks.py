@@ -4,10 +4,11 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import wrapt
 
+T = TypeVar("T")
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 # A wrapper is given the wrapped function, the instance, and the arguments of the call.
@@ -68,6 +69,27 @@ class Hook:
         for name, value in list(vars(self._owner).items()):
             if name.endswith(self._name) and _is_ours(value):
                 setattr(self._owner, name, _without_ours(value))
+
+
+class SharedHooks:
+    """Some hooks that are in place while any thread is in `call`."""
+
+    def __init__(self, *hooks: Hook) -> None:
+        self._hooks = hooks
+        self._holders: set[object] = set()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        holder = object()
+        try:
+            self._holders.add(holder)
+            for hook in self._hooks:
+                hook.install()
+            return function(*args)
+        finally:
+            self._holders.discard(holder)
+            if not self._holders:
+                for hook in self._hooks:
+                    hook.remove()
 
 
 def _links(

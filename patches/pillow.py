@@ -4,7 +4,10 @@ import io
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
+
+_PLAIN_FILES = ("PIL.JpegImagePlugin.JpegImageFile", "PIL.PngImagePlugin.PngImageFile")
 
 
 def blank_like(image: Any, mode: str, size: tuple[int, int]) -> Any:
@@ -31,6 +34,41 @@ def arrow_array(image: Any) -> object | None:
     except ValueError:  # A large image is kept in several blocks.
         return None
     return array
+
+
+def decoding_settings(image: Any) -> tuple[Any, ...] | None:
+    """Return all but the file that decides the pixels of an image that has yet to be loaded.
+
+    Return None unless it is a JPEG or a still PNG, whose loading `load_with` can stand in for.
+    """
+    cls = type(image)
+    is_known = f"{cls.__module__}.{cls.__name__}" in _PLAIN_FILES
+    if not is_known or getattr(image, "is_animated", False) or len(image.tile) != 1:
+        return None
+    tiles = [tuple(tile) for tile in image.tile]
+    forgives = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
+    return cls.__name__, image.mode, image.size, tiles, image.decoderconfig, forgives
+
+
+def codec_versions() -> tuple[object, ...]:
+    core = sys.modules["PIL.Image"].core
+    return getattr(core, "jpeglib_version", None), getattr(core, "libjpeg_turbo_version", None)
+
+
+def load_with(image: Any, write_pixels: Callable[[], object]) -> Any:
+    """Do all that `ImageFile.load` does, but have `write_pixels` take the decoder's place."""
+    image.map = None
+    image.load_prepare()
+    image.readonly = 0
+    write_pixels()
+    # A PNG passes over its pixels from here, to read any text and EXIF data that come after them.
+    image.fp.seek(image.tile[0][2])
+    image.tile = []
+    image.load_end()
+    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
+        image.fp.close()
+    image.fp = None
+    return sys.modules["PIL.Image"].Image.load(image)
 
 
 def file_of(error: BaseException) -> str | None:

@@ -38,9 +38,11 @@ _C_CALLABLES = (types.BuiltinFunctionType, types.MethodDescriptorType)
 class Target:
     """A function of a module or of a class, whose calls can be handled."""
 
-    def __init__(self, owner: Any, name: str) -> None:
+    def __init__(self, owner: Any, name: str, original: Function) -> None:
         self.name = name
-        self.original: Function = vars(owner)[name]
+        self.original = original
+        # A lazy module gives out such a function from its `__getattr__`, and never stores it.
+        self.is_lazy = name not in vars(owner)
         self.binding: _Binding
         if isinstance(owner, type):
             self.binding = _MethodBinding(owner, self)
@@ -62,19 +64,26 @@ def find(module: str, path: str) -> Target | None:
         *classes, name = path.split(".")
         for each in classes:
             owner = getattr(owner, each, None)
-        function = getattr(owner, "__dict__", {}).get(name)
+        function: Any = (
+            vars(owner).get(name) if isinstance(owner, type) else getattr(owner, name, None)
+        )
         if not _is_from(module.partition(".")[0], function):
             return None
-        _targets.setdefault((module, path), Target(owner, name))
+        _targets.setdefault((module, path), Target(owner, name, function))
     return _targets[module, path]
 
 
-def _is_from(package: str, function: object) -> bool:
-    if type(function) is types.FunctionType:
-        return str(function.__globals__.get("__name__")).partition(".")[0] == package
-    if isinstance(function, type):  # It is a constructor, such as `torch.LongTensor`.
-        return function.__module__.partition(".")[0] == package
-    return type(function) in _C_CALLABLES
+def _is_from(package: str, function: Any) -> bool:
+    """Whether a function is the package's own. One from a C extension is taken to be."""
+    if type(function) in _C_CALLABLES:
+        return True
+    if type(function).__name__ in ("function", "cython_function_or_method"):
+        module = function.__globals__.get("__name__")
+    elif isinstance(function, type):  # It is a constructor, such as `torch.LongTensor`.
+        module = function.__module__
+    else:  # It is an object that acts as a function, such as one of torch's operators.
+        module = type(function).__module__
+    return callable(function) and str(module).partition(".")[0] == package
 
 
 class Handled:
@@ -85,14 +94,17 @@ class Handled:
         self._bindings = {target.binding for target in handlers}
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Call `function`. Its calls of the targets, in this context, go to their handlers."""
+        """Call `function`. Its calls of the targets, in this context, go to their handlers.
+
+        The other targets of an enclosing call stay handled.
+        """
         holder = object()
         before = _handlers.get()
         try:
             for binding in self._bindings:
                 binding.holders.add(holder)
                 binding.bind()
-            _handlers.set(self._handlers)
+            _handlers.set({**before, **self._handlers} if before else self._handlers)
             return function(*args)
         finally:
             _handlers.set(before)
@@ -111,7 +123,12 @@ def unhandled(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        return Handled(_NONE).call(functools.partial(function, *args, **kwargs))
+        before = _handlers.get()
+        try:
+            _handlers.set(_NONE)
+            return function(*args, **kwargs)
+        finally:
+            _handlers.set(before)
 
     return call
 
@@ -207,11 +224,13 @@ class _ModuleAttribute:
         self._sites: dict[tuple[int, int], tuple[types.CodeType, Function | None]] = {}
 
     def __get__(self, module: object, owner: type | None = None) -> Any:
+        target = self._target
         try:
             value = module.__dict__[self._name]
         except KeyError:
-            raise AttributeError(self._name) from None
-        target = self._target
+            if not target.is_lazy:
+                raise AttributeError(self._name) from None
+            value = target.original
         handler = _handlers.get().get(target)
         if handler is None or value is not target.original:
             return value

@@ -9,7 +9,24 @@ from shim.pickling import stored_as
 SLOWEST = 5  # How many samples the report names.
 OUTLIER_SECONDS = 0.01  # A sample that loads more quickly than this is never called an outlier.
 # This is the report's note on a cache that has no room left.
-FULL = "it is full, so further samples are loaded anew"
+FULL = "it is full, so the rest is loaded anew"
+SAMPLES_NOTE = "whole samples"  # The report says under this subject why the cache has none.
+
+
+@dataclass(slots=True)
+class CacheUse:
+    """What the cache has done for one kind of entry, such as images."""
+
+    hits: int = 0
+    misses: int = 0
+    hit_bytes: int = 0
+    stored_bytes: int = 0
+    unstored_bytes: int = 0  # These were worth keeping, but there was no room for them.
+    stored_seconds: float = 0.0  # What was stored took this long to make.
+    saved_seconds: float = 0.0
+
+    def __add__(self, other: "CacheUse") -> "CacheUse":
+        return CacheUse(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
 
 
 @dataclass(slots=True)
@@ -32,9 +49,11 @@ class Profile:
     worker_growth_bytes: int = 0
     cache_hits: int = 0
     cache_misses: int = 0
+    cache_kinds: dict[str, CacheUse] = field(default_factory=dict)
 
     # The remaining fields say how the latest batch was made.
     cache_bytes: int | None = None  # This is None if there is no cache.
+    dataset_rows: int | None = None
     notes: dict[str, str] = field(default_factory=dict)  # The keys are subjects, such as options.
     threads: int = 1
     can_cache: bool = False
@@ -63,12 +82,23 @@ class Profile:
             worst_by_index.setdefault(repr(index), sample)
         self.slowest = list(worst_by_index.values())[:SLOWEST]
 
+    def note_cache_use(self, kinds: dict[str, CacheUse]) -> None:
+        for kind, use in kinds.items():
+            self.cache_hits += use.hits
+            self.cache_misses += use.misses
+            self.cache_kinds[kind] = self.cache_kinds.get(kind, CacheUse()) + use
+
     def __add__(self, other: "Profile") -> "Profile":
         """Sum the counts and times. The fields about the latest batch are taken from `other`."""
         total = Profile(**{name: getattr(other, name) for name in self.__slots__})
         times = (name for name in self.__slots__ if name.endswith("_seconds"))
         for name in ("epochs", "cache_hits", "cache_misses", *times):
             setattr(total, name, getattr(self, name) + getattr(other, name))
+        kinds = self.cache_kinds | other.cache_kinds
+        total.cache_kinds = {
+            kind: self.cache_kinds.get(kind, CacheUse()) + other.cache_kinds.get(kind, CacheUse())
+            for kind in kinds
+        }
         total.note_slow(self.slowest)
         total.worker_growth_bytes = max(self.worker_growth_bytes, other.worker_growth_bytes)
         return total
@@ -102,4 +132,6 @@ class Stats:
 @stored_as("_stats")
 def _restore(fields: dict[str, Any]) -> Stats:
     profile = Profile(**fields.pop("profile"))
+    stored_kinds: dict[str, Any] = profile.cache_kinds
+    profile.cache_kinds = {kind: CacheUse(**use) for kind, use in stored_kinds.items()}
     return Stats(profile=profile, **fields)

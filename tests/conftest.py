@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 
 from shim import Options
 from shim.backends import registry
+from shim.caching import files, store
+from shim.calls.remembered import memo
 from shim.fastpaths import race
 from tests.support import torchrun
 
@@ -79,6 +81,15 @@ def no_race(request, monkeypatch):
     if not request.node.get_closest_marker("race"):
         monkeypatch.setattr(race, "RACE_AFTER_BATCHES", math.inf)
         monkeypatch.setattr(race, "SEARCH_SHARE", math.inf)
+
+
+@pytest.fixture
+def keeps_everything(monkeypatch):
+    """The cache keeps even what is cheaper than a hit, and files that were written just now."""
+    monkeypatch.setattr(store, "is_worth_keeping", lambda seconds, size: True)
+    monkeypatch.setattr(files, "_TICK_NANOSECONDS", -1)
+    monkeypatch.setattr(files, "_COARSE_TICK_NANOSECONDS", -1)
+    monkeypatch.setattr(memo, "PATIENCE", math.inf)
 
 
 @pytest.fixture(autouse=True)

@@ -68,7 +68,7 @@ def recoloured(image: Image.Image, mode: str, steps: Iterable[tuple[int, float]]
     """Return a copy of a loaded image that has been through these steps, each with its factor."""
 
     def write(out: Any) -> None:
-        np.copyto(np.asarray(out), pixels.read(image))
+        pixels.copy(pixels.read(image), out)
         for step, factor in steps:
             native.kernels.recolour(out, step, factor, native.USE_AVX2)
 

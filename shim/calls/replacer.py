@@ -19,7 +19,7 @@ T = TypeVar("T")
 # Each file is imported only once the program has imported its library.
 _FILES = {"torch": "torch", "PIL.Image": "pillow", "torchvision.transforms": "torchvision"}
 # New calls are looked for in this many first batches, and then once in this many.
-_LOOK_PERIOD = 64
+LOOK_PERIOD = 64
 # Reaching a handler takes about the first of these times, and rebinding for a batch the second.
 _CALL_SECONDS = 1.2e-6
 _BATCH_SECONDS = 2.5e-6
@@ -80,7 +80,7 @@ class Replacer:
         """Call `function`, which makes the batch at `position`, with the calls replaced."""
         this_thread.is_a_fetcher = True
         self._batches += 1
-        if self._batches <= _LOOK_PERIOD or self._batches % _LOOK_PERIOD == 0:
+        if self._batches <= LOOK_PERIOD or self._batches % LOOK_PERIOD == 0:
             return self._call_and_look(position, function, *args)
         if self._handled is None:
             return function(*args)

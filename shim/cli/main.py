@@ -23,6 +23,7 @@ _FIELDS = (
     "backend",
     "fast_paths",
     "cache",
+    "cache_dir",
     "threads",
     "persistent_workers",
 )
@@ -76,9 +77,12 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--fast-paths", action=argparse.BooleanOptionalAction, help="on by default")
     parser.add_argument(
-        "--cache", type=_size, nargs="?", metavar="BYTES", help="keep loaded samples in memory"
+        "--cache", type=_size, nargs="?", metavar="BYTES", help="keep what was read in memory"
     )
     parser.add_argument("--no-cache", dest="cache", action="store_const", const=False)
+    parser.add_argument(
+        "--cache-dir", metavar="FOLDER", help="keep it on disk instead, for later runs too"
+    )
     parser.add_argument("--threads", type=int, metavar="N", help="samples to load at once")
     parser.add_argument(
         "--persistent-workers",
@@ -104,6 +108,8 @@ def _run_script(parser: argparse.ArgumentParser, arguments: argparse.Namespace) 
         options = options.replace(**given)
         # The paths are made absolute, because the script may change directory.
         files = {name: flags[name].absolute() for name in ("options", "report") if flags[name]}
+        if "cache_dir" in given:
+            given["cache_dir"] = options.cache_dir
         target = ["-m", words[0]] if is_module else [os.path.abspath(words[0])]
         flags_for_ranks = [_as_flag(name, value) for name, value in (given | files).items()]
         ranks = Ranks(flags_for_ranks, target)

@@ -27,7 +27,7 @@ class EngineFactory:
     max_restarts: int
     on_restart: Callable[[str], None]
     # Workers copy the dataset as it is at the first `next()`, so that is when to look at it.
-    cache_version: Callable[[int], int] | None = None  # It is given the number of workers.
+    cache_version: Callable[[int], int | None] | None = None  # It takes the number of workers.
 
     def __call__(self, scheduler: Scheduler) -> Engine:
         epoch = self.epoch
@@ -37,6 +37,8 @@ class EngineFactory:
             if self.persistent is not None:
                 self.persistent.stop_if_idle()
             return self.open_inline(epoch)
+        if self.config.fetch.cache is not None:
+            self.config.fetch.cache.store.memory.open()
         config = dataclasses.replace(self.config, count=scheduler.num_workers)
 
         def new_pool() -> WorkerPool:

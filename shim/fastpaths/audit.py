@@ -13,6 +13,7 @@ Neither audit changes a random draw. A difference turns the path off for the lif
 """
 
 import contextlib
+import copy
 import dataclasses
 import random
 import threading
@@ -130,21 +131,13 @@ class Auditor:
         theirs = self._reference_outcome(indices, held)
         if _is_identical(ours, theirs):
             self._passed_at = position
-        elif not self._is_only_in_the_cache(theirs):
+        else:
             self._rule_out_other_threads(indices, held)
             self.record.has_failed = True
             raise Difference(self._describe_affected_batches(position))
         for restore in states_after:
             restore()
         return batch
-
-    def _is_only_in_the_cache(self, theirs: object) -> bool:
-        """Return whether the user's code failed only to read a file that the cache may hold.
-
-        That is no difference, since a cache is meant to serve rows whose files cannot be read now.
-        """
-        is_unreadable = isinstance(theirs, type) and issubclass(theirs, OSError)
-        return is_unreadable and self._has_run and self.context.storage.cache is not None
 
     def _reference_outcome(self, indices: Indices, held: Generators) -> object:
         """Return the batch from the user's code, and the state in which it leaves the generators.
@@ -186,13 +179,14 @@ class Auditor:
         if cache is None:
             yield
             return
-        hits = cache.hits
-        misses = cache.misses
+        counted = copy.deepcopy(cache.use)
         try:
             yield
         finally:
-            cache.hits = hits
-            cache.misses = misses
+            for kind, use in cache.use.items():
+                before = counted[kind]
+                use.hits = before.hits
+                use.misses = before.misses
 
     def _describe_affected_batches(self, position: int) -> str:
         found = f"Batch {position} of this epoch showed it, and was made by your own code instead."

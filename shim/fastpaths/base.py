@@ -16,10 +16,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from shim.caching.store import Store
 from shim.fastpaths.summary import PathSummary
 from shim.fastpaths.watchlist import Watchlist
 from shim.memory.allocate import Allocate
-from shim.memory.cache import Claim, SharedCache
 from shim.patches import originals
 from shim.threads import Threads
 
@@ -119,7 +119,7 @@ collate_rule = functools.partial(_rule, "collate_fn")
 class Storage(NamedTuple):
     """The options for a path that reads files."""
 
-    cache: SharedCache | None = None
+    cache: Store | None = None
     threads: int = 1
 
 
@@ -168,7 +168,7 @@ class Context:
 
     # The fetcher reads these three for every batch, so they are fields and not properties.
     uses_rng: bool = False  # A rule sets this if its kernel draws, as the user's code would.
-    claim: Claim | None = None  # The path's claim on the cache, if it uses the cache.
+    uses_cache: bool = False
     threads: Threads | None = None  # This is set once the path reads files ahead.
 
     @property

@@ -184,7 +184,7 @@ class FastPath:
 
     def _race(self, context: Context, indices: object) -> None:
         """Raise if the user's own code is faster. The race leaves no trace in the generators."""
-        if context.claim is not None or context.threads is not None:
+        if context.uses_cache or context.threads is not None:
             return  # Such a path saves reading files, which a repeated batch would not show.
         auditor = self._auditor
         rows = as_indices(indices, context.index_type)

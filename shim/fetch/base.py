@@ -11,6 +11,7 @@ from shim import interrupts
 from shim.batches.moving import plain_leaves
 from shim.batches.padding import mask_for, with_mask
 from shim.batches.walk import check_depth
+from shim.caching.store import Store
 from shim.clock import Clock
 from shim.errors import BatchError, annotate
 from shim.fetch import phases
@@ -22,8 +23,10 @@ from shim.patches import torch_data
 from shim.sampling.epochs import dataset_targets, restore_epoch
 from shim.sampling.plan import BatchTask
 from shim.sampling.seeds import EpochSeed
+from shim.stats import FULL
 
 T = TypeVar("T")
+NO_ROOM = "it is off, since it has no room in shared memory"
 
 
 class Fetcher(abc.ABC):
@@ -58,6 +61,9 @@ class Fetcher(abc.ABC):
             self._may_hide_tensors = config.is_page_locked and worker is None
         if config.replacer is not None:
             config.replacer.start_epoch()
+        if config.cache is not None:
+            config.cache.store.start_epoch()
+            config.cache.calls.start_epoch()
         self._held: HeldGenerators | None = None  # Found for the first batch that needs a seed.
         # Inline, another loader over the same dataset may have set another epoch.
         self._epoch_targets = (
@@ -69,6 +75,20 @@ class Fetcher(abc.ABC):
 
     def _add_diagnostics(self, task: BatchTask) -> None:
         raise NotImplementedError
+
+    def _report_cache(self, store: Store) -> None:
+        if store.use:
+            self.diagnostics["cache_use"] = dict(store.use), store.used_bytes
+            store.use.clear()
+        if store.is_full:
+            self.note("cache", NO_ROOM if store.memory.is_unavailable else FULL)
+        if store.folder is not None and store.folder.problem:
+            self.diagnostics["cache_dir_problem"] = store.folder.path, store.folder.problem
+            store.folder.problem = ""
+        if store.difference:
+            self.note("cache", "it is off, since it failed an audit")
+            self.diagnostics["cache_difference"] = store.difference
+            store.difference = ""
 
     def fetch(self, task: BatchTask, allocate: Allocate = no_memory) -> FetchResult:
         """Default collation takes its memory from `allocate`."""
@@ -84,6 +104,8 @@ class Fetcher(abc.ABC):
             result = self._fetch(task)
             if self._always_has_diagnostics:
                 self._add_diagnostics(task)
+            if self._config.cache is not None:
+                self._report_cache(self._config.cache.store)
         except Exception as error:
             interrupts.pass_on()
             # A stream's rows until then go into its next batch.
@@ -117,7 +139,10 @@ class Fetcher(abc.ABC):
         """End its threads."""
 
     def _with_faster_calls(self, task: BatchTask, work: Callable[..., T], *args: Any) -> T:
-        """Run the user's code for a task, with the library calls in it replaced."""
+        """Run the user's code for a task, with the library calls in it replaced and remembered."""
+        if self._config.cache is not None:
+            args = (work, *args)
+            work = self._config.cache.calls.call
         replacer = self._config.replacer
         audits = self._config.audits
         if replacer is None or audits.has_failed:

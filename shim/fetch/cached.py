@@ -1,246 +1,270 @@
-"""The option `cache` on the general path, which keeps the samples that drew no random number."""
+"""The cache of whole samples, for a dataset in which we can see every change."""
 
+import functools
 import numbers
+import pickle
 import random
-from collections.abc import Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
-from shim import interrupts, introspection
+from shim import interrupts
+from shim.budget import Budget
+from shim.caching import files, samples, store
+from shim.caching.files import Identity
+from shim.caching.store import Entry
 from shim.fetch.changes import DatasetWatch
+from shim.fetch.loader_cache import LEAST_WATCH_SECONDS, WATCH_SHARE, LoaderCache
 from shim.fetch.samples import SampleReader
-from shim.memory import samples
-from shim.memory.arena import Bytes
-from shim.memory.cache import SharedCache
 from shim.memory.serialization import aligned_copy
-from shim.patches import stdlib_random
+from shim.patches import stdlib_random, stdlib_warnings
+from shim.patches.stdlib_files import FileWatch
 from shim.sampling import generators
 
-# Randomness or a change that we cannot see shows if a sample is loaded again and compared. In each
-# epoch, each process makes one such check for this many entries of the cache, up to a limit.
-_ENTRIES_PER_CHECK = 128
-_MAX_CHECKS = 8
-# Code that has one of these names may draw without moving any generator, and gets the most checks.
-_SOURCES_OF_SEEDS = {
-    "seed",
-    "initial_seed",
-    "spawn",
-    "get_worker_info",
-    "urandom",
-    "getpid",
-    "uuid4",
-}
-_MISSING = object()
-_DIFFERS = "a sample was not the same when it was loaded again"
+KIND = "samples"
+_AUDIT_SHARE = 0.015
+# Samples are given up once the batches that gain nothing outnumber the others by this many.
+PATIENCE = 2
+# They are also given up once hits have cost this much more than they saved. No hiccup is as long.
+_MAX_LOSS_SECONDS = 0.25
+# An entry starts with the length of the list of its files, in this many bytes.
+_LENGTH_BYTES = 4
+_DRAWS = "they draw random numbers"
+_CHEAP = "they are too cheap for their size"
 
 
-class LoaderCache:
-    """A loader's cache, and which version of its dataset this process holds.
+def _note_file(path: Any) -> None:
+    if files.is_noting():
+        files.identify(path)
 
-    A worker's copy keeps the version from when it started, as its dataset does.
-    """
 
-    def __init__(self, memory: SharedCache, version: int = 0) -> None:
-        self.memory = memory
-        self.version = version
-        self.watch: DatasetWatch | None = None
-        # If there are workers, a change to shared memory may be theirs and not the caller's.
-        self.has_workers = False
+_FILE_WATCH = FileWatch(_note_file)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LoaderCache, (self.memory, self.version)
 
-    def refresh(self, dataset: object) -> str | None:
-        """Begin a new version if the dataset has changed, and return the path of the change.
+class _Loaded(NamedTuple):
+    """A sample that the dataset has just made."""
 
-        The training process calls this before anything is loaded.
-        """
-        watch = self.watch
-        if watch is None:
-            change = None
-        elif watch.dataset is dataset:
-            change = watch.change() or watch.change_in_data()
-        else:
-            change = "dataset"
-        if watch is None or change:
-            self.version += 1
-            self.watch = None  # If the walk is interrupted, the next call starts it again.
-            watch = DatasetWatch(dataset)
-            watch.change_in_data()  # The first call records the checksums.
-            self.watch = watch
-        return change
+    sample: Any
+    seconds: float
+    files: list[Identity]
+    has_warned: bool  # Such a sample is not held, so that the warning comes again.
 
-    def end_epoch(self) -> None:
-        if self.watch is not None:
-            self.watch.end_epoch(self.has_workers)
+
+class _Hit(NamedTuple):
+    sample: Any
+    entry: Entry
+    packed: Any  # These are the sample's own bytes.
 
 
 class CachedReader:
-    """Wraps a `SampleReader` for one epoch. `version` is that of the training process's dataset."""
+    """Wraps a `SampleReader` for one epoch. `version` is that of the training process's dataset.
+
+    An audit is a hit that is loaded all the same, and compared. Each epoch's first batch with a hit
+    has one, and later batches do within a budget.
+    """
 
     def __init__(
         self, reader: SampleReader, cache: LoaderCache, version: int, is_inline: bool
     ) -> None:
         self._reader = reader
-        self._memory = cache.memory
-        self.note = ""  # The report shows this.
-        self.warnings: list[str] = []  # The fetcher removes these as it passes them on.
-        self.claim = cache.memory.claim("samples", version, cache.version)
+        self._cache = cache
+        self._store = cache.store
+        self._signature = store.key_of(KIND, version, cache.version)[:8]
+        self._store.memory.make_room_for(self._signature)
         self._is_inline = is_inline
         self._watch = cache.watch if is_inline else None
-        self._checks_left = min(self._memory.entries // _ENTRIES_PER_CHECK, _MAX_CHECKS)
-        if introspection.names_any(reader.dataset, _SOURCES_OF_SEEDS):
-            self._checks_left = _MAX_CHECKS
+        self._audits = Budget(_AUDIT_SHARE)
+        self._wasted_batches = 0
+        self._saved_seconds = 0.0
+        self._watch_seconds = 0.0  # The watch took this long for the latest batch.
+        self._is_storing = False  # The latest batch's samples were worth holding.
         self._is_off = False
-        # This is set once samples that were read in bulk are seen not to depend on their batch.
-        self._are_independent = False
+        self.note = ""  # The report shows this.
 
     def read(self, indices: Any) -> Any:
         """Return what `SampleReader.read` would, with the samples that the cache has from there."""
         reader = self._reader
-        memory = self._memory
-        if self._is_inline and not self._is_off and self._watch:
-            path = self._watch.change()
-            if path:
-                why = f"it was not used for the rest of an epoch, since {path} had changed"
-                self._turn_off(why)
-        if memory.is_refused:
-            self._turn_off(f"it is off, since {_DIFFERS}")
-        rows = list(indices) if reader.is_batched else [indices]
-        keys = list(map(_key, rows))
-        if None in keys:
-            self._turn_off("it is not used, since the indices are not ints, strings or tuples")
-        if self._is_off:
-            memory.misses += len(rows)
+        if self._is_off or not self._cache.holds_samples:
             return reader.read(indices)
-        found = [self.claim.get(key or b"") for key in keys]
-        copies = [None if data is None else aligned_copy(data) for data in found]
-        if not self.claim.is_current:
-            copies = [None] * len(rows)
-        batch = [_MISSING if copy is None else _unpacked(copy) for copy in copies]
-        hits = [place for place, sample in enumerate(batch) if sample is not _MISSING]
-        if hits and self._checks_left and not self._spot_check(rows, copies, hits):
-            return self.read(indices)
-        memory.hits += len(hits)
-        memory.misses += len(rows) - len(hits)
-        if len(hits) < len(rows):
-            batch = self._load_missing(indices, rows, batch)
+        started = perf_counter()
+        if self._is_inline and self._watch and (path := self._watch.change()):
+            self._is_off = True
+            self.note = f"samples were not used for the rest of an epoch, since {path} had changed"
+            return reader.read(indices)
+        self._watch_seconds = perf_counter() - started
+        rows = list(indices) if reader.is_batched else [indices]
+        if not all(map(_is_plain_index, rows)):
+            self._cache.refuse_samples("the indices are not ints, strings or tuples")
+            return reader.read(indices)
+        keys = [self._signature + ascii(index).encode() for index in rows]
+        hits = self._look_up(keys)
+        self._count_hits(hits, perf_counter() - started)
+        batch = [hits[place].sample if place in hits else None for place in range(len(rows))]
+        places = [place for place in range(len(rows)) if place not in hits]
+        if hits and self._audits.seconds_left <= 0:
+            # The choice is random, so that unshuffled epochs do not all check the same rows.
+            places = sorted([*places, random.Random(started).choice(list(hits))])
+        if places:
+            self._load(rows, keys, places, hits, batch)
+        if self._store.is_off:
+            self._reload(rows, [place for place in hits if place not in places], batch)
         return batch if reader.is_batched else batch[0]
 
-    def _turn_off(self, why: str) -> None:
-        self._is_off = True
-        self.note = why
+    def _look_up(self, keys: list[bytes]) -> dict[int, _Hit]:
+        """Return the samples that are held, and whose files are as they were, by their places."""
+        memory = self._store.memory
+        generation = memory.generation
+        copies = {}
+        for place, key in enumerate(keys):
+            entry = self._store.view(key, is_lasting=False)
+            if entry is not None:
+                sample_start = _LENGTH_BYTES + int.from_bytes(entry.value[:_LENGTH_BYTES])
+                read_files = bytes(entry.value[_LENGTH_BYTES:sample_start])
+                copies[place] = entry, read_files, aligned_copy(entry.value[sample_start:])
+        if generation != memory.generation:
+            return {}
+        hits = {}
+        for place, (entry, read_files, packed) in copies.items():
+            if read_files and not all(each.is_current for each in pickle.loads(read_files)):
+                continue
+            try:
+                hits[place] = _Hit(samples.unpacked(packed), entry, packed)
+            except Exception:
+                interrupts.pass_on()
+        return hits
 
-    def _load_missing(self, indices: Any, rows: list[object], batch: list[Any]) -> Any:
-        """Load the samples that `batch` lacks, and store those that drew no random number."""
-        places = [place for place, sample in enumerate(batch) if sample is _MISSING]
+    def _count_hits(self, hits: dict[int, _Hit], seconds: float) -> None:
+        for hit in hits.values():
+            self._store.count_hit(KIND, hit.entry, seconds / len(hits))
+        self._audits.seconds_left -= seconds
+        if hits:
+            self._count_batch(None)
+            self._saved_seconds += sum(hit.entry.seconds for hit in hits.values()) - seconds
+            if self._saved_seconds < -_MAX_LOSS_SECONDS:
+                self._cache.refuse_samples(_CHEAP)
+
+    def _count_batch(self, why_wasted: str | None) -> None:
+        """Count a batch for which holding samples has gained nothing, or else has gained."""
+        self._wasted_batches = max(self._wasted_batches + (1 if why_wasted else -1), 0)
+        if why_wasted and self._wasted_batches >= PATIENCE:
+            self._cache.refuse_samples(why_wasted)
+
+    def _load(
+        self,
+        rows: list[Any],
+        keys: list[bytes],
+        places: list[int],
+        hits: dict[int, _Hit],
+        batch: list[Any],
+    ) -> None:
+        """Load the samples at `places` into `batch`. Store each, or compare it with its hit."""
+        calls = self._cache.calls
+        # Holding a sample's calls as well would take twice the memory.
+        calls.set_storing(self._store.folder is not None or not (hits or self._is_storing))
+        try:
+            loaded, has_drawn = self._load_watching(rows, places)
+        finally:
+            calls.set_storing(True)
+        missing = {}
+        for place, each in zip(places, loaded, strict=True):
+            batch[place] = each.sample
+            if place in hits:
+                self._audit(hits[place], each)
+            else:
+                missing[keys[place]] = each
+        # A reader that came with this batch's imports may have read a file unseen.
+        if missing and not calls.add_readers_of_new_libraries():
+            why_not = _DRAWS if has_drawn else self._keep(missing)
+            self._is_storing = why_not is None
+            if not hits:
+                self._count_batch(why_not)
+
+    def _load_watching(self, rows: list[Any], places: list[int]) -> tuple[list[_Loaded], bool]:
+        """Return the samples at `places`, and whether loading them drew a random number."""
         if self._watch is None:
             self._watch = DatasetWatch(self._reader.dataset)
         watch = self._watch
-        held = watch.generators
+        held = list(watch.generators)
+        watched = [*generators.GLOBALS.values(), *held]
+        read = functools.partial(self._reader.read_some, rows, places, self._load_one)
         with stdlib_random.counting_entropy() as entropy:
-            may_store = self.claim.has_room
-            watched = [*generators.GLOBALS.values(), *held.values()] if may_store else []
-            # Each mark is the state of all randomness. Nothing was drawn between two equal marks.
-            marks: list[object] = []
-
-            def mark() -> None:
-                marks.append((generators.marks(watched), entropy()))
-
+            before = generators.marks(watched), entropy()
             try:
-                mark()
-                loaded = self._reader.read_some(indices, rows, places, mark)
-                mark()
+                loaded = self._cache.calls.call_with_every_reader(_FILE_WATCH.call, read)
             finally:
+                started = perf_counter()
                 watch.accept()
-        if type(loaded) is not list or len(loaded) != len(places):
-            self._turn_off("it is not used, since __getitems__ does not return a list of samples")
-            return loaded if len(places) == len(rows) else self._reader.read(indices)
-        for place, sample in zip(places, loaded, strict=True):
-            batch[place] = sample
-        new_generators = {*map(id, watch.generators.values())} - {*map(id, held.values())}
-        is_each_marked = len(marks) == len(places) + 2
-        if new_generators:
-            without_draws = []  # A generator that was made just now has drawn unseen.
-        elif is_each_marked:
-            without_draws = [place for n, place in enumerate(places) if marks[n] == marks[n + 1]]
-        elif marks[0] == marks[-1]:
-            without_draws = places
-        else:
-            without_draws = []
-        if may_store and len(without_draws) < len(places):
-            self.note = "samples that draw random numbers are loaded anew"
-        if may_store and without_draws:
-            self._store({_key(rows[place]): (rows[place], batch[place]) for place in without_draws})
-        return batch
+                self._watch_seconds += perf_counter() - started
+            has_drawn = before != (generators.marks(watched), entropy())
+        # A generator that was made just now has drawn unseen.
+        has_new_generator = {*map(id, watch.generators)} - {*map(id, held)}
+        return loaded, has_drawn or bool(has_new_generator)
 
-    def _store(self, loaded: dict[Any, tuple[object, object]]) -> None:
-        """Put samples into the cache. `loaded` has the index and the sample for each key."""
+    def _load_one(self, index: object) -> _Loaded:
+        started = perf_counter()
+        noted: list[Identity] = []
+        load = functools.partial(files.call_noting, noted, self._reader.get, index)
+        sample, has_warned = stdlib_warnings.call_and_see(load)
+        return _Loaded(sample, perf_counter() - started, list(dict.fromkeys(noted)), has_warned)
+
+    def _keep(self, loaded: dict[bytes, _Loaded]) -> str | None:
+        """Store the samples that are worth it. If none is, return why."""
+        watch_seconds = self._watch_seconds / WATCH_SHARE / len(loaded)
         entries = {}
-        for key, (_, sample) in loaded.items():
+        why_not = _CHEAP
+        for key, each in loaded.items():
+            if each.has_warned or not all(file.is_settled for file in each.files):
+                why_not = "they give warnings, or their files keep changing"
+                continue
+            if not store.is_worth_keeping(each.seconds - watch_seconds, 0):
+                continue
             try:
-                entries[key] = samples.packed(sample)
+                parts = samples.packed(each.sample)
             except Exception as error:
                 interrupts.pass_on()
-                self.note = f"samples that cannot be pickled are loaded anew ({error})"
-        if self._reader.reads_in_bulk and not self._are_independent and len(entries) > 1:
-            # A `__getitems__` may pad each sample to the longest in its batch.
-            matches = (self._loads_same(loaded[key][0], parts) for key, parts in entries.items())
-            if not all(matches):
-                self._refuse()
-                return
-            self._are_independent = True
+                why_not = f"they cannot be pickled ({error})"
+                continue
+            if store.is_worth_keeping(each.seconds - watch_seconds, store.size_of(parts)):
+                read_files = pickle.dumps(each.files) if each.files else b""
+                entries[key] = [len(read_files).to_bytes(_LENGTH_BYTES), read_files, *parts]
+        if not entries or not self._can_watch(loaded):
+            return why_not
+        self._store.use[KIND].misses += len(entries)
         for key, parts in entries.items():
-            if self.claim.has_room:
-                self.claim.put(key, parts)
+            self._store.put(KIND, key, loaded[key].seconds, parts, is_lasting=False)
+        return None
 
-    def _spot_check(self, rows: list[object], copies: list[Any], hits: list[int]) -> bool:
-        """Load some cached samples again, and return whether the cache can still be used."""
-        # The choice is random, so that unshuffled epochs do not all check the same rows.
-        count = min(self._checks_left, len(hits))
-        chosen = random.Random(perf_counter()).sample(hits, count)
-        self._checks_left -= count
-        if not all(self._loads_same(rows[place], [copies[place]]) for place in chosen):
-            self._refuse()
-        return not self._is_off
-
-    def _loads_same(self, index: object, parts: Sequence[Any]) -> bool:
-        """Whether the dataset gives the sample that is packed in `parts`. No generator moves."""
-        stored = b"".join(parts)
-        if self._watch is None:
-            self._watch = DatasetWatch(self._reader.dataset)
+    def _can_watch(self, loaded: dict[bytes, _Loaded]) -> bool:
+        """Take any checksums that are still missing, if that costs little beside these samples."""
         watch = self._watch
+        assert watch is not None
+        if self._is_inline and watch.has_unchecked_data:
+            mean_seconds = sum(each.seconds for each in loaded.values()) / len(loaded)
+            seconds = mean_seconds * (self._cache.rows or 0) * WATCH_SHARE
+            watch.change_in_data(max(seconds, LEAST_WATCH_SECONDS), is_only_new=True)
+        if watch.refusal:
+            self._cache.refuse_samples(watch.refusal)
+        return not watch.refusal
+
+    def _audit(self, hit: _Hit, loaded: _Loaded) -> None:
         try:
-            with generators.preserved(generators.GLOBALS | watch.generators):
-                sample = self._reader.read_one(index)
-                return b"".join(samples.packed(sample)) == stored
+            is_same = b"".join(samples.packed(loaded.sample)) == hit.packed.data
         except Exception:
             interrupts.pass_on()
-            return True  # Storage may be down for a moment, which says nothing of the sample.
-        finally:
-            watch.accept()
+            is_same = False
+        self._audits.charge(loaded.seconds)
+        if not is_same:
+            self._store.turn_off("a sample")
 
-    def _refuse(self) -> None:
-        """Turn the cache off in every process, because a sample did not load the same again."""
-        self._memory.refuse()
-        self._turn_off(f"it is off, since {_DIFFERS}")
-        self.warnings.append(
-            f"The cache is off, since {_DIFFERS}. The dataset has randomness that cannot be "
-            "seen, or a sample depends on its batch, its worker, or a file that has changed. "
-            "Some earlier batches may have repeated stale samples. Use cache=False."
-        )
+    def _reload(self, rows: list[Any], places: list[int], batch: list[Any]) -> None:
+        """Replace this batch's other hits, which may be stale too."""
+        loaded = self._reader.read_some(rows, places, self._reader.get)
+        for place, sample in zip(places, loaded, strict=True):
+            batch[place] = sample
 
 
-def _key(index: object) -> bytes | None:
-    """Return the cache's key for an index, or None if its `repr` may not identify it."""
+def _is_plain_index(index: object) -> bool:
+    """Whether an index is one that its text identifies."""
+    if type(index) is int:
+        return True
     parts = index if type(index) is tuple else (index,)
-    is_plain = all(isinstance(part, numbers.Integral | str) for part in parts)
-    return ascii(index).encode() if is_plain else None
-
-
-def _unpacked(copy: Bytes) -> object:
-    try:
-        return samples.unpacked(copy)
-    except Exception:
-        interrupts.pass_on()
-        return _MISSING
+    return all(isinstance(part, numbers.Integral | str) for part in parts)

@@ -10,7 +10,7 @@ from shim.fastpaths.base import Storage
 from shim.fastpaths.compiler import FastPath
 from shim.fastpaths.race import RaceRecord
 from shim.fetch import phases
-from shim.fetch.cached import LoaderCache
+from shim.fetch.loader_cache import LoaderCache
 from shim.options import LastBatch
 from shim.sampling.plan import BatchTask
 
@@ -63,7 +63,7 @@ class FetchConfig:
     def fast_path(self) -> FastPath | None:
         if self.fallback_reason is not None:
             return None
-        storage = Storage(self.cache.memory if self.cache else None, self.threads)
+        storage = Storage(self.cache.store if self.cache else None, self.threads)
         return FastPath(
             self.dataset, self.collate_fn, self.batch_size, self.audits, storage, self.races
         )

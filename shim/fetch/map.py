@@ -18,16 +18,14 @@ from shim.fetch.result import FetchResult, ResultKind, state_error
 from shim.fetch.samples import SampleReader
 from shim.fetch.seeding import SelfChanges
 from shim.fetch.worker_state import Snapshotter
-from shim.memory.cache import SharedCache
 from shim.options import LastBatch
 from shim.patches.torch_threads import call_on_one_thread
 from shim.sampling import epochs, generators
 from shim.sampling.plan import BatchTask
 from shim.sampling.seeds import EpochSeed
-from shim.stats import FULL
+from shim.stats import SAMPLES_NOTE
 
 T = TypeVar("T")
-_NOT_FOR_FALLBACKS = "batches that leave the fast path are not cached, unless fast_paths=False"
 _MAKE_GENERATORS = {"default_rng", "RandomState", "Random", "SystemRandom", "Generator"}
 
 
@@ -61,7 +59,7 @@ class MapFetcher(Fetcher):
         self._batches = 0
         is_watched = seed is not None and not worker  # One worker is enough to see it.
         self._self_changes = SelfChanges(config.dataset) if is_watched else None
-        self._always_has_diagnostics = config.cache is not None or config.sends_state
+        self._always_has_diagnostics = config.sends_state
         epoch = 0 if seed is None else seed.epoch
         takes_every_state = seed is None or config.snapshot_interval is not None
         self._snapshotter = Snapshotter(config.dataset, epoch, takes_every_state)
@@ -72,27 +70,11 @@ class MapFetcher(Fetcher):
                 user.threads.close()
 
     def _add_diagnostics(self, task: BatchTask) -> None:
-        if self._config.cache is not None:
-            self._report_cache(self._config.cache.memory)
-        if self._config.sends_state:
-            try:
-                if (state := self._snapshotter.after(task)) is not None:
-                    self.diagnostics["dataset_state"] = state
-            except Exception as error:
-                self.diagnostics["state_error"] = state_error(self._config.dataset, error)
-
-    def _report_cache(self, memory: SharedCache) -> None:
-        self.diagnostics["cache_use"] = memory.hits, memory.misses, memory.used_bytes
-        memory.hits = 0
-        memory.misses = 0
-        user = self._cached or (self._path and self._path.context)
-        if user and user.claim and user.claim.is_full:
-            self.note("cache", FULL)
-        if self._cached is not None:
-            if self._cached.note:
-                self.note("cache", self._cached.note)
-            while self._cached.warnings:
-                self.warn(self._cached.warnings.pop())
+        try:
+            if (state := self._snapshotter.after(task)) is not None:
+                self.diagnostics["dataset_state"] = state
+        except Exception as error:
+            self.diagnostics["state_error"] = state_error(self._config.dataset, error)
 
     def _fetch(self, task: BatchTask) -> FetchResult:
         path = self._path if self._path and not self._path.is_off else None
@@ -144,7 +126,8 @@ class MapFetcher(Fetcher):
             applies = context.reads_files
             self.diagnostics["can_cache"] = applies
             self.diagnostics["can_use_threads"] = False  # It reads ahead by itself.
-            self._report_options(applies, applies, "the fast path opens no files")
+            can_cache = applies or path.gives_samples  # The collate_fn may make calls.
+            self._report_options(can_cache, applies, "the fast path opens no files")
         if context.threads is not None and self._config.threads == 1:
             self.note("threads", "files are slow to read, so each batch's are read at once")
         return batch
@@ -164,10 +147,9 @@ class MapFetcher(Fetcher):
         why = "__getitems__ loads a batch in one call" if config.batched else "batch_size is None"
         self._report_options(True, can_use_threads, why)
         read = samples.read
-        if config.cache and self._path and self._path.context:
-            # They would take the cache from the fast path.
-            self.note("cache", _NOT_FOR_FALLBACKS)
-        elif config.cache and version is not None:
+        # The samples of a batch that leaves a fast path would take the cache from that path.
+        has_path = self._path is not None and self._path.context is not None
+        if config.cache and version is not None and not has_path:
             self._cached = CachedReader(samples, config.cache, version, self._worker is None)
             read = self._cached.read
         if self._self_changes is not None:
@@ -224,10 +206,21 @@ class MapFetcher(Fetcher):
         if self._self_changes is not None and self._self_changes.note:
             self.note("seed", self._self_changes.note)
             self._self_changes.note = None
+        if self._cached is not None:
+            self._report_samples(self._cached)
         if self._samples.slow:
             self.diagnostics["slow_samples"] = self._samples.slow
             self._samples.slow = []
         return self._collate(samples, rows, task.padded)
+
+    def _report_samples(self, cached: CachedReader) -> None:
+        cache = self._config.cache
+        assert cache is not None
+        if cache.refusal:
+            self.note(SAMPLES_NOTE, f"they are not cached, since {cache.refusal}")
+            self._cached = None
+        elif cached.note:
+            self.note(SAMPLES_NOTE, cached.note)
 
     def _skipping(self, make: Callable[[BatchTask], FetchResult], task: BatchTask) -> FetchResult:
         """Load the batch as usual. Only if that fails, find out which samples are to blame."""

@@ -10,6 +10,7 @@ from shim.fetch.skipping import Skipped
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
 from shim.fetch.worker_state import WorkerState
 from shim.sampling.plan import BatchTask
+from shim.stats import CacheUse
 
 
 class ResultKind(enum.IntEnum):
@@ -45,7 +46,9 @@ class Diagnostics(TypedDict, total=False):
     path_draws: bool  # That path uses the generators.
     slow_samples: list[tuple[float, Any]]
     worker_growth_bytes: int
-    cache_use: tuple[int, int, int]  # This batch's hits and misses, and the bytes held.
+    cache_use: tuple[dict[str, CacheUse], int]  # This is the batch's by kind, and the bytes held.
+    cache_difference: str  # This names what failed the cache's audit.
+    cache_dir_problem: tuple[str, str]  # These are the folder, and what has gone wrong with it.
     dataset_state: WorkerState  # See Note [A worker's state of the dataset].
     state_error: str  # This says why there is no such state.
     notes: dict[str, str]  # These are for the report, and the keys are their subjects.

@@ -1,7 +1,6 @@
 """Loading the samples of a map-style batch, and finding the slow ones."""
 
 import contextlib
-import functools
 import gc
 import heapq
 import numbers
@@ -26,6 +25,13 @@ _SAMPLE_PERIOD = 100e-6
 _MAX_SAVED_SECONDS = 1.0
 
 
+def has_getitems(dataset: object) -> bool:
+    """A Subset of a plain dataset only loops, and our own loop knows which sample it is at."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return bool(getattr(dataset, "__getitems__", None))
+
+
 class SampleReader:
     """The one place where samples are read.
 
@@ -43,10 +49,7 @@ class SampleReader:
         self._due = float("-inf")  # A batch that starts after this is timed sample by sample.
         self._slowest_seconds = [0.0] * SLOWEST  # This is a heap of the slowest samples' times.
         self._fastest_batch_seconds = float("inf")
-        # A Subset of a plain dataset only loops, and our own loop knows which sample it is at.
-        while type(dataset) is Subset:
-            dataset = dataset.dataset
-        self.reads_in_bulk = batched and bool(getattr(dataset, "__getitems__", None))
+        self.reads_in_bulk = batched and has_getitems(dataset)
 
     def time_sparingly(self) -> None:
         """Begin with no time saved up, because an earlier epoch has timed its first samples."""
@@ -64,7 +67,7 @@ class SampleReader:
             return dataset.__getitems__(indices)
         if self.threads is not None and self.is_batched:
             rows = list(indices)
-            return self._read_in_threads(self.threads, rows, range(len(rows)))
+            return self._read_in_threads(self.threads, rows, range(len(rows)), self.get)
         if self.is_batched and starts[0] < self._due:
             # This is the hottest loop, so its own target stores each sample's place as the phase.
             return [dataset[index] for phase[0], index in enumerate(indices)]
@@ -88,39 +91,27 @@ class SampleReader:
             self._record_slow_samples(indices, durations, collections)
         return samples
 
-    def read_one(self, index: object) -> Any:
-        if self.reads_in_bulk:
-            return self.dataset.__getitems__([index])[0]
+    def get(self, index: object) -> Any:
         return self.dataset[index]
 
-    def read_some(
-        self, indices: Any, rows: list[Any], places: list[int], after_each: Callable[[], None]
-    ) -> Any:
-        """Return the samples at these `places` of a task. `rows` is its `indices` as a list.
-
-        If the samples are read one by one, `after_each` is called after each of them.
-        """
+    def read_some(self, rows: list[Any], places: list[int], get: Callable[[Any], Any]) -> list[Any]:
+        """Return what `get` gives for the indices at these `places` of a task's `rows`."""
         chosen = [rows[place] for place in places]
-        if not self.is_batched:
-            return [self.read(indices)]
-        if self.reads_in_bulk:
-            return self.read(indices if len(chosen) == len(rows) else chosen)
-        if self.threads is not None:
-            return self._read_in_threads(self.threads, chosen, places)
+        if self.threads is not None and self.is_batched:
+            return self._read_in_threads(self.threads, chosen, places, get)
         samples = []
         seconds = []
         collections = _full_collections()
         for place, index in zip(places, chosen, strict=True):
-            self._phase[0] = place
+            self._phase[0] = place if self.is_batched else phases.READING
             started = perf_counter()
-            samples.append(self.dataset[index])
+            samples.append(get(index))
             seconds.append(perf_counter() - started)
-            after_each()
         self._record_slow_samples(chosen, seconds, collections)
         return samples
 
     def _read_in_threads(
-        self, threads: Threads, rows: list[Any], places: Sequence[int]
+        self, threads: Threads, rows: list[Any], places: Sequence[int], get: Callable[[Any], Any]
     ) -> list[Any]:
         """Read samples at once. The first error in batch order is raised, as without threads."""
         # torch keeps these settings for each thread, so they are copied to the threads that read.
@@ -131,7 +122,6 @@ class SampleReader:
         has_autocast = torch.is_autocast_enabled("cpu")
 
         collections = _full_collections()
-        get = functools.partial(operator.getitem, self.dataset)
 
         def load(index: object) -> tuple[Any, float]:
             began = perf_counter()

@@ -18,12 +18,12 @@ from contextvars import ContextVar
 from typing import Any
 
 from shim.backends import current
-from shim.fetch.cached import LoaderCache
+from shim.fetch.loader_cache import LoaderCache
 from shim.integrations import hf_checkpoints, hf_evaluation
 from shim.loader import framework
 from shim.loader.dataloader import DeviceDataLoader, is_ours, runtime_of
 from shim.loader.runtime import Runtime
-from shim.options import LastBatch, Options, OptionsWithRole, batch_factor
+from shim.options import LastBatch, Options, OptionsWithRole, batch_factor, cache_size
 from shim.patches import accelerate
 from shim.patches import transformers as hf
 from shim.reporting.report import LoaderReport, ScopeReport
@@ -293,7 +293,7 @@ def evaluation_loop(self: hf.Trainer, dataloader: object, *args: Any, **kwargs: 
     # Each evaluation builds a new loader, which can go on with the last one's cache.
     caches = state.caches
     key = id(base.dataset)
-    if runtime.options.cache and key in caches:
+    if cache_size(runtime.options) and key in caches:
         runtime.inherited_cache = caches.pop(key)
     try:
         if _PAD not in runtime.tags and batch_factor(runtime.options) == 1:

@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch.utils.data import DataLoader
 
+from shim.caching.memory import safe_share
+from shim.caching.store import Store
 from shim.calls.replacer import known_calls
 from shim.engines.base import Engine, Source, TaskSource
 from shim.engines.factory import EngineFactory
@@ -17,13 +19,14 @@ from shim.engines.scheduler import Scheduler
 from shim.engines.streams import distributed
 from shim.engines.streams.rebatch import ReplayedSource
 from shim.fetch.config import FetchConfig
+from shim.fetch.loader_cache import LoaderCache
 from shim.loader import resume
 from shim.loader.passes import Passes
 from shim.loader.progress import Progress
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec
 from shim.memory import arena
-from shim.options import LastBatch, OnError
+from shim.options import LastBatch, OnError, cache_size
 from shim.patches import torch_data
 from shim.reporting.recorder import EpochRecorder
 from shim.sampling import sharding
@@ -112,10 +115,24 @@ class Epoch(abc.ABC, Generic[P]):
             audits=resources.audits,
             races=resources.races,
             replacer=resources.replacer if options.fast_paths else None,
+            cache=self._cache(resources),
             threads=options.threads,
             # The size of a pool changes how sums are rounded, so torch's workers' must be kept.
             caps_pools=self.seed is not None or options.num_workers is not None,
         )
+
+    def _cache(self, resources: Resources) -> LoaderCache | None:
+        options = self.spec.options
+        size = cache_size(options)
+        if size and resources.cache is None:
+            rows = None if self.spec.is_stream else self.spec.identity.dataset_length
+            resources.cache = LoaderCache(Store(size, options.cache_dir, rows), rows)
+            profile = self.recorder.stats.profile
+            profile.dataset_rows = rows
+            profile.cache_bytes = 0
+            is_small = size is not True and 2 * size < safe_share()
+            profile.can_enlarge_cache = is_small and options.cache_dir is None
+        return resources.cache
 
     def _engines(
         self,

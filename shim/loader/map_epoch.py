@@ -18,16 +18,17 @@ from shim.engines.inline import InlineEngine
 from shim.engines.process import shared_state, warm_start
 from shim.engines.process.messages import StartEpoch, WorkerConfig
 from shim.engines.scheduler import Scheduler
-from shim.fetch.cached import LoaderCache
+from shim.fetch import cached
+from shim.fetch.loader_cache import LoaderCache
 from shim.fetch.map import MapFetcher
+from shim.fetch.samples import has_getitems
 from shim.loader import framework, own_state, resume
 from shim.loader.epoch import Epoch
 from shim.loader.map_passes import MapPasses
 from shim.loader.progress import Progress
 from shim.loader.resources import Resources
 from shim.loader.spec import LoaderSpec, length_of
-from shim.memory.cache import SharedCache, safe_share
-from shim.options import DataLoaderMode, LastBatch
+from shim.options import DataLoaderMode, LastBatch, cache_size
 from shim.patches import torch_data, torchdata
 from shim.reporting.recorder import EpochRecorder
 from shim.sampling import epochs, generators, plan, samplers
@@ -35,7 +36,7 @@ from shim.sampling.plan import BatchTask
 from shim.sampling.position import OrderDraws, Position
 from shim.sampling.seeds import EpochSeed, WorkerInit
 from shim.sampling.traits import ShardTail, traits_of
-from shim.stats import Stats
+from shim.stats import SAMPLES_NOTE, CacheUse, Stats
 
 
 class MapEpoch(Epoch[MapPasses]):
@@ -51,7 +52,6 @@ class MapEpoch(Epoch[MapPasses]):
         sends_state = self.passes.asks_workers(spec)
         fetch = dataclasses.replace(
             fetch,
-            cache=self._cache(resources),
             sends_state=sends_state,
             has_advice=profile.epochs > 0 and not profile.is_fast,
             snapshot_interval=self.snapshot_steps,
@@ -66,7 +66,7 @@ class MapEpoch(Epoch[MapPasses]):
             tasks.turn = self.start.batches % spec.num_workers
         engines = self._engines(resources, fetch, epoch, inline)
         if fetch.cache is not None and not profile.is_fast:
-            arguments = fetch.cache, spec.dataset, self.recorder
+            arguments = fetch.cache, engines.config, self.recorder
             engines.cache_version = functools.partial(_cache_version, *arguments)
         scheduler = self._scheduler(tasks, engines)
         scheduler.starts_workers_first = not samplers.can_dry_run(spec.sampler)
@@ -108,22 +108,11 @@ class MapEpoch(Epoch[MapPasses]):
         if not (seed and spec.persistent_workers) or spec.skipped:
             return
         # After `set_epoch`, the early samples would be cached as this epoch's.
-        spoils_cache = spec.options.cache and list(epochs.dataset_targets(spec.dataset))
+        spoils_cache = cache_size(spec.options) and list(epochs.dataset_targets(spec.dataset))
         if samplers.can_dry_run(spec.sampler) and not spoils_cache:
             following = Position(seed.epoch + 1, substream=seed.substream)
             planner = functools.partial(_dry_run, weakref.ref(self.loader), spec, following)
             scheduler.on_idle = functools.partial(warm_start.prefetch_next_epoch, planner)
-
-    def _cache(self, resources: Resources) -> LoaderCache | None:
-        size = self.spec.options.cache
-        if size and resources.cache is None:
-            rows = self.spec.identity.dataset_length
-            if memory := SharedCache.create(None if size is True else size, rows):
-                resources.cache = LoaderCache(memory)
-                self.recorder.stats.profile.can_enlarge_cache = 2 * memory.size < safe_share()
-            else:
-                self.recorder.note("cache", "it is off, since it has no room in shared memory")
-        return resources.cache
 
     def tasks(self) -> Iterator[BatchTask]:
         """Start the sampler, and return the tasks that are still to be delivered."""
@@ -237,12 +226,21 @@ def _dry_run(
 
 
 def _cache_version(
-    cache: LoaderCache, dataset: object, recorder: EpochRecorder, workers: int
-) -> int:
-    if change := cache.refresh(dataset):
-        recorder.note("cache", f"it was emptied, since {change} had changed")
-    cache.has_workers = workers > 0
-    return cache.version
+    cache: LoaderCache, config: WorkerConfig, recorder: EpochRecorder, workers: int
+) -> int | None:
+    """Return the version of the dataset whose samples are to be held, or None if none are."""
+    fetch = config.fetch
+    if workers and not _only_seeds(config.init_fn):
+        cache.refuse_samples("worker_init_fn may change the dataset")
+    elif fetch.batched and has_getitems(fetch.dataset):
+        cache.refuse_samples("__getitems__ may make a sample depend on its batch")
+    elif cache.holds_samples:
+        held = recorder.stats.profile.cache_kinds.get(cached.KIND, CacheUse())
+        if change := cache.refresh(fetch.dataset, workers > 0, held.stored_seconds):
+            recorder.note("cache", f"it was emptied, since {change} had changed")
+    if cache.refusal:
+        recorder.note(SAMPLES_NOTE, f"they are not cached, since {cache.refusal}")
+    return cache.version if cache.holds_samples else None
 
 
 def _are_alike(config: WorkerConfig) -> bool:

@@ -14,7 +14,7 @@ from shim.engines.process.blocks import BlockAllocator
 from shim.engines.process.persistent import PersistentWorkers
 from shim.fastpaths.audit import AuditRecord
 from shim.fastpaths.race import RaceRecord
-from shim.fetch.cached import LoaderCache
+from shim.fetch.loader_cache import LoaderCache
 from shim.memory.pool import Pool
 from shim.options import Options
 
@@ -56,8 +56,8 @@ class Resources:
 
     def end_epoch(self) -> None:
         self._epochs -= 1
-        if self.cache is not None:
-            self.cache.end_epoch()
+        if self.cache is not None and not (self._epochs or self.workers.has_workers):
+            self.cache.store.memory.close_if_empty()
         if not self.pool.cache_info().currsize:
             return
         alive = (resources for ref in _idle if (resources := ref()) not in (None, self))

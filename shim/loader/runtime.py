@@ -14,7 +14,7 @@ from shim import interrupts
 from shim.backends import registry
 from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
-from shim.fetch.cached import LoaderCache
+from shim.fetch.loader_cache import LoaderCache
 from shim.loader import checkpoint, framework, own_state, recording, resume
 from shim.loader.adapter import NO_FRAMEWORK, Start
 from shim.loader.epoch import Epoch

@@ -70,8 +70,6 @@ class StreamEpoch(Epoch[StreamPasses]):
         spec = self.spec
         options = spec.options
         fetch = self._fetch_config(resources, "the dataset is iterable")
-        if options.cache:
-            self.recorder.note("cache", "it does not apply, since the dataset is iterable")
         if options.threads > 1:
             self.recorder.note("threads", "it does not apply, since the dataset is iterable")
         if self.snapshot_steps == 0:

@@ -49,7 +49,7 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
-def _mmap(fd: int | None, offset: int, size: int) -> _MappedRange:
+def map_range(fd: int | None, offset: int, size: int) -> _MappedRange:
     """Map a range of the file `fd`, or private memory if `fd` is None."""
     # This avoids the mmap module, each of whose maps holds a file descriptor for as long as any
     # batch uses the map.
@@ -71,6 +71,12 @@ def _unmap(pid: int, address: int, size: int) -> None:
     # A forked process may not have inherited the range, and may have other memory at its address.
     if pid == os.getpid():
         _libc().munmap(address, size)
+
+
+def free_pages(memory: memoryview) -> None:
+    """Give back the pages of a mapped range of a file, which then reads as zeros."""
+    if memory.nbytes and hasattr(mmap, "MADV_REMOVE"):
+        _libc().madvise(address_of(memory), memory.nbytes, mmap.MADV_REMOVE)
 
 
 def _advise(memory: _MappedRange, advice: int | None) -> None:
@@ -125,7 +131,7 @@ class Arena:
             for start, length in list(self._maps):
                 if start < offset + size and offset < start + length:
                     del self._maps[start, length]
-            memory = _mmap(self._fd, offset, size)
+            memory = map_range(self._fd, offset, size)
             self._maps[offset, size] = memory
             if self._fd is not None and sys.platform == "linux":
                 # Populating the whole range is much cheaper than taking a fault for each page.
@@ -149,7 +155,7 @@ class Arena:
         Otherwise a lack of memory would only show later, as SIGBUS.
         """
         try:
-            memory = _mmap(self._fd, offset, size)
+            memory = map_range(self._fd, offset, size)
             if self._fd is not None and hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._fd, offset, size)
         except OSError:

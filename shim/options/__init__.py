@@ -71,7 +71,10 @@ class Options:
         strict: Whether to raise, instead of warning, if a loader cannot be taken over.
         fast_paths: If False, the dataset, `collate_fn` and the libraries that they use are always
             called themselves.
-        cache: True, or a number of bytes, keeps loaded samples in memory that all workers share.
+        cache: True, or a number of bytes, keeps what was read, decoded or tokenized in memory that
+            all workers share.
+        cache_dir: A folder that keeps those results instead, for later runs too. It implies
+            `cache=True`, and a number in `cache` then bounds the folder.
         threads: How many of a batch's samples each process loads at once.
         persistent_workers: Overrides the loader's setting, and also covers workers that an option
             adds.
@@ -110,6 +113,7 @@ class Options:
     strict: bool = False
     fast_paths: bool = True
     cache: bool | int = False
+    cache_dir: str | None = None
     threads: int = 1
     persistent_workers: bool | None = None
 
@@ -196,6 +200,13 @@ def from_arguments(options: object, fields: dict[str, Any]) -> Options:
             "Pass shim.Options(...), or its fields as keywords."
         )
     return options.replace(**fields)
+
+
+def cache_size(options: Options) -> bool | int:
+    """Return the option `cache`, which `cache_dir` turns on unless it was turned off by name."""
+    if "cache" not in vars(options) and options.cache_dir is not None:
+        return True
+    return options.cache
 
 
 def batch_factor(options: Options) -> int:

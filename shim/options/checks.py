@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import os
 from collections.abc import Callable, Iterable
 
 import torch
@@ -90,6 +91,18 @@ def _check_cache(name: str, value: object) -> bool | int:
     return int(value)
 
 
+def _check_folder(name: str, value: object) -> str:
+    """The path is made absolute, since the program may change its directory later."""
+    if not isinstance(value, str | os.PathLike):
+        raise OptionsTypeError(f"{name}={value!r} is a {type(value).__name__}. Use a path or None.")
+    path = os.fsdecode(value)
+    if not path.strip() or "\0" in path or "://" in path:
+        raise OptionsError(
+            f"{name}={value!r} is not a folder's path. Use a mounted folder, or None."
+        )
+    return os.path.abspath(os.path.expanduser(path))
+
+
 _positive = functools.partial(integer, least=1)
 _not_negative = functools.partial(integer, least=0)
 CHECKS: dict[str, Callable[[str, object], object]] = {
@@ -118,6 +131,7 @@ CHECKS: dict[str, Callable[[str, object], object]] = {
     "strict": flag,
     "fast_paths": flag,
     "cache": _check_cache,
+    "cache_dir": _check_folder,
     "threads": _positive,
     "persistent_workers": flag,
 }

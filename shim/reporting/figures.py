@@ -3,7 +3,7 @@
 from typing import Any
 
 from shim.reporting import advice
-from shim.stats import Profile, Stats
+from shim.stats import CacheUse, Profile, Stats
 
 
 def as_data(stats: Stats) -> dict[str, Any]:
@@ -34,6 +34,8 @@ def as_data(stats: Stats) -> dict[str, Any]:
         "cache_hits": profile.cache_hits,
         "cache_misses": profile.cache_misses,
         "cache_bytes": profile.cache_bytes or 0,
+        "cache_kinds": {kind: _cache_figures(use) for kind, use in profile.cache_kinds.items()},
+        "cache_needed_bytes": _needed_bytes(stats),
         "notes": _notes(stats),
         "advice": advice.for_loader(stats).text if stats.batches else None,
     }
@@ -96,6 +98,39 @@ def _shares_of_work(profile: Profile) -> str:
     return line
 
 
+def _cache_figures(use: CacheUse) -> dict[str, float]:
+    return {
+        "hits": use.hits,
+        "misses": use.misses,
+        "stored_bytes": use.stored_bytes,
+        "saved_seconds": use.saved_seconds,
+    }
+
+
+def _needed_bytes(stats: Stats) -> int | None:
+    """Return about how many bytes the cache needs for the whole dataset, if its length is known."""
+    profile = stats.profile
+    total = sum(profile.cache_kinds.values(), CacheUse())
+    if not (profile.dataset_rows and stats.rows and profile.cache_bytes is not None):
+        return None
+    if stats.rows >= profile.dataset_rows and not total.unstored_bytes:
+        return profile.cache_bytes
+    wanted_bytes = total.hit_bytes + total.stored_bytes + total.unstored_bytes
+    return wanted_bytes * profile.dataset_rows // stats.rows
+
+
+def _cache_use(stats: Stats) -> str:
+    profile = stats.profile
+    lookups = profile.cache_hits + profile.cache_misses
+    if not lookups:
+        return ""
+    use = f"{profile.cache_hits:,} hits of {lookups:,}, {profile.cache_bytes:,} bytes held"
+    needed = _needed_bytes(stats)
+    if needed and needed != profile.cache_bytes:
+        use += f", and the whole dataset would need about {needed:,}"
+    return use
+
+
 def _notes(stats: Stats) -> dict[str, str]:
     """Return what else is worth knowing, by subject.
 
@@ -103,11 +138,19 @@ def _notes(stats: Stats) -> dict[str, str]:
     """
     profile = stats.profile
     notes = dict(profile.notes)
-    lookups = profile.cache_hits + profile.cache_misses
-    if profile.cache_bytes is not None and lookups:
-        use = f"{profile.cache_hits:,} hits of {lookups:,}, {profile.cache_bytes:,} bytes held"
-        remark = notes.get("cache")
-        notes["cache"] = f"{use}; {remark}" if remark else use
+    if profile.cache_bytes is not None:
+        use = _cache_use(stats)
+        remark = notes.pop("cache", None)
+        if use or remark:
+            notes["cache"] = "; ".join(filter(None, (use, remark)))
+        elif stats.batches:
+            notes["cache"] = "it holds nothing, since no call that it keeps was slow enough"
+        for kind, used in profile.cache_kinds.items():
+            if used.hits or used.misses:
+                notes[f"cached {kind}"] = (
+                    f"{used.hits:,} hits of {used.hits + used.misses:,}, "
+                    f"{used.stored_bytes:,} bytes stored, {used.saved_seconds:,.2f} s saved"
+                )
     if advice.has_outliers(stats):
         _, slowest_index = profile.slowest[0]
         notes["outliers"] = (

@@ -16,6 +16,11 @@ _FAILED_AUDIT = (
     "A fast path gave other rows than the dataset and collate_fn do, so this loader has turned it "
     "off."
 )
+_FAILED_CACHE_AUDIT = (
+    "The cache is off, since {} was not the same when it was made again. It has randomness that "
+    "cannot be seen, or depends on something that has changed unseen. Some earlier batches may "
+    "have repeated stale samples. Use cache=False."
+)
 
 
 @dataclasses.dataclass
@@ -98,9 +103,14 @@ class EpochRecorder:
             outliers = (seconds for seconds, _ in slow if seconds > OUTLIER_SECONDS)
             profile.outlier_seconds += sum(outliers)
         if use := diagnostics.get("cache_use"):
-            hits, misses, profile.cache_bytes = use
-            profile.cache_hits += hits
-            profile.cache_misses += misses
+            kinds, profile.cache_bytes = use
+            profile.note_cache_use(kinds)
+        if differed := diagnostics.get("cache_difference"):
+            self._notify_once("cache", _FAILED_CACHE_AUDIT.format(differed))
+        if problem := diagnostics.get("cache_dir_problem"):
+            folder, text = problem
+            self.note("cache_dir", text)
+            self._notify_once("cache_dir", f"cache_dir={folder!r}: {text}. That costs only speed.")
         profile.notes.update(diagnostics.get("notes", ()))
         profile.can_cache = diagnostics.get("can_cache", profile.can_cache)
         profile.can_use_threads = diagnostics.get("can_use_threads", profile.can_use_threads)
@@ -140,6 +150,12 @@ class EpochRecorder:
         if text not in self.warned:
             self.warned.add(text)
             self.unsent_warnings.append(text)
+
+    def _notify_once(self, subject: str, text: str) -> None:
+        """Queue a warning, unless this loader has given one on this subject before."""
+        if subject not in self.warned:
+            self.warned.add(subject)
+            self.notify(text)
 
     def restart(self, message: str) -> None:
         """Count the restart of a worker, and queue `message` as a warning."""

@@ -1,17 +1,23 @@
-"""The option `cache` on the general path."""
+"""The cache of whole samples."""
 
+import functools
 import gc
 import multiprocessing
+import operator
 import os
 import pickle
 import random
 import signal
 import sys
 import threading
+import time
 import types
+import warnings
+import weakref
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,12 +25,14 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import tests.support
-from shim.memory import cache as shared_cache
+from shim.caching import memory
+from shim.fetch import cached, loader_cache, watchable
 from shim.memory import limits
 from shim.reporting import figures
 from tests.support import (
     START_METHODS,
     Calls,
+    Noisy,
     Stream,
     assert_same,
     flat,
@@ -33,6 +41,7 @@ from tests.support import (
     seed_all,
 )
 
+pytestmark = pytest.mark.usefixtures("keeps_everything")
 CACHE = {"cache": True, "fast_paths": False}
 
 
@@ -49,10 +58,16 @@ class Logged:
     def __getitem__(self, index):
         with self.path.open("a") as file:
             print(index, file=file)
+        time.sleep(0.002)  # A spawned worker keeps only what is worth it.
         return {"x": torch.full((300,), index * self.scale), "y": np.arange(3) + index, "name": "a"}
 
     def loads(self):
         return sorted(map(int, self.path.read_text().split()))
+
+
+@pytest.fixture
+def one_audit_an_epoch(monkeypatch):
+    monkeypatch.setattr(cached, "_AUDIT_SHARE", 1e-9)
 
 
 def epochs(loader, count=3):
@@ -74,11 +89,11 @@ def found(loader):
         *({"num_workers": 2, "multiprocessing_context": method} for method in START_METHODS),
     ],
 )
-def test_each_sample_is_loaded_once_and_the_batches_are_torchs(tmp_path, arguments):
+def test_samples_are_loaded_again_only_for_audits_and_the_batches_are_torchs(tmp_path, arguments):
     dataset, arguments = Logged(tmp_path), {"batch_size": 5, "shuffle": True} | arguments
     loader = make(dataset, options=CACHE, **arguments)
     got = epochs(loader)
-    assert dataset.loads() == list(range(24))
+    assert 24 < len(dataset.loads()) < 24 + 2 * len(loader)
     arguments.pop("multiprocessing_context", None)
     assert_same(got, epochs(DataLoader(dataset, **arguments)))
     assert (found(loader)["cache_hits"], found(loader)["cache_misses"]) == (48, 24)
@@ -122,8 +137,12 @@ def test_a_sample_that_draws_is_loaded_anew(name, workers):
         loader = make(Sometimes(DRAWS[name]), 4, True, num_workers=workers, options=options)
         results.append(epochs(loader))
     assert_same(*results)
-    assert found(loader)["cache_hits"] >= (16 if name != "made late" else 4)
-    assert "samples that draw random numbers are loaded anew" in loader.report()
+    assert found(loader)["cache_hits"] <= 16
+
+
+def test_the_report_says_that_samples_which_draw_are_not_held():
+    list(loader := make(Calls(8, lambda index: random.random()), 2, options=CACHE))
+    assert "whole samples: they are not cached, since they draw random numbers" in loader.report()
 
 
 @pytest.mark.parametrize("new", [np.random.default_rng, random.Random, random.SystemRandom])
@@ -134,12 +153,18 @@ def test_a_generator_that_the_system_seeds_is_a_draw(new):
     assert (dict(vars(random)), dict(vars(random.Random))) == before
 
 
-def test_randomness_that_cannot_be_seen_is_found_by_loading_again():
-    loader = make(Calls(300, lambda index: int.from_bytes(os.urandom(7))), 10, options=CACHE)
+def from_a_new_torch_generator(index):
+    return torch.Generator().seed() % 1000003
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("rows", [4, 100])
+def test_randomness_that_cannot_be_seen_is_found_by_loading_again(rows, workers):
+    loader = make(Calls(rows, from_a_new_torch_generator), 2, num_workers=workers, options=CACHE)
     first = flat(loader)
     with pytest.warns(match="The cache is off, since a sample was not the same"):
-        assert not set(first) & set(flat(loader))
-    assert found(loader)["cache_hits"] == 0
+        assert all(map(operator.ne, first, flat(loader)))
+    assert "cache: " in loader.report()
 
 
 class Shadowing(Sometimes):
@@ -152,14 +177,11 @@ class Wrapped(Sometimes):
         return ENCLOSED.random() + OFFSET
 
 
+@pytest.mark.filterwarnings("error:The cache is off")
 @pytest.mark.parametrize("cls", [Shadowing, Wrapped])
 def test_draws_are_seen_behind_a_class_attribute_and_a_decorator(cls):
     loader = make(cls(DRAWS["held"]), 12, options=CACHE)
     assert flat(loader) != flat(loader)
-
-
-def from_a_new_torch_generator(index):
-    return torch.Generator().seed() % 1000003
 
 
 def from_the_workers_seed(index):
@@ -170,15 +192,156 @@ def from_a_spawned_generator(index, parent=np.random.SeedSequence(0)):  # noqa: 
     return np.random.default_rng(parent.spawn(1)[0]).random()
 
 
+def from_opencv(index):
+    import cv2
+
+    return cv2.randn(np.zeros(1), 0, 1).item()
+
+
+class Owner:
+    level = 0
+
+
+OWNER = Owner()
+PROXY = weakref.proxy(OWNER)
+SHARED = multiprocessing.Value("i")
+SHARED_TENSOR = torch.zeros(1).share_memory_()
+
+
 @pytest.mark.parametrize(
-    ("row", "workers"),
-    [(from_a_new_torch_generator, 2), (from_the_workers_seed, 2), (from_a_spawned_generator, 0)],
+    ("row", "why"),
+    [
+        (from_the_workers_seed, "uses torch.get_worker_info"),
+        (from_a_spawned_generator, "is a SeedSequence"),
+        (from_opencv, "uses cv2.randn"),
+        (lambda index: int.from_bytes(os.urandom(6)), "uses os.urandom"),
+        (lambda index: time.perf_counter(), "uses time.perf_counter"),
+        (lambda index: len(sys.argv), "uses sys"),
+        (lambda index: getattr(SOME, str(index), 0), "uses some_settings"),
+        (lambda index: PROXY.level, "is a ProxyType"),
+        (lambda index: SHARED.value, "SHARED"),
+        (lambda index: SHARED_TENSOR.item(), "is in shared memory"),
+    ],
 )
-def test_code_that_names_a_seed_is_checked_however_few_its_rows(row, workers):
-    loader = make(Calls(8, row), 4, num_workers=workers, options=CACHE)
-    first = flat(loader)
-    with pytest.warns(match="The cache is off"):
-        assert not set(first) & set(flat(loader))
+@pytest.mark.fork
+def test_a_dataset_that_reads_what_we_cannot_watch_is_loaded_anew(row, why):
+    loader = make(Calls(8, row), 4, num_workers=1, options=CACHE)
+    epochs(loader)
+    assert found(loader)["cache_hits"] == 0
+    assert why in found(loader)["notes"]["whole samples"]
+
+
+@pytest.mark.fork
+def test_what_a_worker_init_fn_sets_is_never_stale():
+    def start(worker):
+        torch.utils.data.get_worker_info().dataset.function = functools.partial(max, OWNER.level)
+
+    loader = make(Calls(2, int), 2, num_workers=1, worker_init_fn=start, options=CACHE)
+    for OWNER.level in (5, 6, 0):
+        assert flat(loader) == [max(OWNER.level, index) for index in range(2)]
+
+
+def imports_its_settings(index):
+    import some_settings
+
+    return some_settings.SCALE
+
+
+def test_a_users_module_with_a_librarys_name_or_in_site_packages_is_watched(tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    for name, folder in (("einops", tmp_path), ("my_project", tmp_path / "site-packages")):
+        source = "LEVEL = 0\ndef row(index):\n    return LEVEL\n"
+        (file := folder / f"{name}.py").write_text(source)
+        module = types.ModuleType(name)
+        module.__file__ = str(file)
+        exec(compile(source, str(file), "exec"), vars(module))
+        monkeypatch.setitem(sys.modules, name, module)
+        watchable.is_known_library.cache_clear()
+        list(loader := make(Calls(4, module.row), 2, options=CACHE))
+        module.LEVEL = 1
+        assert flat(loader) == flat(loader) == [1] * 4
+        assert "it was emptied, since" in loader.report()
+    monkeypatch.undo()
+    watchable.is_known_library.cache_clear()
+
+
+class Record:
+    factor = 1
+
+    def __init__(self, value):
+        self.value = value
+
+    def get(self):
+        return self.value * self.factor + OFFSET
+
+
+@pytest.mark.parametrize(
+    ("new", "read", "edit"),
+    [
+        (lambda: Record(1), Record.get, "rows[70].value = 2"),
+        (lambda: Record(1), lambda row: row.get(), "global OFFSET; OFFSET += 1"),
+        (lambda: Record(1), lambda row: row.get(), "Record.factor += 1"),
+        (lambda: np.zeros(3), np.sum, "rows[70][1] = 2"),
+        (lambda: np.arange(9000), lambda row: row[0], "rows[70][:2] = 1, 0"),
+        (lambda: torch.zeros(3), torch.sum, "rows[70][1] = 2"),
+        (lambda: pandas().DataFrame({"a": [0]}), lambda row: row["a"].sum(), "rows[70]['a'] = 2"),
+    ],
+)
+def test_an_edit_to_an_item_of_a_long_list_is_seen(new, read, edit, monkeypatch):
+    monkeypatch.setattr(loader_cache, "LEAST_WATCH_SECONDS", 60)
+    monkeypatch.setattr(cached, "LEAST_WATCH_SECONDS", 60)
+    rows = [new() for _ in range(100)]
+    loader = make(dataset := Calls(100, lambda index: read(rows[index])), 10, options=CACHE)
+    before = flat(loader)
+    assert flat(loader) == before
+    assert found(loader)["cache_hits"] == 100
+    exec(edit, globals(), {"rows": rows})
+    assert flat(loader) == flat(DataLoader(dataset, 10)) != before
+
+
+def pandas():
+    return pytest.importorskip("pandas")
+
+
+def test_a_dataset_that_is_too_slow_to_check_is_not_held(monkeypatch):
+    monkeypatch.setattr(cached, "LEAST_WATCH_SECONDS", 0)
+    monkeypatch.setattr(cached, "WATCH_SHARE", 1e-9)
+    rows = [Record(1) for _ in range(5000)]
+    epochs(loader := make(Calls(8, lambda index: rows[index].value), 4, options=CACHE))
+    assert "takes too long to check" in found(loader)["notes"]["whole samples"]
+
+
+READS = {
+    "open": lambda path: int(open(path).read()),  # noqa: SIM115
+    "pathlib": lambda path: int(path.read_text()),
+    "loadtxt": lambda path: int(np.loadtxt(path)),
+    "listing": lambda path: len(os.listdir(path.parent)),
+    "exists": lambda path: int(os.path.exists(path.with_name("new"))),
+}
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("name", READS)
+def test_a_sample_whose_files_have_changed_is_loaded_anew(tmp_path, name, threads):
+    paths = [tmp_path / str(index) / "value" for index in range(4)]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text("1")
+    dataset = Calls(4, lambda index, read=READS[name]: read(paths[index]))
+    before = flat(loader := make(dataset, 2, options=CACHE | {"threads": threads}))
+    assert flat(loader) == before
+    time.sleep(0.02)  # The folder's time must advance.
+    paths[2].write_text("22")
+    paths[2].with_name("new").touch()
+    assert flat(loader) == flat(loader) == flat(DataLoader(dataset, 2)) != before
+    assert found(loader)["cache_kinds"]["samples"]["hits"] == 11
+
+
+def test_a_samples_warning_comes_again():
+    loader = make(Calls(2, lambda index: warnings.warn("odd", stacklevel=1) or 0), options=CACHE)
+    for _ in range(3):
+        with pytest.warns(match="odd"):
+            list(loader)
 
 
 class ReadsAGlobal(torch.utils.data.Dataset):
@@ -208,6 +371,7 @@ class Lazy(ReadsAGlobal):
         ),
         (Lazy, "d.data[1] = 5"),
         (lambda: Calls(2, lambda i: tests.support.SCALE), "tests.support.SCALE = 2"),
+        (lambda: Calls(2, imports_its_settings), "SOME.SCALE += 1"),
         (lambda: Calls(2, lambda i, module=SOME: module.SCALE), "SOME.SCALE += 1"),
     ],
 )
@@ -250,14 +414,13 @@ class Edited:
         self.transforms, self.labels = [torch.nn.Threshold(-1, 0)], [0] * 5000
         self.records = [{"offset": 0} for _ in range(100)]
         self.small, self.large, self.tensor = np.zeros(8), np.zeros(50_000), torch.zeros(50_000)
-        self.shared = multiprocessing.Value("i")
 
     def __len__(self):
         return 8
 
     def __getitem__(self, i):
         value = i + self.offset + self.args.offset + self.labels[i] + self.records[i]["offset"]
-        value += self.small[i] + self.large[i] + self.tensor[i].item() + self.shared.value
+        value += self.small[i] + self.large[i] + self.tensor[i].item()
         value = torch.tensor(value + Config.offset + SETTINGS["offset"] + OFFSET)
         for transform in self.transforms:
             value = transform(value)
@@ -276,7 +439,6 @@ EDITS = [
     "d.large[3] = 5",
     "d.tensor[3] = 5",
     "d.tensor.data[3] = 5",
-    "d.shared.value = 5",
     "Config.offset += 1",
     "SETTINGS['offset'] += 1",
     "global OFFSET; OFFSET += 1",
@@ -341,13 +503,15 @@ def manager():
     ],
 )
 @pytest.mark.fork
-def test_a_change_outside_the_dataset_empties_it(manager, monkeypatch, new, read, edit, workers):
+def test_a_change_outside_the_dataset_is_never_missed(
+    manager, monkeypatch, new, read, edit, workers
+):
     monkeypatch.setenv("ON", "0")
     loader = make(dataset := Switched(new(manager), read), 2, num_workers=workers, options=CACHE)
     before = flat(loader)
     edit(dataset.switch)
     assert flat(loader) == flat(loader) == flat(DataLoader(dataset, 2)) != before
-    assert found(loader)["cache_hits"] == 4
+    assert found(loader)["cache_hits"] == (0 if "whole samples" in loader.report() else 4)
 
 
 def test_persistent_workers_keep_their_copy_and_new_ones_do_not_get_its_samples(tmp_path):
@@ -385,7 +549,6 @@ def test_samples_follow_set_epoch(workers):
 class KeepsBooks:
     def __init__(self):
         self.calls, self.seen, self.counts, self.file = 0, [], np.zeros(100), None
-        self.shared = multiprocessing.Value("i")
 
     def __len__(self):
         return 100
@@ -394,23 +557,26 @@ class KeepsBooks:
         self.calls, self.file = self.calls + 1, self.file or object()
         self.seen.append(index)
         self.counts[index] += 1
-        with self.shared.get_lock():
-            self.shared.value += 1
         return index
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_datasets_own_bookkeeping_is_no_change(workers):
-    epochs(make(dataset := KeepsBooks(), 10, True, num_workers=workers, options=CACHE))
-    assert dataset.shared.value == 100
+    epochs(loader := make(KeepsBooks(), 10, True, num_workers=workers, options=CACHE))
+    assert found(loader)["cache_hits"] == 200
 
 
 def test_a_global_that_is_named_like_an_attribute_is_no_change(tmp_path, monkeypatch):
-    loader = make(dataset := Logged(tmp_path), 4, options=CACHE)
+    loader = make(Logged(tmp_path), 4, options=CACHE)
     for epoch in range(2):
         monkeypatch.setitem(globals(), "scale", epoch)
         list(loader)
-    assert dataset.loads() == list(range(24))
+    assert found(loader)["cache_hits"] == 24
+
+
+def test_each_epoch_audits_a_sample_however_small_the_dataset(tmp_path, one_audit_an_epoch):
+    epochs(make(dataset := Logged(tmp_path, 2), options=CACHE), 5)
+    assert len(dataset.loads()) == 2 + 4
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -421,6 +587,7 @@ def test_it_stops_filling_at_its_bound(tmp_path, workers):
     assert 26_000 < found(loader)["cache_bytes"] <= 30_000
     assert found(loader)["cache_hits"] in range(16, 25, 2)
     assert "it is full" in loader.report()
+    assert 24 * 2400 < found(loader)["cache_needed_bytes"] < 24 * 4000
 
 
 def test_it_stops_filling_when_the_job_needs_the_memory(monkeypatch):
@@ -438,20 +605,20 @@ def test_it_stops_filling_when_the_job_needs_the_memory(monkeypatch):
 def test_true_is_this_ranks_share(monkeypatch):
     monkeypatch.setattr(limits, "available_bytes", lambda: 8 << 30)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert shared_cache.SharedCache.create(None, 10).size == 1 << 30
+    assert memory.safe_share() == 1 << 30
 
 
 def test_a_worker_that_is_killed_in_mid_write_leaves_the_cache_whole(tmp_path, monkeypatch):
-    write = os.pwrite
+    write = os.pwritev
 
     def write_half_and_die(fd, data, offset):
         if offset > 20_000 and not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
-            write(fd, data[: len(data) // 2], offset)
+            write(fd, data[:2], offset)
             os.kill(os.getpid(), signal.SIGKILL)
         return write(fd, data, offset)
 
-    monkeypatch.setattr(os, "pwrite", write_half_and_die)
+    monkeypatch.setattr(os, "pwritev", write_half_and_die)
     dataset, arguments = Logged(tmp_path), {"num_workers": 2, "multiprocessing_context": "fork"}
     loader = make(dataset, 4, True, options=CACHE, **arguments)
     with pytest.warns(match="SIGKILL"):
@@ -502,26 +669,17 @@ def test_a_cached_array_has_its_layout(axes, steps, as_tensor):
 
 
 class InBulk:
-    def __init__(self, pads):
-        self.pads = pads
-
     def __len__(self):
         return 12
 
     def __getitems__(self, indices):
-        return [[1] * (max(indices) if self.pads else index) for index in indices]
+        return [[1] * max(indices) for _ in indices]
 
 
-def test_getitems_is_asked_for_the_rest_alone():
-    loader = make(Subset(InBulk(False), range(9)), 4, True, collate_fn=list, options=CACHE)
+def test_samples_that_may_depend_on_their_batch_are_not_cached():
+    loader = make(Subset(InBulk(), range(9)), 4, True, collate_fn=list, options=CACHE)
     assert epochs(loader) == epochs(DataLoader(loader.dataset, 4, True, collate_fn=list))
-    assert found(loader)["cache_hits"] == 18
-
-
-def test_samples_that_depend_on_their_batch_are_not_cached():
-    loader = make(InBulk(True), 4, True, collate_fn=list, options=CACHE)
-    with pytest.warns(match="depends on its batch"):
-        assert epochs(loader) == epochs(DataLoader(loader.dataset, 4, True, collate_fn=list))
+    assert "__getitems__ may make a sample depend on its batch" in loader.report()
 
 
 def test_bad_samples_are_skipped_or_raised_in_every_epoch():
@@ -536,9 +694,9 @@ def test_bad_samples_are_skipped_or_raised_in_every_epoch():
 @pytest.mark.parametrize(
     ("dataset", "arguments", "note"),
     [
-        (Stream(4), {}, "cache: it does not apply, since the dataset is iterable"),
+        (Stream(4), {}, "cache: it holds nothing"),
         (TensorDataset(torch.arange(4)), {}, "cache: it does not apply, since the fast path"),
-        (Calls(4, lambda i: lambda: i), {"collate_fn": len}, "cannot be pickled are loaded anew"),
+        (Calls(4, lambda i: lambda: i), {"collate_fn": len}, "since they cannot be pickled"),
         (Calls(4, len), {"sampler": [[1], [2]]}, "the indices are not ints"),
     ],
 )
@@ -567,6 +725,60 @@ def test_what_a_copy_would_lose_is_loaded_anew(tmp_path):
 
 
 def test_a_pickled_loader_starts_with_an_empty_cache(tmp_path):
-    list(loader := make(dataset := Logged(tmp_path, 4), 2, options=CACHE))
-    epochs(pickle.loads(pickle.dumps(loader)))
-    assert dataset.loads() == [0, 0, 1, 1, 2, 2, 3, 3]
+    list(loader := make(Logged(tmp_path, 4), 2, options=CACHE))
+    list(copy := pickle.loads(pickle.dumps(loader)))
+    assert found(copy)["cache_kinds"]["samples"] | {"stored_bytes": 0} == {
+        "hits": 0,
+        "misses": 8,
+        "stored_bytes": 0,
+        "saved_seconds": 0,
+    }
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_cache_that_holds_nothing_has_no_descriptor_or_address_space(workers):
+    def usage():
+        return np.array([len(os.listdir("/proc/self/fd")), psutil.Process().memory_info().vms])
+
+    def used(options):
+        loaders = [make(Noisy(4), 2, num_workers=workers, options=options) for _ in range(4)]
+        gc.collect()
+        before = usage()
+        for loader in loaders:
+            list(loader)
+        return usage() - before
+
+    used({})
+    descriptors, size = used(CACHE)
+    assert descriptors <= 2  # The pools of the two latest loaders have one each.
+    assert size < memory.safe_share() / 2
+
+
+def test_an_interrupt_at_any_call_leaves_no_lock_held():
+    shared = memory.SharedCache(1 << 20, 4)
+    shared.open()
+
+    def interrupt_at(count):
+        def profile(frame, event, _):
+            nonlocal count
+            # Python looks for signals as a function starts, and after a call of C code.
+            count -= event in ("call", "c_return")
+            if count < 0:
+                raise KeyboardInterrupt
+
+        return profile
+
+    kept = []
+    for count in range(60):
+        try:
+            sys.setprofile(interrupt_at(count))
+            shared.add(b"key", [b"value"])
+        except KeyboardInterrupt as error:
+            kept.append(error)
+        finally:
+            sys.setprofile(None)
+        other = multiprocessing.get_context("fork").Process(target=shared.add, args=(b"k", [b"v"]))
+        other.start()
+        other.join()
+        assert shared.add(b"key", [b"value"])
+    assert 5 < len(kept) < 60

@@ -2,9 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from shim import clock
 from shim.fastpaths.base import Context
@@ -12,6 +12,7 @@ from shim.fastpaths.images import sources
 from shim.fastpaths.images.sources import FilePath
 from shim.threads import Threads
 
+T = TypeVar("T")
 # Storage is slow once so many opens in a row have each waited this long. A local disk never does.
 _SLOW_OPENS = 3
 _SLOW_SECONDS = 1e-3
@@ -47,6 +48,13 @@ class Files:
                 read.cancel()
             self._reads = {}
             self._wanted = ()
+
+    def each(self, look: Callable[[FilePath], T], paths: list[FilePath]) -> list[T]:
+        """Return what `look` finds out about each file. If storage is slow, they wait together."""
+        threads = self._context.threads
+        if threads is None:
+            return list(map(look, paths))
+        return [future.result() for future in threads.start(look, paths)]
 
     def _read_ahead(self) -> None:
         threads = self._context.threads

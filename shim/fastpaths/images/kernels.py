@@ -10,6 +10,7 @@ import numpy.typing as npt
 from PIL import Image
 
 from shim import native
+from shim.fastpaths.images.pixels import with_depth
 from shim.patches import rebinding
 
 Array = npt.NDArray[Any]
@@ -110,7 +111,7 @@ def _resized_in_c(
 ) -> Array:
     out = np.empty((len(rows), len(columns), 4), np.uint8)
     native.kernels.resize(
-        pixels[resize.rows.start : resize.rows.stop, resize.columns.start : resize.columns.stop],
+        _box(pixels, resize),
         resize.height,
         resize.width,
         resize.filter,
@@ -123,8 +124,13 @@ def _resized_in_c(
     return out
 
 
-def _resized_by_pillow(pixels: Array, resize: Resize) -> Array:
+def _box(pixels: Array, resize: Resize) -> Any:
     box = pixels[resize.rows.start : resize.rows.stop, resize.columns.start : resize.columns.stop]
+    return with_depth(box, 4)
+
+
+def _resized_by_pillow(pixels: Array, resize: Resize) -> Array:
+    box = _box(pixels, resize)
     size = len(resize.columns), len(resize.rows)
     # An RGBX image would need no copy, but Pillow would then resize the fourth byte too.
     image = Image.new("RGB", size, None)

@@ -11,7 +11,7 @@ from shim.fastpaths.images import kernels
 from shim.fastpaths.images.cached import CachedPictures
 from shim.fastpaths.images.files import Files
 from shim.fastpaths.images.runs import Pending, Run
-from shim.fastpaths.images.steps import Step, drawn_by
+from shim.fastpaths.images.steps import Kind, Step, drawn_by
 from shim.memory.allocate import Allocate, empty
 from shim.patches import torchvision
 
@@ -48,9 +48,10 @@ class Pipeline:
         context.summary.remarks += _remarks()
         self._cached: CachedPictures | None = None
         cache = context.storage.cache
-        if isinstance(open_image, Files) and cache is not None:
+        makes_tensors = any(step.kind is Kind.VALUES for step in steps)
+        if isinstance(open_image, Files) and cache is not None and makes_tensors:
             self._cached = CachedPictures(cache, open_image, open_image.mode, steps)
-            context.claim = self._cached.claim
+            context.uses_cache = True
             steps = steps[len(self._cached.steps) :]
         self._run = Run(steps, is_stacked=not self._gives_samples)
 
@@ -68,26 +69,36 @@ class Pipeline:
             arrays, indices = rows
             rows = arrays[indices]
         if not isinstance(self._open, Files):
-            return self._one_by_one(rows, allocate)
-        cached = self._cached
-        was_current = cached is not None and cached.claim.is_current
-        to_open = (row for row in rows if cached is None or not cached.has(row))
-        with self._open.batch(to_open):
-            try:
-                return self._one_by_one(rows, allocate)
-            finally:
-                if cached is not None and was_current and not cached.claim.is_current:
-                    raise Unsupported("the cache was emptied while it was being read")
+            return self._one_by_one(self._transform_each(rows), len(rows), allocate)
+        if self._cached is not None:
+            return self._through_the_cache(self._cached, self._open, rows, allocate)
+        with self._open.batch(rows):
+            return self._one_by_one(self._transform_each(rows), len(rows), allocate)
 
-    def _one_by_one(self, rows: Any, allocate: Allocate) -> Any:
-        """Make a batch by putting each image through the steps on its own."""
-        values: Iterable[Any] = self._transform_each(rows)
+    def _through_the_cache(
+        self, cached: CachedPictures, files: Files, paths: list[Any], allocate: Allocate
+    ) -> Any:
+        store = cached.store
+        generation = store.memory.generation
+        keys = dict(zip(paths, files.each(cached.key_of, paths), strict=True))
+        missing = (path for path, key in keys.items() if key is None or not store.has(key))
+        with files.batch(missing):
+            values: Iterable[Any] = self._transform_each(
+                paths, lambda path: cached(path, keys[path])
+            )
+            if store.folder is None and all(key and store.has(key) for key in keys.values()):
+                # Each write empties the CPU's caches, so all the other work is done first. That
+                # takes little memory, since images from our cache hold no pixels of their own.
+                values = list(values)
+            batch = self._one_by_one(values, len(paths), allocate)
+        if generation != store.memory.generation:
+            raise Unsupported("the cache was emptied while it was being read")
+        return batch
+
+    def _one_by_one(self, values: Iterable[Any], count: int, allocate: Allocate) -> Any:
+        """Make a batch of images that have each been through the steps on their own."""
         if self._gives_samples:
             return list(values)
-        if self._cached is not None and all(map(self._cached.has, rows)):
-            # Each write empties the CPU's caches, so all the other work is done first. That takes
-            # little memory, since images from our cache hold no pixels of their own.
-            values = list(values)
         out: torch.Tensor | None = None
         others: dict[int, Any] = {}  # These images, by place, could not be written into `out`.
         for place, value in enumerate(values):
@@ -95,7 +106,7 @@ class Pipeline:
                 others[place] = value
                 continue
             if out is None:
-                out = empty(value.table.dtype, (len(rows), *value.shape), allocate)
+                out = empty(value.table.dtype, (count, *value.shape), allocate)
             if out.dtype == value.table.dtype and out.shape[1:] == value.shape:
                 value.write(out[place : place + 1])
             else:
@@ -104,18 +115,16 @@ class Pipeline:
             return out
         samples = {} if out is None else dict(enumerate(out))
         samples.update(others)
-        return self._context.general.collate([samples[place] for place in range(len(rows))])
+        return self._context.general.collate([samples[place] for place in range(count)])
 
-    def _transform_each(self, rows: Any) -> Iterator[Any]:
+    def _transform_each(
+        self, rows: Any, open_cached: Callable[[Any], Any] | None = None
+    ) -> Iterator[Any]:
         """Yield each row's image after the steps, and note for the fetcher which row it is."""
         phase = self._context.general.phase
         for place, row in enumerate(rows):
             phase[0] = place
-            yield self._transform(row)
-
-    def _transform(self, row: Any) -> Any:
-        image = self._open(row, True) if self._cached is None else self._cached(row)
-        return self._run(image)
+            yield self._run(open_cached(row) if open_cached else self._open(row, True))
 
 
 def _remarks() -> list[str]:

@@ -46,6 +46,28 @@ def written(image: Image.Image, write: Callable[[Any], object], is_blank: bool =
     return image
 
 
+def copy(source: Any, out: Any) -> None:
+    """Copy pixels. Either side may have RGB in three bytes, as the cache does."""
+    source = np.asarray(source)
+    out = np.asarray(out)
+    if source.shape == out.shape:
+        out[...] = source
+    elif native.IS_BUILT:
+        native.kernels.repack(source, out)
+    else:
+        out[..., :3] = source[..., :3]
+
+
+def with_depth(source: Any, depth: int) -> Any:
+    """Return an array of these pixels with `depth` bytes for each. It may be the same memory."""
+    source = np.asarray(source)
+    if source.shape[2] == depth:
+        return source
+    out = np.empty((*source.shape[:2], depth), np.uint8)
+    copy(source, out)
+    return out
+
+
 def _shared(image: Image.Image) -> Any:
     array = pillow.arrow_array(image) if native.IS_BUILT else None
     if array is None:

@@ -114,7 +114,7 @@ class View(NamedTuple):
             left = columns[0, 0]
             box = source[0, top : top + height, left : left + width]
             blank = Image.new("RGB", (width, height), None)
-            image = pixels.written(blank, lambda out: np.copyto(np.asarray(out), box))
+            image = pixels.written(blank, functools.partial(pixels.copy, box))
         else:
             table = _IDENTITY_TABLE[:channels].copy()
             table[:, kernels.FILL] = 0 if self.fill is None else self.fill.colour

@@ -15,6 +15,7 @@ from shim.reporting import figures
 from tests.fastpaths.images.support import compare, outcome, picture
 from tests.support import assert_same, make
 
+pytestmark = pytest.mark.usefixtures("keeps_everything")
 CACHE = {"cache": True}
 TRAINING = [t.RandomResizedCrop(16), t.RandomHorizontalFlip(), t.ToTensor()]
 
@@ -64,13 +65,31 @@ def test_files_of_every_kind_give_torchs_batches_and_errors(mixed, name, is_bare
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", ["training", "evaluation"])
-def test_from_the_second_epoch_no_file_is_needed(folder, tmp_path, name, workers, each_build):
+def test_a_changed_or_missing_file_is_read_again(folder, tmp_path, name, workers, each_build):
     shutil.copytree(folder, root := tmp_path / "copy")
-    ours, theirs = (datasets.ImageFolder(at, t.Compose(PIPELINES[name])) for at in (root, folder))
-    list(loader := make(ours, 2, True, num_workers=workers, options=CACHE))
-    shutil.rmtree(root)
-    assert outcome(loader) == outcome(DataLoader(theirs, 2, True, num_workers=workers))
+    dataset = datasets.ImageFolder(root, t.Compose(PIPELINES[name]))
+    list(loader := make(dataset, 1, True, num_workers=workers, options=CACHE))
+    assert outcome(loader) == outcome(DataLoader(dataset, 1, True, num_workers=workers))
     assert "cache: 16 hits of 24" in loader.report()
+    picture(50, 50).save(root / "class0/0.jpg")
+    (root / "class1/1.jpg").unlink()
+    assert outcome(loader) == outcome(DataLoader(dataset, 1, True, num_workers=workers))
+    assert ", images " in loader.stats.path or "FileNotFoundError" in loader.stats.path
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_second_loader_finds_the_pixels_in_the_folder(folder, tmp_path, name):
+    dataset = datasets.ImageFolder(folder, t.Compose(PIPELINES[name]))
+    list(make(dataset, 2, options={"cache_dir": tmp_path}))
+    loader = make(dataset, 2, True, options={"cache_dir": tmp_path})
+    assert outcome(loader, 1) == outcome(DataLoader(dataset, 2, True), 1)
+    assert "cached images: 8 hits of 8" in loader.report()
+
+
+def test_rgb_takes_three_bytes_a_pixel(folder):
+    dataset = datasets.ImageFolder(folder, t.Compose([t.Resize((100, 100)), t.ToTensor()]))
+    list(loader := make(dataset, 2, options=CACHE))
+    assert 8 * 30_000 < figures.as_data(loader.stats)["cache_bytes"] < 8 * 30_500
 
 
 @pytest.mark.parametrize("workers", [0, 1])
