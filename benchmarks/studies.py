@@ -1,12 +1,15 @@
 """Measurements that are not a race: a larger dataset, a long run, an epoch's start, a seed."""
 
+import copy
 import functools
 import gc
 import itertools
 import json
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +73,50 @@ def memory(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Fig
     return figures
 
 
+def cache_dir(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
+    """`folder` from a cache in memory, and from a folder that another loader has filled."""
+    original: Any = images.build("folder", tiny, device).dataset
+    figures = {}
+    for scale in (1, 10):
+        with tempfile.TemporaryDirectory() as scratch:
+            dataset = _with_linked_files(original, (4 if tiny else 128) * scale, Path(scratch))
+            build = functools.partial(DataLoader, dataset, 32, True)
+            folder = Path(scratch, "cache")
+            loaders = {
+                "torch": build(),
+                "memory": shim.adopt(build(), device=device, cache=True),
+                "cache_dir": shim.adopt(build(), device=device, cache_dir=folder),
+            }
+            for loader in loaders.values():
+                _time_epoch(loader)
+            for name, loader in loaders.items():
+                if name == "cache_dir":
+                    loader = shim.adopt(build(), device=device, cache_dir=folder)
+                firsts, wholes = zip(*(_time_epoch(loader) for _ in range(rounds)), strict=True)
+                a_sample = statistics.median(wholes) / len(dataset)
+                figures[f"x{scale}, {name}: us a sample"] = 1e6 * a_sample
+                figures[f"x{scale}, {name}: ms to the first"] = 1e3 * statistics.median(firsts)
+    return figures
+
+
+def _with_linked_files(dataset: Any, count: int, folder: Path) -> Any:
+    """Return a copy of an `ImageFolder` with `count` files, which link to its first 128."""
+    larger = copy.copy(dataset)
+    larger.samples = []
+    for number, (path, label) in zip(range(count), itertools.cycle(dataset.samples[:128])):
+        link = folder / f"{number}.jpg"
+        link.symlink_to(path)
+        larger.samples.append((str(link), label))
+    return larger
+
+
+def _time_epoch(loader: Any) -> tuple[float, float]:
+    """Return the seconds until the first batch, and until the last."""
+    started = time.perf_counter()
+    arrivals = [time.perf_counter() - started for _ in loader]
+    return arrivals[0], arrivals[-1]
+
+
 def epoch_start(tiny: bool, device: torch.device, rounds: int, seconds: float) -> Figures:
     """The wait for an epoch's first batch of `jpeg`, in a loop that two workers can feed."""
     size, figures = 2 if tiny else 64, {}
@@ -121,6 +168,7 @@ def light_work(tiny: bool, device: torch.device, rounds: int, seconds: float) ->
 STUDIES = {
     "ten-times": ten_times,
     "memory": memory,
+    "cache-dir": cache_dir,
     "epoch-start": epoch_start,
     "light-work": light_work,
     "advice": advice.study,

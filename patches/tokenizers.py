@@ -18,6 +18,11 @@ def is_encoding(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("tokenizers"), "Encoding", None)
 
 
+def is_added_token(value: object) -> bool:
+    """The `repr` of such a token has all that it holds."""
+    return type(value) is getattr(sys.modules.get("tokenizers"), "AddedToken", None)
+
+
 def is_tokenizer(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("tokenizers"), "Tokenizer", None)
 

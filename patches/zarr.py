@@ -7,9 +7,9 @@ _METADATA = ("zarr.json", ".zarray")
 
 
 def files_read(array: Any, selection: Any) -> list[Any] | None:
-    """Return the paths that a read depends on, or None unless its store is a read-only folder."""
+    """Return the paths that a read depends on, or None unless its store is a folder."""
     store = array.store_path.store
-    if type(store) is not sys.modules["zarr.storage"].LocalStore or not store.read_only:
+    if type(store) is not sys.modules["zarr.storage"].LocalStore:
         return None
     metadata = array.metadata
     indexer = sys.modules["zarr.core.indexing"].OrthogonalIndexer

@@ -13,9 +13,9 @@ from shim.stats import CacheUse
 
 # An entry starts with the seconds that its value took to make.
 _SECONDS = struct.Struct("<d")
-# Storing a value and reading it once cost about this much, and this much more for each byte.
+# A value must take this long to make, and this much longer for each byte, to be worth keeping.
 _ENTRY_SECONDS = 50e-6
-_BYTE_SECONDS = 0.7e-9
+_BYTE_SECONDS = 0.45e-9
 
 
 def key_of(*parts: object) -> bytes:
@@ -28,7 +28,7 @@ def size_of(parts: Sequence[Any]) -> int:
 
 
 def is_worth_keeping(seconds: float, size: int) -> bool:
-    """Whether a value that took this long to make repays its storing by its first hit."""
+    """Whether a value that took this long to make repays its storing by its second hit."""
     return seconds > _ENTRY_SECONDS + size * _BYTE_SECONDS
 
 

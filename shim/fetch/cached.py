@@ -75,7 +75,9 @@ class CachedReader:
         self._audits = Budget(_AUDIT_SHARE)
         self._wasted_batches = 0
         self._saved_seconds = 0.0
-        self._watch_seconds = 0.0  # The watch took this long for the latest batch.
+        # The latest batch's samples must have taken this long, if they are to repay the watch.
+        self._watch_seconds = 0.0
+        self._held_seconds = 0.0  # Those of them that are held took this long to load.
         self._is_storing = False  # The latest batch's samples were worth holding.
         self._is_off = False
         self.note = ""  # The report shows this.
@@ -90,7 +92,7 @@ class CachedReader:
             self._is_off = True
             self.note = f"samples were not used for the rest of an epoch, since {path} had changed"
             return reader.read(indices)
-        self._watch_seconds = perf_counter() - started
+        self._watch_seconds = (perf_counter() - started) / WATCH_SHARE
         rows = list(indices) if reader.is_batched else [indices]
         if not all(map(_is_plain_index, rows)):
             self._cache.refuse_samples("the indices are not ints, strings or tuples")
@@ -103,8 +105,11 @@ class CachedReader:
         if hits and self._audits.seconds_left <= 0:
             # The choice is random, so that unshuffled epochs do not all check the same rows.
             places = sorted([*places, random.Random(started).choice(list(hits))])
-        if places:
-            self._load(rows, keys, places, hits, batch)
+        self._held_seconds = sum(hit.entry.seconds for hit in hits.values())
+        why_not = self._load(rows, keys, places, hits, batch) if places else None
+        # A few dear samples do not repay what it costs to watch all the others load.
+        has_gained = store.is_worth_keeping(self._held_seconds / max(len(rows), 1), 0)
+        self._count_batch(None if has_gained and self._held_seconds else why_not or _CHEAP)
         if self._store.is_off:
             self._reload(rows, [place for place in hits if place not in places], batch)
         return batch if reader.is_batched else batch[0]
@@ -137,7 +142,6 @@ class CachedReader:
             self._store.count_hit(KIND, hit.entry, seconds / len(hits))
         self._audits.seconds_left -= seconds
         if hits:
-            self._count_batch(None)
             self._saved_seconds += sum(hit.entry.seconds for hit in hits.values()) - seconds
             if self._saved_seconds < -_MAX_LOSS_SECONDS:
                 self._cache.refuse_samples(_CHEAP)
@@ -155,15 +159,18 @@ class CachedReader:
         places: list[int],
         hits: dict[int, _Hit],
         batch: list[Any],
-    ) -> None:
-        """Load the samples at `places` into `batch`. Store each, or compare it with its hit."""
+    ) -> str | None:
+        """Load the samples at `places` into `batch`. Store each, or compare it with its hit.
+
+        If some were missing and none was stored, return why.
+        """
         calls = self._cache.calls
         # Holding a sample's calls as well would take twice the memory.
-        calls.set_storing(self._store.folder is not None or not (hits or self._is_storing))
+        calls.pause(self._store.folder is None and bool(hits or self._is_storing))
         try:
             loaded, has_drawn = self._load_watching(rows, places)
         finally:
-            calls.set_storing(True)
+            calls.pause(False)
         missing = {}
         for place, each in zip(places, loaded, strict=True):
             batch[place] = each.sample
@@ -172,11 +179,11 @@ class CachedReader:
             else:
                 missing[keys[place]] = each
         # A reader that came with this batch's imports may have read a file unseen.
-        if missing and not calls.add_readers_of_new_libraries():
-            why_not = _DRAWS if has_drawn else self._keep(missing)
-            self._is_storing = why_not is None
-            if not hits:
-                self._count_batch(why_not)
+        if not missing or calls.add_readers_of_new_libraries():
+            return None
+        why_not = _DRAWS if has_drawn else self._keep(missing)
+        self._is_storing = why_not is None
+        return why_not
 
     def _load_watching(self, rows: list[Any], places: list[int]) -> tuple[list[_Loaded], bool]:
         """Return the samples at `places`, and whether loading them drew a random number."""
@@ -208,7 +215,7 @@ class CachedReader:
 
     def _keep(self, loaded: dict[bytes, _Loaded]) -> str | None:
         """Store the samples that are worth it. If none is, return why."""
-        watch_seconds = self._watch_seconds / WATCH_SHARE / len(loaded)
+        watch_seconds = self._watch_seconds / len(loaded)
         entries = {}
         why_not = _CHEAP
         for key, each in loaded.items():
@@ -231,6 +238,7 @@ class CachedReader:
         self._store.use[KIND].misses += len(entries)
         for key, parts in entries.items():
             self._store.put(KIND, key, loaded[key].seconds, parts, is_lasting=False)
+            self._held_seconds += loaded[key].seconds
         return None
 
     def _can_watch(self, loaded: dict[bytes, _Loaded]) -> bool:

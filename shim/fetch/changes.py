@@ -68,11 +68,13 @@ class _Snapshot:
 class DatasetWatch:
     """Watches all that a dataset leads to: attributes, classes, closures and globals.
 
-    It only reads those objects. `refusal` names the first one whose changes it could not see.
+    It only reads those objects. `refusal` names the first one whose changes it could not see. The
+    search ends there, unless it `is_thorough`.
     """
 
-    def __init__(self, dataset: object) -> None:
+    def __init__(self, dataset: object, is_thorough: bool = False) -> None:
         self.dataset = dataset
+        self._is_thorough = is_thorough
         self.refusal = ""
         # By id, this has each large object and its checksum. Holding the object reserves its id.
         self._checksums: dict[int, tuple[object, int]] = {}
@@ -91,10 +93,15 @@ class DatasetWatch:
         self._watch_all(tuple(self._code_in_data.values()))
 
     def _watch_all(self, root: object) -> None:
-        walk = introspection.walk({"dataset": root}, self._parts_of, _is_value, self._nodes, np.inf)
+        # A refusal is mostly near the dataset, and reading code that lies further off is slow.
+        walk = introspection.walk(
+            {"dataset": root}, self._parts_of, _is_value, self._nodes, np.inf, breadth_first=True
+        )
         for _ in walk:  # `_parts_of` records each object as the walk asks for its parts.
             if len(self._nodes) > _MAX_OBJECTS:
                 self._refuse("dataset", "leads to too many objects")
+                return
+            if self.refusal and not self._is_thorough:
                 return
 
     def _refuse(self, path: str, why: object) -> None:
@@ -167,6 +174,8 @@ class DatasetWatch:
             self._watch_buffer(node, path)
         elif cls is threading.Event:
             self._add(path, lambda: [node.is_set()], node)
+        elif tokenizers.is_added_token(node):
+            self._add(path, lambda: [repr(node)], node)
         elif watchable.package_of(cls.__module__) == "pandas" or tokenizers.is_tokenizer(node):
             self._large.append((path, node))
         elif issubclass(cls, types.ModuleType):

@@ -143,7 +143,7 @@ class _Pickler(pickle.Pickler):
             return id(obj)
         if (id(obj) in total.watched and obj is not self._root) or watchable.is_inert(cls):
             return id(obj)
-        if issubclass(cls, watchable.VALUES):
+        if issubclass(cls, watchable.VALUES) or tokenizers.is_added_token(obj):
             return repr(obj)
         if issubclass(cls, BUFFERS):
             data = as_array(obj)

@@ -36,8 +36,8 @@ class LoaderCache:
         return LoaderCache, (self.store, self.rows, self.version)
 
     def refuse_samples(self, why: str) -> None:
-        """From now on, remember only calls."""
-        self.refusal = why
+        """From now on, remember only calls. The first reason for that is the one to report."""
+        self.refusal = self.refusal or why
         self.watch = None
         self.store.memory.refuse_samples()
 

@@ -123,9 +123,8 @@ class SelfChanges:
         self._watch: DatasetWatch | None = None
         self._batches = 0
         self._is_done = False
-        self.note: str | None = (
-            None  # This is for the report, and stays until the fetcher takes it.
-        )
+        # This is for the report, and stays until the fetcher takes it.
+        self.note: str | None = None
 
     def call(self, read: Callable[[Any], T], indices: Any) -> T:
         self._batches += 1
@@ -139,7 +138,7 @@ class SelfChanges:
 
     def _take_snapshot(self) -> None:
         if self._watch is None:
-            self._watch = DatasetWatch(self._dataset)
+            self._watch = DatasetWatch(self._dataset, is_thorough=True)
         self._watch.accept()
 
     def _compare(self) -> None:

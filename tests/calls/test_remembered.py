@@ -345,8 +345,8 @@ def test_what_is_cheaper_than_a_hit_is_not_kept(tmp_path, monkeypatch):
     np.save(path := tmp_path / "x.npy", np.zeros(1 << 20))
     time.sleep(0.05)
     monkeypatch.setattr(memo, "perf_counter", lambda: 0.0)
-    loader = make(Calls(130, lambda i: (np.load(path)[0], type(np), random.random())), None)
-    loader = make(loader.dataset, None, options={"cache": True, "fast_paths": False})
+    dataset = Calls(130, lambda i: (np.load(path)[0], type(np), random.random()))
+    loader = make(dataset, None, options={"cache": True, "fast_paths": False})
     assert [kind is type(os) for _, kind, _ in loader][-1]
     assert "it holds nothing" in loader.report()
 
@@ -412,6 +412,19 @@ def test_a_change_to_a_tokenizer_is_seen(edit, tokenizer, keeps_everything):
     }
     exec(edit, names)
     assert outcomes(loader) == outcomes(DataLoader(loader.dataset, None)) != before
+
+
+def test_whole_samples_follow_an_edit_to_a_tokenizers_own_token(tokenizer, keeps_everything):
+    def row(index):
+        return tokenizer(TEXTS[index], TEXTS[0]).input_ids, tokenizer.extra.lstrip
+
+    tokenizer.extra = need("tokenizers").AddedToken("zy")
+    loader = make(Calls(ROWS, row), None, options={"cache": True})
+    assert outcomes(loader, 2) == outcomes(DataLoader(loader.dataset, None), 2)
+    assert "cached samples: 4 hits" in loader.report()
+    tokenizer.extra = need("tokenizers").AddedToken("zy", lstrip=True)
+    tokenizer.add_tokens(["zy do"])
+    assert outcomes(loader) == outcomes(DataLoader(loader.dataset, None))
 
 
 def test_a_tokenizer_that_samples_is_not_remembered(tokenizer, keeps_everything):

@@ -25,7 +25,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import tests.support
-from shim.caching import memory
+from shim.caching import memory, store
 from shim.fetch import cached, loader_cache, watchable
 from shim.memory import limits
 from shim.reporting import figures
@@ -301,6 +301,13 @@ def test_an_edit_to_an_item_of_a_long_list_is_seen(new, read, edit, monkeypatch)
 
 def pandas():
     return pytest.importorskip("pandas")
+
+
+def test_a_few_dear_samples_among_cheap_ones_are_given_up(monkeypatch):
+    monkeypatch.setattr(store, "is_worth_keeping", lambda seconds, size: seconds > 0.01)
+    dataset = Calls(400, lambda index: time.sleep(0.02 * (index % 100 == 0)) or index)
+    list(loader := make(dataset, 100, options=CACHE))
+    assert "too cheap" in found(loader)["notes"]["whole samples"]
 
 
 def test_a_dataset_that_is_too_slow_to_check_is_not_held(monkeypatch):

@@ -162,12 +162,10 @@ def test_with_a_seed_draws_in_threads_get_a_warning(workers, recwarn):
         list(make(Noisy(16), 4, num_workers=workers, options=options))
 
 
-def test_threads_fill_the_cache():
-    barrier = threading.Barrier(4, timeout=60)
-    loads = []
-    dataset = Calls(8, lambda index: barrier.wait() * 0 + (loads.append(index) or index))
-    loader = make(dataset, 4, options=THREADS | {"cache": True})
-    assert flat(loader) == flat(loader) == sorted(loads) == list(range(8))
+def test_threads_fill_the_cache(keeps_everything):
+    loader = make(Calls(8, int), 4, options=THREADS | {"cache": True, "fast_paths": False})
+    assert flat(loader) == flat(loader) == list(range(8))
+    assert "cached samples: 8 hits of 16" in loader.report()
 
 
 class InBulk(Calls):

@@ -21,7 +21,7 @@ def _key_of_image(image: Any, /) -> Key | None:
     if settings is None:
         return None
     file = image.fp
-    arguments = plain((settings, pillow.codec_versions()))
+    arguments = settings, pillow.codec_versions()
     if type(file) is io.BytesIO:
         return Key((arguments, digest(file.getvalue())))
     if type(file) is io.BufferedReader and files.is_path(file.name):

@@ -5,6 +5,7 @@ import enum
 import functools
 import hashlib
 import importlib.metadata
+import math
 import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -55,6 +56,7 @@ class Reader:
     to_value: Callable[..., Any] = _as_it_is
     from_value: Callable[..., Any] = _as_it_is
     is_copied: bool = True  # If not, `from_value` copies the arrays itself.
+    reads_files: bool = True
     # The call is looked for once this module has been imported, if not its own.
     requires: str | None = None
     # These other packages also decide the result.
@@ -126,8 +128,9 @@ class Memo:
         self._audits = Budget(_AUDIT_SHARE)
         # Each use that gained nothing adds one, and each other takes one off.
         self._wasted_uses = 0
+        self._key_seconds = math.inf  # No key was quicker to make than this. Each hit needs one.
         self.is_seen = False
-        self.is_storing = True
+        self.is_paused = False
 
     @property
     def is_dropped(self) -> bool:
@@ -142,6 +145,7 @@ class Memo:
         if key is None:
             return original(*args, **kwargs)
         name = self._name_of(key)
+        self._key_seconds = min(self._key_seconds, perf_counter() - started)
         entry = self._store.get(name)
         if entry is not None and not self._is_audit_due:
             value = self._decoded(entry)
@@ -158,12 +162,15 @@ class Memo:
 
     def _key_for(self, args: Any, kwargs: Any) -> Key | None:
         """Return the call's key, or None if it must simply run. Its files are noted either way."""
+        is_idle = self.is_dropped or self.is_paused or self._store.is_off
+        if is_idle and not (self.reader.reads_files and files.is_noting()):
+            return None
         try:
             key = self.reader.key(*args, **kwargs)
         except Exception:
             interrupts.pass_on()
             return None
-        if key is None or self.is_dropped or self._store.is_off:
+        if key is None or is_idle:
             return None
         self.is_seen = True
         return key if all(each.is_settled for each in key.files) else None
@@ -201,8 +208,6 @@ class Memo:
     ) -> None:
         """Store a result that the library has made, or compare it with the `entry` that it has."""
         kind = self.reader.kind
-        if entry is None and not self.is_storing:
-            return
         try:
             parts = values.encode(to_value())
         except Exception:
@@ -210,7 +215,9 @@ class Memo:
             self._count_use(has_gained=False)
             return
         if entry is None:
-            is_worth_keeping = store.is_worth_keeping(seconds, store.size_of(parts))
+            is_worth_keeping = store.is_worth_keeping(
+                seconds - self._key_seconds, store.size_of(parts)
+            )
             self._count_use(is_worth_keeping)
             if is_worth_keeping:
                 self._store.use[kind].misses += 1

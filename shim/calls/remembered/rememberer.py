@@ -13,6 +13,9 @@ from shim.patches import rebinding
 T = TypeVar("T")
 READERS: list[Reader] = [*images.READERS, *audio.READERS, *arrays.READERS, *text.READERS]
 
+# Every reader is looked for in this many batches at the start, and from then on only now and then.
+_FIRST_LOOKS = 8
+
 
 class Rememberer:
     """The remembered calls of one loader, in one process. It lasts from epoch to epoch."""
@@ -35,14 +38,15 @@ class Rememberer:
         for memo in self.memos.values():
             memo.start_epoch()
 
-    def set_storing(self, is_storing: bool) -> None:
+    def pause(self, is_paused: bool) -> None:
+        """While they are paused, the calls only have their files noted."""
         for memo in self.memos.values():
-            memo.is_storing = is_storing
+            memo.is_paused = is_paused
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function`, which makes a batch, with the calls that it is known to make."""
         self._batches += 1
-        if self._batches > LOOK_PERIOD and self._batches % LOOK_PERIOD:
+        if self._batches > _FIRST_LOOKS and self._batches % LOOK_PERIOD:
             return self._in_use.call(function, *args) if self._in_use else function(*args)
         try:
             return self.call_with_every_reader(function, *args)

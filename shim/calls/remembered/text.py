@@ -72,6 +72,7 @@ class _BatchMemo(Memo):
         tokenizer, texts, *rest = args
         shared, keyed_texts = key.arguments
         names = [self._name_of(Key((shared, text))) for text in keyed_texts]
+        self._key_seconds = min(self._key_seconds, (perf_counter() - started) / len(names))
         entries = list(map(self._store.get, names))
         encodings = self._hits(entries, started)
         missing = [place for place, encoding in enumerate(encodings) if encoding is None]
@@ -118,10 +119,9 @@ def _pad(encodings: list[Any], padding: dict[str, Any]) -> None:
         encoding.pad(longest, **{name: padding[name] for name in names})
 
 
+_reader = functools.partial(Reader, KIND, "tokenizers", reads_files=False)
 READERS = [
-    Reader(KIND, "tokenizers", "Tokenizer.encode", _key_of_text, _state, _encoding),
-    *(
-        Reader(KIND, "tokenizers", f"Tokenizer.{name}", _key_of_texts, handler_class=_BatchMemo)
-        for name in ("encode_batch", "encode_batch_fast")
-    ),
+    _reader("Tokenizer.encode", _key_of_text, _state, _encoding),
+    _reader("Tokenizer.encode_batch", _key_of_texts, handler_class=_BatchMemo),
+    _reader("Tokenizer.encode_batch_fast", _key_of_texts, handler_class=_BatchMemo),
 ]
