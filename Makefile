@@ -51,7 +51,7 @@ test-asan: $(VENV)/.dev
 	cp -r tests build/asan
 	cd build/asan && LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=halt_on_error=1 \
-		$(abspath $(BIN))/python -m pytest -qs tests/fastpaths/images/test_kernels.py \
+		$(abspath $(BIN))/python -m pytest -qs tests/fastpaths/images/test_kernels.py tests/caching/test_values.py \
 		$(addprefix tests/calls/test_,kernels.py pillow.py torch.py torchvision.py)
 
 # The core tests on conda-forge's Python 3.14, whose workers are not forked. It needs micromamba.

@@ -48,6 +48,9 @@ def resize(
 def recolour(image: Buffer, step: int, factor: float, use_avx2: bool, /) -> None:
     """Change the colours of an image in place. colours.c numbers the steps."""
 
+def sum_pages(data: Buffer, weights: Buffer, out: Buffer, /) -> None:
+    """Write the two weighted sums of each whole page, for a checksum."""
+
 def repack(source: Buffer, out: Buffer, /) -> None:
     """Copy RGB pixels from three bytes each to four, or the other way."""
 

@@ -71,4 +71,5 @@ PyObject *pack_list(PyObject *module, PyObject *args);
 PyObject *pad(PyObject *module, PyObject *args);
 PyObject *recolour(PyObject *module, PyObject *args);
 PyObject *repack(PyObject *module, PyObject *args);
+PyObject *sum_pages(PyObject *module, PyObject *args);
 PyObject *resize(PyObject *module, PyObject *args);

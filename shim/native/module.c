@@ -46,6 +46,7 @@ static PyMethodDef methods[] = {
     {"pad", pad, METH_VARARGS, NULL},
     {"recolour", recolour, METH_VARARGS, NULL},
     {"repack", repack, METH_VARARGS, NULL},
+    {"sum_pages", sum_pages, METH_VARARGS, NULL},
     {"resize", resize, METH_VARARGS, NULL},
     {NULL},
 };

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shim import native
 from shim.caching import values
 from shim.caching.checksum import checksum
 from tests.support import assert_same
@@ -91,3 +92,11 @@ def test_the_checksum_changes_when_floats_are_negated(dtype):
     data = np.ones(4096, dtype)
     edits = [np.where(np.arange(4096) < count, -data, data) for count in (0, 2, 4, 8, 512, 4096)]
     assert len(set(map(checksum, edits))) == len(edits)
+
+
+@pytest.mark.parametrize("size", [0, 4095, 4096, 4097, 5 * 4096 + 9])
+def test_the_checksum_is_the_same_without_a_compiler(size, monkeypatch):
+    data = np.random.default_rng(0).integers(256, size=size + 1, dtype=np.uint8)[1:]
+    expected = checksum(data, 7)
+    monkeypatch.setattr(native, "IS_BUILT", False)
+    assert checksum(data, 7) == expected
