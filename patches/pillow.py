@@ -1,9 +1,6 @@
 """The insides of Pillow's images, and of its tracebacks. Pillow >= 9."""
 
-import io
-import os
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -69,18 +66,3 @@ def load_with(image: Any, write_pixels: Callable[[], object]) -> Any:
         image.fp.close()
     image.fp = None
     return sys.modules["PIL.Image"].Image.load(image)
-
-
-def file_of(error: BaseException) -> str | None:
-    """Return the file that Pillow was reading when it raised. Most of its messages do not say."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not any(frame.f_globals.get("__name__", "").startswith("PIL.") for frame in frames):
-        return None
-    image_file = getattr(sys.modules.get("PIL.ImageFile"), "ImageFile", ())
-    for frame in reversed(frames):
-        for value in frame.f_locals.values():
-            if type(value) is io.BufferedReader and not isinstance(value.name, int):
-                return os.fsdecode(value.name)
-            if issubclass(type(value), image_file) and getattr(value, "filename", None):
-                return os.fsdecode(value.filename)
-    return None

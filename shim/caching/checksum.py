@@ -21,7 +21,7 @@ _OFFSETS_AND_WORDS = (0, _PAGE_WORDS), (4, _PAGE_WORDS - 1)
 def checksum(data: Any, start: int = 0) -> int:
     """Return the CRC of the weighted sums of a contiguous buffer's pages, and of its other bytes.
 
-    A CRC of all the bytes takes several times as long. Entries on disk hold this one, so it is fixed.
+    A CRC of all the bytes would be far slower. Entries on disk hold this one, so it is fixed.
     """
     view = memoryview(data).cast("B")
     pages = len(view) // _PAGE_BYTES

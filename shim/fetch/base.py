@@ -16,6 +16,7 @@ from shim.clock import Clock
 from shim.errors import BatchError, annotate
 from shim.fetch import phases
 from shim.fetch.config import FetchConfig
+from shim.fetch.error_files import files_of
 from shim.fetch.result import Diagnostics, FetchResult, ResultKind
 from shim.fetch.seeding import HeldGenerators
 from shim.memory.allocate import Allocate, Stacker, no_memory
@@ -110,7 +111,10 @@ class Fetcher(abc.ABC):
             interrupts.pass_on()
             # A stream's rows until then go into its next batch.
             self.error_counts = self.can_reread or self._phase[0] != phases.READING
-            annotate(error, f"Raised while {self._config.activity(self._phase[0], task)}.")
+            note = f"Raised while {self._config.activity(self._phase[0], task)}."
+            if files := files_of(error):
+                note += f" The code that raised was using {' and '.join(map(repr, files))}."
+            annotate(error, note)
             raise
         finally:
             self._stacker.allocate = no_memory

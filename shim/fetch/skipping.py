@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 from shim import interrupts
 from shim.errors import annotate
-from shim.patches import pillow
+from shim.fetch.error_files import files_of
 
 
 class Skipped(NamedTuple):
     index: Any
     cause: str
-    file: str | None  # This is the image file that was being read, if that is known.
+    file: str | None  # This is the file that was being read, if that is known.
 
 
 def _skipped(index: object, error: Exception) -> Skipped:
-    return Skipped(index, f"{type(error).__name__}: {error}", pillow.file_of(error))
+    file = " or ".join(files_of(error)) or None
+    return Skipped(index, f"{type(error).__name__}: {error}", file)
 
 
 def find_bad_samples(
