@@ -72,7 +72,8 @@ class DatasetWatch:
     search ends there, unless it `is_thorough`.
     """
 
-    def __init__(self, dataset: object, is_thorough: bool = False) -> None:
+    def __init__(self, dataset: object, is_thorough: bool = False, name: str = "dataset") -> None:
+        self._name = name
         self.dataset = dataset
         self._is_thorough = is_thorough
         self.refusal = ""
@@ -95,11 +96,11 @@ class DatasetWatch:
     def _watch_all(self, root: object) -> None:
         # A refusal is mostly near the dataset, and reading code that lies further off is slow.
         walk = introspection.walk(
-            {"dataset": root}, self._parts_of, _is_value, self._nodes, np.inf, breadth_first=True
+            {self._name: root}, self._parts_of, _is_value, self._nodes, np.inf, breadth_first=True
         )
         for _ in walk:  # `_parts_of` records each object as the walk asks for its parts.
             if len(self._nodes) > _MAX_OBJECTS:
-                self._refuse("dataset", "leads to too many objects")
+                self._refuse(self._name, "leads to too many objects")
                 return
             if self.refusal and not self._is_thorough:
                 return

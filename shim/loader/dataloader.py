@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from shim.backends import registry
 from shim.errors import TakeoverError
-from shim.loader import framework, kept_iterators, lineage, overrides, subclass
+from shim.loader import framework, kept_iterators, kept_workers, lineage, overrides, subclass
 from shim.loader.call_site import construction_site
 from shim.loader.runtime import Runtime
 from shim.loader.spec import combined_size
@@ -184,6 +184,9 @@ def take_over(loader: DataLoader[Any], settings: OptionsWithRole) -> Runtime:
     if (runtime := vars(loader).get(RUNTIME)) is None:
         runtime = Runtime(construction_site(type(loader)))
         lineage.start(loader, runtime)
+        # A framework's rebuild of one of ours may have the attribute from the option.
+        if loader.persistent_workers and not subclass.is_generated(type(loader)):
+            runtime.tags.add(kept_workers.ASKED_BY_CALLER)
 
     asked = {name: getattr(loader, name) for name in overrides.ATTRIBUTES}
     for name, (user_value, overridden) in runtime.changed.items():

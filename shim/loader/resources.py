@@ -15,6 +15,7 @@ from shim.engines.process.persistent import PersistentWorkers
 from shim.fastpaths.audit import AuditRecord
 from shim.fastpaths.race import RaceRecord
 from shim.fetch.loader_cache import LoaderCache
+from shim.loader.kept_workers import WorkersCopy
 from shim.memory.pool import Pool
 from shim.options import Options
 
@@ -39,6 +40,7 @@ class Resources:
         # A small tensor is worth copying out of its block only if it is going to stay on the host.
         self.new_blocks = functools.partial(_new_blocks, self.pool, device.type != "cpu")
         self.workers = PersistentWorkers()
+        self.workers_copy: WorkersCopy | None = None
         self.tuner: Tuner | None = None
         self.audits = AuditRecord()
         self.races = RaceRecord()

@@ -15,7 +15,7 @@ from shim.backends import registry
 from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
 from shim.fetch.loader_cache import LoaderCache
-from shim.loader import checkpoint, framework, own_state, recording, resume
+from shim.loader import checkpoint, framework, kept_workers, own_state, recording, resume
 from shim.loader.adapter import NO_FRAMEWORK, Start
 from shim.loader.epoch import Epoch
 from shim.loader.iterator import BatchIterator, RollingIterator
@@ -235,6 +235,7 @@ class Runtime:
 
         resources = self._resources_for(loader, spec.adapter.device())
         start, choice = self.tracker.choose_start(spec)
+        self._end_outdated_workers(loader, spec, resources)
         if place is not None:
             start = resume.fitted(resume.in_epoch_of(start, place), spec)
             self.passes(spec).reset(start, spec, set_epochs=lambda: None)
@@ -255,6 +256,21 @@ class Runtime:
             self.iterators.add(rolling)
             return rolling
         return iterator
+
+    def _end_outdated_workers(
+        self, loader: DataLoader[Any], spec: LoaderSpec, resources: Resources
+    ) -> None:
+        is_our_doing = spec.options.persistent_workers and spec.persistent_workers
+        if not is_our_doing or kept_workers.ASKED_BY_CALLER in self.tags:
+            return
+        if resources.workers_copy is not None and resources.workers.has_workers:
+            change = resources.workers_copy.change(loader)
+            if change is None:
+                return
+            note = f"the workers were restarted, since {change} had changed"
+            self.stats.profile.notes["persistent_workers"] = note
+            self.end_idle_workers()
+        resources.workers_copy = kept_workers.WorkersCopy(loader)
 
     def _spec_with_framework(self, loader: DataLoader[Any]) -> LoaderSpec:
         spec = self.spec(loader)
