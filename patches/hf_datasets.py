@@ -1,7 +1,9 @@
 """Hugging Face datasets. datasets >= 2.8."""
 
 import sys
-from typing import Any
+from typing import Any, cast
+
+from torch.utils.data import Subset
 
 from shim.patches import originals, versions
 
@@ -85,6 +87,19 @@ def row_mapping(dataset: Any) -> Any:
 def content_of(dataset: Any, column: str) -> str:
     """Say what a column holds: a "number", a list of "numbers", a "matrix", "text" or "other"."""
     return _content(dataset.features[column])
+
+
+def unformatted_matrix(dataset: Any) -> str | None:
+    """Return the name of a column that gives nested lists of numbers, if the dataset has one."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if "datasets.arrow_dataset" not in sys.modules or type(dataset) is not dataset_class():
+        return None
+    form = cast(Any, dataset).format
+    if form["type"] is not None:
+        return None
+    matrices = (name for name in form["columns"] if content_of(dataset, name) == "matrix")
+    return next(matrices, None)
 
 
 def _content(feature: Any) -> str:

@@ -28,7 +28,13 @@ from shim.loader.dataloader import DeviceDataLoader
 from shim.options import DataLoaderMode, LastBatch, OnError, Options
 from shim.options.backend_names import BackendType, DeviceType
 from shim.sampling.seeds import WorkerInit
-from shim.scopes.scope import install, to_device_dataloader, to_poptorch_dataloader, uninstall
+from shim.scopes.scope import (
+    install,
+    report,
+    to_device_dataloader,
+    to_poptorch_dataloader,
+    uninstall,
+)
 from shim.steps.closures import checkpoint_closure, step_closure
 from shim.steps.config import update_dataclass_from_dict
 from shim.steps.executor import DataExecutor
@@ -76,6 +82,7 @@ __all__ = [
     "get_backend_args",
     "get_default_inis",
     "install",
+    "report",
     "step_closure",
     "summarize_scalar",
     "summarize_tensor",

@@ -10,6 +10,8 @@ SLOWEST = 5  # How many samples the report names.
 OUTLIER_SECONDS = 0.01  # A sample that loads more quickly than this is never called an outlier.
 # This is the report's note on a cache that has no room left.
 FULL = "it is full, so the rest is loaded anew"
+AFFINITY_NOTE = "CPU affinity"
+FORMAT_NOTE = "Arrow columns"
 SAMPLES_NOTE = "whole samples"  # The report says under this subject why the cache has none.
 
 
@@ -27,6 +29,18 @@ class CacheUse:
 
     def __add__(self, other: "CacheUse") -> "CacheUse":
         return CacheUse(*(getattr(self, name) + getattr(other, name) for name in self.__slots__))
+
+
+@dataclass(slots=True)
+class HotSpot:
+    """A function of the user's, a transform or a library's call, and its share of the loading."""
+
+    name: str
+    site: str  # This is a file and a line, or is empty.
+    share: float
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.site})" if self.site else self.name
 
 
 @dataclass(slots=True)
@@ -68,6 +82,10 @@ class Profile:
     is_persistent: bool = False
     is_stream: bool = False
     is_columnar: bool = False
+    may_draw: bool = True  # This is False on a fast path that draws no random number.
+    hot_spots: list[HotSpot] | None = None  # This is None until they have been looked for.
+    reading_share: float = 0.0  # This much of the work is in calls that a cache would remember.
+    idle_cpus: float | None = None  # So many of this process's CPUs had nothing to do.
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """Restore a profile, with defaults for the later fields that unversioned pickles lack."""
@@ -134,4 +152,6 @@ def _restore(fields: dict[str, Any]) -> Stats:
     profile = Profile(**fields.pop("profile"))
     stored_kinds: dict[str, Any] = profile.cache_kinds
     profile.cache_kinds = {kind: CacheUse(**use) for kind, use in stored_kinds.items()}
+    stored_spots: list[Any] | None = profile.hot_spots
+    profile.hot_spots = stored_spots and [HotSpot(**spot) for spot in stored_spots]
     return Stats(profile=profile, **fields)

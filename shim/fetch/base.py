@@ -1,6 +1,7 @@
 """What the fetchers of map-style and iterable datasets share: seeding, collating and timing."""
 
 import abc
+import functools
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ from shim.fetch.config import FetchConfig
 from shim.fetch.error_files import files_of
 from shim.fetch.result import Diagnostics, FetchResult, ResultKind
 from shim.fetch.seeding import HeldGenerators
+from shim.fetch.survey import Survey
 from shim.memory.allocate import Allocate, Stacker, no_memory
 from shim.patches import torch_data
 from shim.sampling.epochs import dataset_targets, restore_epoch
@@ -65,6 +67,9 @@ class Fetcher(abc.ABC):
         if config.cache is not None:
             config.cache.store.start_epoch()
             config.cache.calls.start_epoch()
+        self._survey: Survey | None = None
+        if config.survey_after is not None and not worker:  # One worker is enough.
+            self._survey = Survey(*config.survey_after)
         self._held: HeldGenerators | None = None  # Found for the first batch that needs a seed.
         # Inline, another loader over the same dataset may have set another epoch.
         self._epoch_targets = (
@@ -144,6 +149,16 @@ class Fetcher(abc.ABC):
 
     def _with_faster_calls(self, task: BatchTask, work: Callable[..., T], *args: Any) -> T:
         """Run the user's code for a task, with the library calls in it replaced and remembered."""
+        survey = self._survey
+        if survey is None:
+            return self._with_handlers(task, work, *args)
+        usual = functools.partial(self._with_handlers, task, work, *args)
+        result = survey.call(usual, functools.partial(work, *args), self.diagnostics)
+        if survey.is_done:
+            self._survey = None
+        return result
+
+    def _with_handlers(self, task: BatchTask, work: Callable[..., T], *args: Any) -> T:
         if self._config.cache is not None:
             args = (work, *args)
             work = self._config.cache.calls.call

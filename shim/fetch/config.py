@@ -46,6 +46,8 @@ class FetchConfig:
     snapshot_interval: float | None = None
     seeds_stages: bool = True  # It is off for the rest of an epoch that an old release began.
     has_advice: bool = False  # An earlier epoch has shown whether a cache would apply.
+    # If the report still needs a survey, these are the batches so far and their seconds.
+    survey_after: tuple[int, float] | None = None
     threads: int = 1
     cache: LoaderCache | None = None
     caps_pools: bool = False  # Workers cap the thread pools of BLAS and OpenCV.

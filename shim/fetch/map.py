@@ -209,7 +209,8 @@ class MapFetcher(Fetcher):
         if self._cached is not None:
             self._report_samples(self._cached)
         if self._samples.slow:
-            self.diagnostics["slow_samples"] = self._samples.slow
+            if not (self._survey and self._survey.is_profiling):  # The profiler slows them down.
+                self.diagnostics["slow_samples"] = self._samples.slow
             self._samples.slow = []
         return self._collate(samples, rows, task.padded)
 

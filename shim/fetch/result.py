@@ -10,7 +10,7 @@ from shim.fetch.skipping import Skipped
 from shim.fetch.stream_state import ReaderState, Snapshot, StreamState
 from shim.fetch.worker_state import WorkerState
 from shim.sampling.plan import BatchTask
-from shim.stats import CacheUse
+from shim.stats import CacheUse, HotSpot
 
 
 class ResultKind(enum.IntEnum):
@@ -46,6 +46,9 @@ class Diagnostics(TypedDict, total=False):
     path_draws: bool  # That path uses the generators.
     slow_samples: list[tuple[float, Any]]
     worker_growth_bytes: int
+    only_cpu: tuple[int, int]  # This worker's affinity has just this one CPU.
+    hot_spots: list[HotSpot]
+    reading_share: float
     cache_use: tuple[dict[str, CacheUse], int]  # This is the batch's by kind, and the bytes held.
     cache_difference: str  # This names what failed the cache's audit.
     cache_dir_problem: tuple[str, str]  # These are the folder, and what has gone wrong with it.

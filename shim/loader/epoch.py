@@ -116,10 +116,20 @@ class Epoch(abc.ABC, Generic[P]):
             races=resources.races,
             replacer=resources.replacer if options.fast_paths else None,
             cache=self._cache(resources),
+            survey_after=self._survey_after(),
             threads=options.threads,
             # The size of a pool changes how sums are rounded, so torch's workers' must be kept.
             caps_pools=self.seed is not None or options.num_workers is not None,
         )
+
+    def _survey_after(self) -> tuple[int, float] | None:
+        """A profiler would not see what threads do, and would keep a batch from the cache."""
+        options = self.spec.options
+        stats = self.recorder.stats
+        profile = stats.profile
+        if profile.hot_spots is not None or options.threads > 1 or cache_size(options):
+            return None
+        return stats.batches, profile.load_seconds + profile.collate_seconds
 
     def _cache(self, resources: Resources) -> LoaderCache | None:
         options = self.spec.options

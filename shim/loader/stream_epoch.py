@@ -70,8 +70,6 @@ class StreamEpoch(Epoch[StreamPasses]):
         spec = self.spec
         options = spec.options
         fetch = self._fetch_config(resources, "the dataset is iterable")
-        if options.threads > 1:
-            self.recorder.note("threads", "it does not apply, since the dataset is iterable")
         if self.snapshot_steps == 0:
             fetch = dataclasses.replace(fetch, snapshot_interval=math.inf)
         elif self.snapshot_steps is not None:

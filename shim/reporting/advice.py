@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shim.memory import limits
-from shim.stats import FULL, OUTLIER_SECONDS, Stats
+from shim.stats import AFFINITY_NOTE, FORMAT_NOTE, FULL, OUTLIER_SECONDS, Stats
 
 # A loop has nothing to gain if it waits for less than this share of its time, or for less than this
 # many seconds in all.
@@ -23,6 +23,10 @@ _WORTH_A_START_SECONDS = 0.2
 # A hit in the cache costs up to a tenth of a millisecond, and storing a sample three times that.
 _WORTH_CACHING_SECONDS = 3e-4
 _MOST_THREADS = 32
+# Remembered calls are worth a cache if they take this much of the work.
+_WORTH_REMEMBERING_SHARE = 0.25
+# Without a seed, each of these options changes which random numbers the samples draw.
+_CHANGE_DRAWS = ("num_workers", "persistent_workers", "threads")
 
 
 class Advice(NamedTuple):
@@ -69,6 +73,15 @@ def is_oversubscribed(stats: Stats) -> bool:
     return profile.workers > 1 and is_notable and not has_our_threads
 
 
+def needs_format(stats: Stats) -> bool:
+    """Whether Arrow's matrices are turned into lists, at a cost that could matter."""
+    profile = stats.profile
+    is_slow = profile.load_seconds > max(
+        stats.rows * _WORTH_CACHING_SECONDS, _work_seconds(stats) / 4
+    )
+    return FORMAT_NOTE in profile.notes and is_slow and not profile.is_columnar
+
+
 def for_loader(stats: Stats) -> Advice:
     """Return the advice for a loader that has delivered at least one batch."""
     if wait_share(stats) < _NEGLIGIBLE_SHARE:
@@ -77,8 +90,20 @@ def for_loader(stats: Stats) -> Advice:
         return Advice("The loop has waited too briefly for any change to matter.", {})
     remedy = next(_remedies(stats), None)
     if remedy is not None:
-        return remedy
+        return Advice(remedy.text + _side_effect(stats, remedy), remedy.options)
     return Advice(f"{_bottleneck(stats)}, and no option would help.", {})
+
+
+def _side_effect(stats: Stats, advice: Advice) -> str:
+    """Return the sentence that says how the advice would change the batches, if it would."""
+    profile = stats.profile
+    if "seed" in advice.options:
+        return " A seed gives another order and other draws than you have now."
+    if not profile.may_draw or advice.options.keys().isdisjoint(_CHANGE_DRAWS):
+        return ""
+    if "threads" in advice.options:
+        return " Any random draws of your samples would then differ from run to run."
+    return "" if profile.is_seeded else " Without a seed, that changes any random draws."
 
 
 def _remedies(stats: Stats) -> Iterator[Advice]:
@@ -90,6 +115,11 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
     # A stream's batches depend on its workers, and may even be repeated by them.
     can_tune_workers = not (profile.is_auto or profile.is_stream)
 
+    if AFFINITY_NOTE in profile.notes:
+        yield Advice(f"Give the workers their CPUs back. See the note on {AFFINITY_NOTE}.", {})
+    if needs_format(stats):
+        yield Advice(f'Try with_format("numpy"). See the note on {FORMAT_NOTE}.', {})
+
     is_worth_a_worker = work_per_batch >= _WORTH_A_WORKER_SECONDS
     if workers and can_tune_workers and not is_worth_a_worker and stats.wait_seconds > work:
         why = "These batches are too cheap to be worth a worker"
@@ -99,7 +129,7 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
     starting_seconds = profile.startup_seconds - profile.epochs * work_per_batch
     restarts_workers = workers > 0 and profile.epochs > 1 and not profile.is_persistent
     if restarts_workers and starting_seconds > stats.wait_seconds / 3:
-        why = "Much of the wait is for workers to start. If you do not edit the dataset, keep them"
+        why = "Much of the wait is for workers to start"
         yield _advise_setting(why, "persistent_workers", True)
 
     if is_oversubscribed(stats) and not profile.are_pools_capped:
@@ -121,6 +151,10 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
             yield _advise_setting(why, "num_workers", "auto")
 
     is_worth_caching = profile.load_seconds > max(work / 2, stats.rows * _WORTH_CACHING_SECONDS)
+    is_worth_remembering = profile.reading_share > _WORTH_REMEMBERING_SHARE
+    if profile.epochs > 1 and is_worth_remembering and profile.cache_bytes is None:
+        why = f"{profile.reading_share:.0%} of the work reads or tokenizes the same data again"
+        yield _advise_setting(why, "cache", True)
     if profile.can_cache and profile.epochs > 1 and is_worth_caching:
         if profile.cache_bytes is None:
             yield _advise_setting("The same samples are loaded in every epoch", "cache", True)
@@ -135,8 +169,14 @@ def _remedies(stats: Stats) -> Iterator[Advice]:
     is_mostly_loading = profile.transfer_seconds < work / 2
     would_workers_help = has_heavy_batches and has_long_epochs and is_mostly_loading
     if can_tune_workers and would_workers_help and cpus_in_use + 0.5 < limits.cpus():
-        why = "Loading holds the loop up, and there are CPUs to spare"
-        yield _advise_setting(why, "num_workers", "auto")
+        if profile.idle_cpus is None:
+            why = "Loading holds the loop up, and more workers may help if CPUs are idle"
+            yield _advise_setting(why, "num_workers", "auto")
+        elif profile.idle_cpus > 0.5:
+            why = "Loading holds the loop up, and there are CPUs to spare"
+            yield _advise_setting(why, "num_workers", "auto")
+        else:
+            yield Advice("Every CPU is busy, so more workers would not help.", {})
 
 
 def _bottleneck(stats: Stats) -> str:

@@ -1,9 +1,13 @@
 """A loader's figures as the report gives them."""
 
+import dataclasses
+import re
 from typing import Any
 
 from shim.reporting import advice
-from shim.stats import CacheUse, Profile, Stats
+from shim.stats import FORMAT_NOTE, CacheUse, HotSpot, Profile, Stats
+
+_NAMED_SPOTS = 3
 
 
 def as_data(stats: Stats) -> dict[str, Any]:
@@ -36,6 +40,7 @@ def as_data(stats: Stats) -> dict[str, Any]:
         "cache_bytes": profile.cache_bytes or 0,
         "cache_kinds": {kind: _cache_figures(use) for kind, use in profile.cache_kinds.items()},
         "cache_needed_bytes": _needed_bytes(stats),
+        "hot_spots": [dataclasses.asdict(spot) for spot in profile.hot_spots or ()],
         "notes": _notes(stats),
         "advice": advice.for_loader(stats).text if stats.batches else None,
     }
@@ -53,15 +58,28 @@ def lines(stats: Stats) -> list[str]:
     counts = _counts(stats)
     if not stats.batches:
         return [counts]
-    text = [
-        f"{counts}; {data['rows_per_second']:,.0f} rows/s; {waiting(stats)}",
-        _shares_of_work(profile),
-    ]
+    text = [waiting(stats).capitalize() + "."]
+    if spots := time_in_words(data["hot_spots"]):
+        text.append(spots)
+    text.append(f"advice: {data['advice']}")
+    text.append(f"{counts}; {data['rows_per_second']:,.0f} rows/s")
+    text.append(_shares_of_work(profile))
     if profile.slowest:
         samples = (f"{index} ({taken * 1000:,.3f} ms)" for taken, index in profile.slowest)
         text.append(f"slowest samples: {', '.join(samples)}")
-    notes = [f"{subject}: {note}" for subject, note in data["notes"].items()]
-    return [*text, *notes, f"advice: {data['advice']}"]
+    return text + [f"{subject}: {note}" for subject, note in data["notes"].items()]
+
+
+def short_path(path: str) -> str:
+    """Leave out why there is no fast path, which only the debug log and `stats.path` need."""
+    return re.sub(r", general \(.*\) -> ", ", general -> ", path)
+
+
+def time_in_words(hot_spots: list[dict[str, Any]]) -> str:
+    """Return the sentence that names the largest hot spots, if there are any."""
+    largest = [HotSpot(**spot) for spot in hot_spots[:_NAMED_SPOTS]]
+    parts = [f"{spot.share:.0%} in {spot}" for spot in largest]
+    return f"As written, loading spends {', '.join(parts)}." if parts else ""
 
 
 def _counts(stats: Stats) -> str:
@@ -138,6 +156,8 @@ def _notes(stats: Stats) -> dict[str, str]:
     """
     profile = stats.profile
     notes = dict(profile.notes)
+    if not advice.needs_format(stats):
+        notes.pop(FORMAT_NOTE, None)
     if profile.cache_bytes is not None:
         use = _cache_use(stats)
         remark = notes.pop("cache", None)

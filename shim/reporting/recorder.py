@@ -9,12 +9,19 @@ from shim.fastpaths.audit import AuditRecord
 from shim.fastpaths.base import COLUMNAR
 from shim.fetch.result import Diagnostics, FetchResult
 from shim.fetch.skipping import Skipped
-from shim.stats import OUTLIER_SECONDS, Stats
+from shim.reporting.idle_cpus import IdleMeter
+from shim.stats import AFFINITY_NOTE, OUTLIER_SECONDS, Stats
 
 logger = logging.getLogger("shim")
 _FAILED_AUDIT = (
     "A fast path gave other rows than the dataset and collate_fn do, so this loader has turned it "
     "off."
+)
+# Idle CPUs are counted after this much of an epoch's work, and then each time that it has doubled.
+_FIRST_READING_SECONDS = 0.02
+_PINNED = (
+    "Several workers are pinned to CPU {}, so they take turns. Some OpenMP libraries do that. Call "
+    "os.sched_setaffinity in a worker_init_fn, or unset OMP_PROC_BIND and KMP_AFFINITY."
 )
 _FAILED_CACHE_AUDIT = (
     "The cache is off, since {} was not the same when it was made again. It has randomness that "
@@ -49,6 +56,10 @@ class EpochRecorder:
     _engine: str = ""
     _method: str = ""
     _device: str = ""
+    _idle_meter: IdleMeter = dataclasses.field(default_factory=IdleMeter)
+    _work_seconds: float = 0.0
+    _idle_meter_due: float = _FIRST_READING_SECONDS
+    _pinned: dict[int, int] = dataclasses.field(default_factory=dict)  # The keys are workers.
 
     def on_engine(self, workers: int, is_auto: bool = False, why: str | None = None) -> None:
         """Record how many workers run this epoch, and `why`, if that was chosen automatically."""
@@ -93,6 +104,7 @@ class EpochRecorder:
             profile.is_columnar = name == COLUMNAR
             profile.is_fast = not why
             self.may_draw = bool(why) or diagnostics.get("path_draws", False)
+            profile.may_draw = self.may_draw
             self._update_path()
         if passed := diagnostics.get("audit_passed"):
             self.audits.note_passed(*passed)
@@ -111,6 +123,10 @@ class EpochRecorder:
             folder, text = problem
             self.note("cache_dir", text)
             self._notify_once("cache_dir", f"cache_dir={folder!r}: {text}. That costs only speed.")
+        if pinned := diagnostics.get("only_cpu"):
+            self._note_pinned_worker(*pinned)
+        profile.hot_spots = diagnostics.get("hot_spots", profile.hot_spots)
+        profile.reading_share = diagnostics.get("reading_share", profile.reading_share)
         profile.notes.update(diagnostics.get("notes", ()))
         profile.can_cache = diagnostics.get("can_cache", profile.can_cache)
         profile.can_use_threads = diagnostics.get("can_use_threads", profile.can_use_threads)
@@ -118,6 +134,17 @@ class EpochRecorder:
             self.notify(text)
         grown = diagnostics.get("worker_growth_bytes", 0)
         profile.worker_growth_bytes = max(profile.worker_growth_bytes, grown)
+
+    def _note_pinned_worker(self, worker: int, cpu: int) -> None:
+        self._pinned[worker] = cpu
+        if list(self._pinned.values()).count(cpu) > 1:
+            self.note(AFFINITY_NOTE, _PINNED.format(cpu))
+
+    def _count_idle_cpus(self) -> None:
+        self._idle_meter_due = 2 * self._work_seconds
+        idle_cpus = self._idle_meter.read()
+        if idle_cpus is not None:
+            self.stats.profile.idle_cpus = idle_cpus
 
     def _on_failed_audit(self, affected: str) -> None:
         """Warn that a fast path has failed its audit. `affected` says which batches were wrong."""
@@ -199,6 +226,9 @@ class EpochRecorder:
         seconds = result.load_seconds + result.collate_seconds
         profile.idle_seconds += idle_share * seconds
         profile.helper_seconds += helper_share * seconds
+        self._work_seconds += seconds
+        if self._work_seconds > self._idle_meter_due:
+            self._count_idle_cpus()
         if result.diagnostics is not None:
             self._record_diagnostics(result.diagnostics)
         if self.promised_length is not None and self._batches > self.promised_length:

@@ -39,7 +39,9 @@ class LoaderReport:
             if self.waits.batches:
                 text += f"\n  {self.waits.batches:,} batches; {figures.waiting(self.waits)}"
             return text
-        return "\n  ".join([f"{heading}: {self.stats.path}", *figures.lines(self.stats)])
+        return "\n  ".join(
+            [f"{heading}: {figures.short_path(self.stats.path)}", *figures.lines(self.stats)]
+        )
 
     def as_data(self) -> dict[str, Any]:
         about = {"name": self.name, "site": self.site, "count": self.count}

@@ -3,7 +3,9 @@
 import html
 from typing import Any
 
-_COLUMNS = ("Loader", "Path", "Batches", "Rows", "Rows/s", "Waited", "Notes and advice")
+from shim.reporting import figures
+
+_COLUMNS = ("Loader", "Path", "Batches", "Rows", "Rows/s", "Waited", "Advice and notes")
 # The classes keep MathJax from taking text between dollar signs for a formula.
 _CELL_ATTRIBUTES = (
     'class="tex2jax_ignore mathjax_ignore" style="text-align:left;white-space:pre-line"'
@@ -34,19 +36,19 @@ def with_table(text: str, loaders: list[dict[str, Any]]) -> ReportText:
 def _cells(loader: dict[str, Any]) -> tuple[str, ...]:
     """Return the text of each of the table's columns for one loader."""
     extras = {name: loader.get(f"{name}_rows") for name in ("dropped", "padded", "skipped")}
-    remarks = [f"{count:,} rows {name}" for name, count in extras.items() if count]
+    remarks = [figures.time_in_words(loader.get("hot_spots", [])), loader.get("advice")]
+    remarks += [f"{count:,} rows {name}" for name, count in extras.items() if count]
     remarks += [f"{subject}: {note}" for subject, note in loader.get("notes", {}).items()]
-    remarks.append(loader.get("advice") or "")
     numbers = [
         f"{loader[key]:,.0f}" if key in loader else ""
         for key in ("batches", "rows", "rows_per_second")
     ]
     return (
         f"{loader['name']} at {loader['site']}",
-        loader.get("path") or f"not taken over, because {loader['reason']}",
+        figures.short_path(loader.get("path", "")) or f"not taken over, because {loader['reason']}",
         *numbers,
         f"{loader['wait_seconds']:.2f} s, {loader['wait_share']:.0%}",
-        "\n".join(remarks),
+        "\n".join(filter(None, remarks)),
     )
 
 

@@ -22,6 +22,11 @@ _UNUSED = (
     "to_device_dataloader(...) does nothing by itself. Use it in a `with` statement or as a "
     "decorator, or call shim.install(...) for the whole process."
 )
+_DISABLED = "dataloader-shim: off (SHIM_DISABLE)"
+_NO_SCOPE = (
+    "dataloader-shim: no scope is open. Call shim.report() inside one, or use scope.report() or "
+    "loader.report()."
+)
 _installed: list[stack.ScopeEntry] = []  # This holds the entry of `install`, if there is one.
 
 
@@ -48,7 +53,7 @@ class Scope:
     def report(self) -> str:
         """Return what each loader built in the `with` block did, or why it was not taken over."""
         if stack.is_disabled():
-            return "dataloader-shim: off (SHIM_DISABLE)"
+            return _DISABLED
         return self._report.text()
 
     def _repr_html_(self) -> str:
@@ -186,6 +191,14 @@ def uninstall() -> None:
     while _installed:
         _installed.pop().close()
         on_construct.watch.release()
+
+
+def report() -> str:
+    """Return the report of the innermost open scope, or else of the one that `install` opened."""
+    if stack.is_disabled():
+        return _DISABLED
+    entry = next(stack.open_entries(), None)
+    return _NO_SCOPE if entry is None else entry.report.text()
 
 
 def to_poptorch_dataloader(for_training: bool = False) -> Scope:

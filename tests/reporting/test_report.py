@@ -1,16 +1,18 @@
 import dataclasses
 import gc
 import json
+import os
 import re
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
 import shim
 from shim.memory import limits
-from shim.reporting import advice, figures
+from shim.reporting import advice, figures, idle_cpus
 from shim.stats import Profile, Stats
 from tests.support import ROOT, Calls, Stream, make, run_script
 
@@ -27,7 +29,8 @@ def test_the_slowest_sample_is_named(workers, size):
     list(loader)
     text = loader.report()
     assert text.startswith(f"DeviceDataLoader at {ROOT}/tests/support.py:")
-    assert re.search(r"200 rows; [\d,]+ rows/s; the loop waited [\d.]+ s, \d+% of its time", text)
+    assert re.search(r"\n  The loop waited [\d.]+ s, \d+% of its time.\n  advice: ", text)
+    assert re.search(r"200 rows; [\d,]+ rows/s", text)
     assert "slowest samples: 13 (" in text
     assert "Look at index 13" in text
 
@@ -68,7 +71,8 @@ def test_a_stream_and_an_unread_loader_have_reports():
     assert loader.report().endswith("not started\n  0 batches, 0 rows")
     list(loader)
     iter(loader)
-    assert "general (the dataset is iterable)" in loader.report()
+    assert "general (the dataset is iterable)" in loader.stats.path
+    assert "inline, general -> cpu" in loader.report()
     assert "work: reading" in loader.report()
 
 
@@ -96,7 +100,13 @@ def test_a_worker_that_copies_a_big_python_list_is_noticed(tmp_path):
     ("changes", "expected"),
     [
         ({"loop_seconds": 1000}, "keeps up"),
-        ({}, 'CPUs to spare. Set num_workers="auto", or pass --num-workers auto.'),
+        ({"idle_cpus": 3}, 'CPUs to spare. Set num_workers="auto", or pass --num-workers auto.'),
+        ({"idle_cpus": 0.1}, "Every CPU is busy"),
+        ({}, "may help if CPUs are idle"),
+        ({}, "Without a seed, that changes any random draws."),
+        ({"reading_share": 0.6, "epochs": 2}, "60% of the work reads or tokenizes"),
+        ({"workers": 4, "helper_seconds": 9}, "A seed gives another order"),
+        ({"idle_seconds": 9, "can_use_threads": True}, "differ from run to run"),
         ({"workers": 2, "load_seconds": 0.001}, "too cheap to be worth a worker"),
         ({"workers": 2, "load_seconds": 0.05}, "too cheap to be worth a worker"),
         ({"workers": 2, "epochs": 9, "startup_seconds": 8}, "or pass --persistent-workers."),
@@ -124,6 +134,63 @@ def test_the_advice_follows_from_the_figures(monkeypatch, changes, expected):
     text, options = advice.for_loader(Stats(100, 3200, wait_seconds=10, profile=profile))
     assert expected in text
     shim.Options(**options)
+
+
+@pytest.mark.parametrize("changes", [{"is_seeded": True}, {"may_draw": False}])
+def test_advice_that_changes_no_draw_has_no_warning(monkeypatch, changes):
+    monkeypatch.setattr(limits, "cpus", lambda: 4)
+    profile = Profile(1, loop_seconds=20, load_seconds=10, **changes)
+    text, _ = advice.for_loader(Stats(100, 3200, wait_seconds=10, profile=profile))
+    assert text.endswith("--num-workers auto.")
+
+
+def test_idle_cpus_are_counted_while_the_loop_runs(monkeypatch):
+    monkeypatch.setattr(idle_cpus, "_idle_seconds", lambda: 3 * time.perf_counter())
+    list(loader := make(Calls(12, lambda index: time.sleep(0.03) or index)))
+    assert 2 < loader.stats.profile.idle_cpus < 4
+
+
+@pytest.mark.skipif(limits.cpus() < 2, reason="it needs two CPUs")
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_workers_that_are_pinned_to_one_cpu_are_named(is_shared):
+    def pin(worker, cpus=sorted(os.sched_getaffinity(0))):  # noqa: B008
+        os.sched_setaffinity(0, [cpus[0 if is_shared else worker]])
+
+    list(loader := make(Calls(4, int), num_workers=2, worker_init_fn=pin))
+    assert ("CPU affinity: Several workers are pinned" in loader.report()) == is_shared
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("num_workers", "auto"), ("threads", 2), ("mask_key", "mask"), ("max_skipped", 3)),
+        *(("rebatched_worker_size", 2), ("prefetch", 5), ("max_restarts", 1), ("partition", True)),
+        ("persistent_workers", True),
+    ],
+)
+def test_an_option_that_has_no_effect_is_named(name, value):
+    list(loader := make(Stream(4), 2, options={name: value}))
+    assert re.search(f"{name}: .*(does nothing|does not apply|applies only)", loader.report())
+
+
+@pytest.mark.parametrize("form", [None, "numpy"])
+def test_a_format_is_advised_for_matrices_in_arrow(form):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"x": [np.zeros((80, 3000))] * 2})
+    list(loader := make(rows.with_format(form), 2, collate_fn=len))
+    assert ('with_format("numpy")' in loader.report()) == (form is None)
+
+
+def test_the_report_of_the_innermost_scope_needs_no_name():
+    assert "no scope is open" in shim.report()
+    installed = shim.install()
+    try:
+        DataLoader(range(4))
+        with shim.to_device_dataloader() as scope:
+            assert shim.report() == scope.report() != installed.report()
+        assert shim.report() == installed.report()
+        assert "<table>" in shim.report()._repr_html_()
+    finally:
+        shim.uninstall()
 
 
 def test_workers_that_save_the_loop_time_are_worth_even_a_cheap_batch():

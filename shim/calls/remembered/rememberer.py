@@ -1,7 +1,7 @@
 """Choosing which calls to remember while a loader fetches. See Note [Rebinding]."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from shim.caching.store import Store
@@ -15,6 +15,15 @@ READERS: list[Reader] = [*images.READERS, *audio.READERS, *arrays.READERS, *text
 
 # Every reader is looked for in this many batches at the start, and from then on only now and then.
 _FIRST_LOOKS = 8
+
+
+def imported_readers() -> Iterator[tuple[rebinding.Target, Reader]]:
+    """Yield the readers of the libraries that the program has imported."""
+    for reader in READERS:
+        is_imported = (reader.requires or reader.module) in sys.modules
+        target = rebinding.find(reader.module, reader.path) if is_imported else None
+        if target is not None:
+            yield target, reader
 
 
 class Rememberer:
@@ -69,10 +78,8 @@ class Rememberer:
         if self._modules == len(sys.modules):
             return False
         count = len(self.memos)
-        for reader in READERS:
-            is_imported = (reader.requires or reader.module) in sys.modules
-            target = rebinding.find(reader.module, reader.path) if is_imported else None
-            if target is not None and target not in self.memos:
+        for target, reader in imported_readers():
+            if target not in self.memos:
                 self.memos[target] = (reader.handler_class or Memo)(reader, self._store)
         self._modules = len(sys.modules)
         return len(self.memos) > count

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import pickle
 import reprlib
 import signal
@@ -240,6 +241,9 @@ class _Worker:
         if written_at > self._meter.due and self._batches > 1 and (grown := self._meter.growth()):
             result.diagnostics = result.diagnostics or {}
             result.diagnostics["worker_growth_bytes"] = grown
+        if self._batches == 1 and (cpu := _only_cpu()) is not None:
+            result.diagnostics = result.diagnostics or {}
+            result.diagnostics["only_cpu"] = self._index, cpu
         return result
 
     def _write_elsewhere(self, serialized: SerializedBatch) -> list[BufferRef]:
@@ -258,6 +262,12 @@ class _Worker:
             return BlockWriter(self._arena.view(*extent))
         except OSError:  # No address space is left.
             return BlockWriter(None)
+
+
+def _only_cpu() -> int | None:
+    """Return the CPU that this process is pinned to, on a host that has others."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    return allowed.pop() if len(allowed) == 1 < (os.cpu_count() or 1) else None
 
 
 def _unpicklable_part(batch: object) -> str:
