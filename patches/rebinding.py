@@ -250,13 +250,13 @@ class _ModuleAttribute:
             self._sites.clear()
         code = frame.f_code
         original = None
-        if _is_callee(code, frame.f_lasti, self._name):
+        if is_callee(code, frame.f_lasti, self._name):
             original = _as_called_from(frame, self._target.original)
         self._sites[id(code), frame.f_lasti] = code, original
         return code, original
 
 
-def _is_callee(code: types.CodeType, offset: int, name: str) -> bool:
+def is_callee(code: types.CodeType, offset: int, name: str) -> bool:
     """Whether the instruction at `offset` loads the attribute `name`, only to call it.
 
     The smallest expression around the attribute must be a call that begins where the attribute

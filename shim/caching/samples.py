@@ -24,6 +24,10 @@ class _SamplePickler(BatchPickler):
             raise pickle.PicklingError("a tensor has attributes")
         if type(obj).__module__.startswith("PIL.") and getattr(obj, "is_animated", False):
             raise pickle.PicklingError("a picture has several frames")
+        if type(obj).__module__.startswith("PIL.") and getattr(obj, "tile", None):
+            raise pickle.PicklingError("a picture is not loaded yet, and pickling would load it")
+        if type(obj) is object or (type(obj).__bases__ == (object,) and _has_no_state(obj)):
+            raise pickle.PicklingError("an object is known only by its identity")
         if tokenizers.is_encoding(obj):
             return tokenizers.encoding_from, (tokenizers.state_of(obj),)
         if type(obj) is np.ndarray and not obj.flags.c_contiguous:
@@ -34,6 +38,10 @@ class _SamplePickler(BatchPickler):
             inverse_order = order.argsort().tolist()
             return _array, (contiguous, inverse_order, flips)
         return super().reducer_override(obj)
+
+
+def _has_no_state(obj: object) -> bool:
+    return getattr(obj, "__dict__", None) == {} and not callable(obj)
 
 
 def _array(

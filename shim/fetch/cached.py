@@ -12,7 +12,6 @@ from shim.budget import Budget
 from shim.caching import files, samples, store
 from shim.caching.files import Identity
 from shim.caching.store import Entry
-from shim.fetch.changes import DatasetWatch
 from shim.fetch.loader_cache import LEAST_WATCH_SECONDS, WATCH_SHARE, LoaderCache
 from shim.fetch.samples import SampleReader
 from shim.memory.serialization import aligned_copy
@@ -71,7 +70,8 @@ class CachedReader:
         self._signature = store.key_of(KIND, version, cache.version)[:8]
         self._store.memory.make_room_for(self._signature)
         self._is_inline = is_inline
-        self._watch = cache.watch if is_inline else None
+        inline_watch = cache.watch if is_inline else None
+        self._watch = inline_watch or cache.watch_in_a_worker(reader.dataset, version)
         self._audits = Budget(_AUDIT_SHARE)
         self._wasted_batches = 0
         self._saved_seconds = 0.0
@@ -88,8 +88,10 @@ class CachedReader:
         if self._is_off or not self._cache.holds_samples:
             return reader.read(indices)
         started = perf_counter()
-        if self._is_inline and self._watch and (path := self._watch.change()):
+        if path := self._watch.change():
             self._is_off = True
+            if not self._is_inline:  # The other workers' copies need not have changed alike.
+                self._cache.refuse_samples(f"{path} changes between a worker's batches")
             self.note = f"samples were not used for the rest of an epoch, since {path} had changed"
             return reader.read(indices)
         self._watch_seconds = (perf_counter() - started) / WATCH_SHARE
@@ -179,7 +181,7 @@ class CachedReader:
             else:
                 missing[keys[place]] = each
         # A reader that came with this batch's imports may have read a file unseen.
-        if not missing or calls.add_readers_of_new_libraries():
+        if not (missing and self._cache.holds_samples) or calls.add_readers_of_new_libraries():
             return None
         why_not = _DRAWS if has_drawn else self._keep(missing)
         self._is_storing = why_not is None
@@ -187,8 +189,6 @@ class CachedReader:
 
     def _load_watching(self, rows: list[Any], places: list[int]) -> tuple[list[_Loaded], bool]:
         """Return the samples at `places`, and whether loading them drew a random number."""
-        if self._watch is None:
-            self._watch = DatasetWatch(self._reader.dataset)
         watch = self._watch
         held = list(watch.generators)
         watched = [*generators.GLOBALS.values(), *held]
@@ -199,9 +199,12 @@ class CachedReader:
                 loaded = self._cache.calls.call_with_every_reader(_FILE_WATCH.call, read)
             finally:
                 started = perf_counter()
-                watch.accept()
+                own_change = watch.accept()
                 self._watch_seconds += perf_counter() - started
             has_drawn = before != (generators.marks(watched), entropy())
+        # Later samples may then depend on that draw or that file, with no sign of it.
+        if own_change and (has_drawn or any(each.files for each in loaded)):
+            self._cache.refuse_samples(f"{own_change} may keep what a sample has drawn or read")
         # A generator that was made just now has drawn unseen.
         has_new_generator = {*map(id, watch.generators)} - {*map(id, held)}
         return loaded, has_drawn or bool(has_new_generator)
@@ -244,7 +247,6 @@ class CachedReader:
     def _can_watch(self, loaded: dict[bytes, _Loaded]) -> bool:
         """Take any checksums that are still missing, if that costs little beside these samples."""
         watch = self._watch
-        assert watch is not None
         if self._is_inline and watch.has_unchecked_data:
             mean_seconds = sum(each.seconds for each in loaded.values()) / len(loaded)
             seconds = mean_seconds * (self._cache.rows or 0) * WATCH_SHARE

@@ -37,6 +37,8 @@ _MAX_OBJECTS = 5000
 # What these methods read decides no sample, unless the dataset builds objects of their class.
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 
+_MEMOIZED = type(functools.cache(len))
+
 # A reader returns the present values of some of the things that an object refers to, by name.
 _Reader = Callable[[], dict[str, object]]
 
@@ -146,13 +148,16 @@ class DatasetWatch:
             self._watch_all(tuple(new_code.values()))
         return changed
 
-    def accept(self) -> None:
-        """Take the changes so far to be the dataset's own, because it has been loading."""
+    def accept(self) -> str | None:
+        """Take the changes so far to be the dataset's own, and return the path of one, if any."""
         changed = [snapshot for snapshot in self._snapshots if snapshot.change()]
+        if not changed:
+            return None
+        path = changed[0].change()
         for snapshot in changed:
             self._checksums.pop(id(snapshot.node), None)
-        if changed:
-            self._take_snapshots()
+        self._take_snapshots()
+        return path
 
     def _parts_of(self, node: Any, path: str) -> Parts:
         try:
@@ -192,6 +197,8 @@ class DatasetWatch:
         cls = type(node)
         if issubclass(cls, (dict, *SEQUENCES)):
             yield from self._watch_items(node, path)
+        if cls is _MEMOIZED:  # What it holds cannot be read, but a miss shows that it has changed.
+            self._add(path, lambda: [node.cache_info().misses], node)
         for read in _readers(node):
             yield from self._watch_names(read, path, node)
         # The class of an object that exists is not watched as one that the code may call.

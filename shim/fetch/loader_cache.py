@@ -29,6 +29,7 @@ class LoaderCache:
         self.calls = Rememberer(store)
         self.version = version
         self.watch: DatasetWatch | None = None
+        self._workers_watch: tuple[int, DatasetWatch] | None = None  # It comes with its version.
         self.refusal = ""  # This says why whole samples are not held, if this process knows that.
         self._changes = 0
 
@@ -44,6 +45,12 @@ class LoaderCache:
     @property
     def holds_samples(self) -> bool:
         return not (self.store.memory.refuses_samples or self.store.is_off)
+
+    def watch_in_a_worker(self, dataset: object, version: int) -> DatasetWatch:
+        """Return the watch on a worker's own copy, which lasts for as long as its version does."""
+        if self._workers_watch is None or self._workers_watch[0] != version:
+            self._workers_watch = version, DatasetWatch(dataset)
+        return self._workers_watch[1]
 
     def refresh(self, dataset: object, has_workers: bool, held_seconds: float) -> str | None:
         """Begin a new version if the dataset has changed, and return the path of the change.
@@ -62,7 +69,7 @@ class LoaderCache:
         change = None
         if watch is not None:
             change = "dataset" if watch.dataset is not dataset else watch.change()
-            if not change and (held_seconds or has_workers):
+            if not change and (self.store.memory.entries or has_workers):
                 change = watch.change_in_data(seconds)
         self._changes = self._changes + 1 if change else 0
         if self._changes == _MAX_CHANGES:

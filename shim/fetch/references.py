@@ -11,10 +11,13 @@ from collections.abc import Iterator
 
 from shim import introspection
 from shim.fetch import watchable
+from shim.patches import rebinding
 
 # A name such as `project.data.settings.SIZE` is followed through this many modules at most.
 _MAX_MODULE_DEPTH = 4
 _LOADS_OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+# A write through a memory map need not change the file's times.
+_MAPPING_KEYWORDS = {"mmap", "mmap_mode"}
 
 
 class Unseen:
@@ -56,6 +59,8 @@ def of(function: types.FunctionType) -> dict[str, object]:
         found.update(_through_modules(name, value, attributes))
     if not attributes.isdisjoint(("environ", "getenv")) or "getenv" in global_names:
         found["environ"] = repr(os.environ)
+    if not attributes.isdisjoint(_MAPPING_KEYWORDS):
+        found["mmap"] = _unseen("a memory map")
     return found
 
 
@@ -82,11 +87,17 @@ def _through_modules(
 def _names(code: types.CodeType) -> tuple[list[str], set[str]]:
     """Return the globals and the attributes that `code` reads. `getattr` may take any text."""
     global_names, _ = introspection.names_in(code)
-    steps = dis.get_instructions(code)
-    attributes = {step.argval for step in steps if step.opname in _LOADS_OF_ATTRIBUTES}
+    loads = [step for step in dis.get_instructions(code) if step.opname in _LOADS_OF_ATTRIBUTES]
+    attributes = {step.argval for step in loads}
+    for step in loads:
+        is_a_reader = step.argval in watchable.READERS.values()
+        if is_a_reader and not rebinding.is_callee(code, step.offset, step.argval):
+            attributes.add(watchable.uncalled(step.argval))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             attributes |= _names(constant)[1]
         elif isinstance(constant, str) and "getattr" in global_names:
-            attributes.add(constant)
+            attributes |= {constant, watchable.uncalled(constant)}
+        elif isinstance(constant, tuple):  # The names of a call's keywords are in such a tuple.
+            attributes |= _MAPPING_KEYWORDS.intersection(constant)
     return list(dict.fromkeys(global_names)), attributes

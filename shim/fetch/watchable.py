@@ -67,8 +67,9 @@ _UNSEEN = {
     "builtins": {"input", "eval", "exec", "globals", "id", "hash", "__import__"},
     "os": set(dir(os)) - {*"path sep fspath environ getenv stat listdir scandir".split()},  # noqa: SIM905
     "time": set(dir(time)) - {"sleep"},
-    "cv2": {"randn", "randu", "randShuffle", "kmeans", "VideoCapture", "imreadmulti", "dnn"},
-    "numpy": {"fromfile", "memmap"},
+    "cv2": {"randn", "randu", "randShuffle", "kmeans", "VideoCapture", "CascadeClassifier", "dnn"},
+    "io": {"FileIO", "open_code"},
+    "numpy": {"fromfile", "memmap", "open_memmap"},
     "pandas": {"read_parquet", "read_feather", "read_hdf", "read_sql", "now"},
     "librosa": {"stream", "get_duration", "get_samplerate"},
     "soundfile": {"SoundFile", "info", "blocks"},
@@ -79,7 +80,15 @@ _UNSEEN = {
 # Code uses these names for much else, such as `Image.open`, and seldom for those of `os`.
 _UNSEEN["os"] -= {"open", "read", "write", "close", "name", "error", "remove", "replace"}
 # We see which file these read only if they are called through their module.
-_READERS = {"cv2": "imread", "soundfile": "read", "librosa": "load", "torchaudio": "load"}
+READERS = {"cv2": "imread", "soundfile": "read", "librosa": "load", "torchaudio": "load"}
+READERS |= {"io": "open", "_io": "open"}
+# OpenCV has many more functions that open a file in C.
+_OPENCV_FILES = re.compile("^(im)?read|^load|File|Reader")
+
+
+def uncalled(name: str) -> str:
+    """Return what stands for an attribute that code takes without calling it at once."""
+    return f"{name} as a value"
 
 
 def package_of(module: object) -> str:
@@ -97,13 +106,20 @@ def is_known_library(module: str) -> bool:
 
 def unseen_name(module: str, names: set[str]) -> str | None:
     """Return one of `names` that reaches something unseen in this library, if there is one."""
-    return min(names & _UNSEEN.get(package_of(module), set()), default=None)
+    package = package_of(module)
+    return min((name for name in names if _is_unseen(package, name)), default=None)
+
+
+def _is_unseen(package: str, name: str) -> bool:
+    if package == "cv2" and name != READERS[package] and _OPENCV_FILES.search(name):
+        return hasattr(sys.modules[package], name) or name == uncalled(READERS[package])
+    return name in _UNSEEN.get(package, ()) or name == uncalled(READERS.get(package, ""))
 
 
 def is_unseen_function(module: str, name: str) -> bool:
     """Whether a library's function that is held by itself, and not by its module, acts unseen."""
     package = package_of(module)
-    return name in _UNSEEN.get(package, ()) or name == _READERS.get(package)
+    return _is_unseen(package, name) or name == READERS.get(package)
 
 
 def is_inert(cls: type) -> bool:

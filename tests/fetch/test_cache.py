@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import io
 import multiprocessing
 import operator
 import os
@@ -27,6 +28,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import tests.support
 from shim.caching import memory, store
 from shim.fetch import cached, loader_cache, watchable
+from shim.loader.dataloader import runtime_of
 from shim.memory import limits
 from shim.reporting import figures
 from tests.support import (
@@ -193,8 +195,6 @@ def from_a_spawned_generator(index, parent=np.random.SeedSequence(0)):  # noqa: 
 
 
 def from_opencv(index):
-    import cv2
-
     return cv2.randn(np.zeros(1), 0, 1).item()
 
 
@@ -202,6 +202,7 @@ class Owner:
     level = 0
 
 
+cv2 = None  # The tests that need it import it.
 OWNER = Owner()
 PROXY = weakref.proxy(OWNER)
 SHARED = multiprocessing.Value("i")
@@ -218,13 +219,19 @@ SHARED_TENSOR = torch.zeros(1).share_memory_()
         (lambda index: time.perf_counter(), "uses time.perf_counter"),
         (lambda index: len(sys.argv), "uses sys"),
         (lambda index: getattr(SOME, str(index), 0), "uses some_settings"),
+        (lambda index: len(list(map(cv2.imread, []))), "uses cv2.imread as a value"),
+        (lambda index: index < 0 and cv2.readOpticalFlow(""), "uses cv2.readOpticalFlow"),
+        (lambda index, read=io.open: index, "io.open"),
+        (lambda index: index < 0 and np.load("", mmap_mode="r"), "uses a memory map"),
         (lambda index: PROXY.level, "is a ProxyType"),
         (lambda index: SHARED.value, "SHARED"),
         (lambda index: SHARED_TENSOR.item(), "is in shared memory"),
     ],
 )
 @pytest.mark.fork
-def test_a_dataset_that_reads_what_we_cannot_watch_is_loaded_anew(row, why):
+def test_a_dataset_that_reads_what_we_cannot_watch_is_loaded_anew(row, why, monkeypatch):
+    if "cv2" in why:
+        monkeypatch.setitem(globals(), "cv2", pytest.importorskip("cv2"))
     loader = make(Calls(8, row), 4, num_workers=1, options=CACHE)
     epochs(loader)
     assert found(loader)["cache_hits"] == 0
@@ -342,6 +349,119 @@ def test_a_sample_whose_files_have_changed_is_loaded_anew(tmp_path, name, thread
     paths[2].with_name("new").touch()
     assert flat(loader) == flat(loader) == flat(DataLoader(dataset, 2)) != before
     assert found(loader)["cache_kinds"]["samples"]["hits"] == 11
+
+
+class Shards:
+    """It keeps the latest file, in an attribute or in a memoized function."""
+
+    def __init__(self, folder, is_memoized):
+        self.folder = folder
+        self.latest = None, None
+        self.read = functools.lru_cache(1)(Path.read_text) if is_memoized else None
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        path = self.folder / str(index // 4)
+        if self.read:
+            return int(self.read(path))
+        if self.latest[0] != path:
+            self.latest = path, path.read_text()
+        return int(self.latest[1])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("is_memoized", [False, True])
+@pytest.mark.fork
+def test_a_file_that_serves_several_samples_is_never_stale(tmp_path, is_memoized, workers):
+    loader = make(Shards(tmp_path, is_memoized), 2, num_workers=workers, options=CACHE)
+    for value in (1, 22, 333):
+        for name in "01":
+            (tmp_path / name).write_text(str(value))
+        assert flat(loader) == [value] * 8
+
+
+def test_a_path_that_is_given_by_keyword_is_watched(tmp_path):
+    opencv = pytest.importorskip("cv2")
+    path = str(tmp_path / "x.png")
+
+    def row(index):
+        return len(opencv.imread(filename=path, flags=opencv.IMREAD_COLOR))
+
+    loader = make(Calls(4, row), 2, options=CACHE)
+    for side in (5, 50):
+        opencv.imwrite(path, np.zeros((side, side), np.uint8))
+        assert flat(loader) == flat(loader) == [side] * 4
+    assert found(loader)["cache_kinds"]["samples"]["hits"] == 8
+
+
+class Restless:
+    """It reshuffles itself at its last row, and its collate_fn changes its scale."""
+
+    def __init__(self):
+        self.rows = list(range(8))
+        self.scale = 1
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if index == 7 and self.scale == 1:
+            random.shuffle(self.rows)
+        return self.rows[index] * self.scale
+
+    def collate(self, rows):
+        self.scale += 1
+        return rows
+
+
+@pytest.mark.filterwarnings("error:The cache is off")
+@pytest.mark.parametrize("workers", [0, 1, "persistent"])
+@pytest.mark.parametrize("collates", [False, True])
+def test_a_dataset_that_changes_itself_gives_torchs_batches(collates, workers):
+    results = []
+    for build in (DataLoader, functools.partial(make, options=CACHE)):
+        dataset = Restless()
+        arguments = {
+            "num_workers": int(bool(workers)),
+            "persistent_workers": workers == "persistent",
+        }
+        loader = build(
+            dataset, 2, True, collate_fn=dataset.collate if collates else list, **arguments
+        )
+        results.append(epochs(loader))
+    assert_same(*results)
+
+
+def test_a_loader_that_inherits_a_cache_checks_the_large_containers():
+    dataset = Edited()
+    list(first := make(dataset, 4, options=CACHE))
+    dataset.large[3] = 5
+    runtime_of(second := make(dataset, 4, options=CACHE)).inherited_cache = runtime_of(first).cache
+    assert flat(second) == flat(DataLoader(dataset, 4))
+
+
+@pytest.mark.parametrize("sentinel", [object(), Owner()])
+def test_a_sentinel_keeps_its_identity(sentinel):
+    def collate(rows):
+        return rows[0] is sentinel
+
+    loader = make(Calls(1, lambda index: sentinel), collate_fn=collate, options=CACHE)
+    assert list(loader) == list(loader) == [True]
+
+
+def test_a_picture_that_is_not_loaded_yet_stays_so(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    image.new("L", (64, 64)).save(path := tmp_path / "x.jpg")
+
+    def collate(rows):
+        with rows[0] as picture:
+            picture.draft("L", (8, 8))
+            return picture.size
+
+    loader = make(Calls(1, lambda index: image.open(path)), collate_fn=collate, options=CACHE)
+    assert list(loader) == list(loader) == [(8, 8)]
 
 
 def test_a_samples_warning_comes_again():

@@ -169,7 +169,10 @@ class Memo:
             key = self.reader.key(*args, **kwargs)
         except Exception:
             interrupts.pass_on()
-            return None
+            key = None
+        if key is None and self.reader.reads_files and files.is_noting():
+            for path in filter(files.is_path, (*args, *kwargs.values())):
+                files.identify(path)
         if key is None or is_idle:
             return None
         self.is_seen = True
