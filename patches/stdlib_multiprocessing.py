@@ -1,6 +1,7 @@
 """multiprocessing's handles on child processes. Python >= 3.11."""
 
 import functools
+import sys
 import weakref
 from multiprocessing import process
 
@@ -17,3 +18,10 @@ def terminate_by_killing(child: process.BaseProcess) -> None:
     """
     handle = child._popen  # type: ignore[attr-defined]
     handle.terminate = functools.partial(type(handle).kill, weakref.proxy(handle))
+
+
+def forget_fork_server() -> None:
+    """In a fork, the parent's server is no child to wait for. A new one starts when needed."""
+    module = sys.modules.get("multiprocessing.forkserver")
+    if module is not None:
+        module._forkserver._forkserver_pid = None

@@ -163,6 +163,15 @@ def overwrite(loader: DataLoader[Any], **attributes: Any) -> None:
     vars(loader).update(attributes, _iterator=None)
 
 
+def plain_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Return a loader of torch's own class, with the same dataset, samplers and other arguments."""
+    copy = DataLoader.__new__(DataLoader)
+    vars(copy).update(
+        {name: value for name, value in vars(loader).items() if not name.startswith("_shim_")}
+    )
+    return copy
+
+
 def reset(loader: DataLoader[Any]) -> None:
     """Let `DataLoader.__init__` run on this loader again."""
     vars(loader).pop("_DataLoader__initialized", None)

@@ -42,6 +42,10 @@ def is_trainer(obj: object) -> TypeGuard[Trainer]:
     return isinstance(obj, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
 
 
+def is_evaluating() -> bool:
+    return any(call_stack.calls_to(("evaluation_loop", "prediction_loop"), "transformers"))
+
+
 def building() -> tuple[Trainer, str] | None:
     """Return the Trainer that is building a loader now, and the method that it was asked for.
 

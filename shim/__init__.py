@@ -17,6 +17,7 @@ from shim.backends.current import (
     get_backend_args,
     use_cs,
 )
+from shim.comparing.race import compare
 from shim.errors import OptionsError, ShimError
 from shim.integrations import generator_origin as _generator_origin  # noqa: F401
 from shim.integrations import lightning as _lightning  # noqa: F401
@@ -77,6 +78,7 @@ __all__ = [
     "adopt",
     "backend",
     "checkpoint_closure",
+    "compare",
     "current_backend",
     "current_torch_device",
     "get_backend_args",

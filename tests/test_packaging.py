@@ -77,7 +77,7 @@ def test_the_public_names():
     assert set(shim.__all__) == {
         *("to_device_dataloader", "adopt", "DeviceDataLoader", "Options", "WorkerInit"),
         *("DataLoaderMode", "LastBatch", "OnError", "OptionsError", "ShimError"),
-        *("install", "uninstall"),
+        *("install", "uninstall", "compare", "report"),
         *("Backend", "BackendCallback", "BackendType", "DeviceType", "backend", "current_backend"),
         *("current_torch_device", "get_backend_args", "use_cs", "to_poptorch_dataloader"),
         *("to_cerebras_dataloader", "get_default_inis", "update_runconfig_debug_args_path"),

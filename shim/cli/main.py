@@ -6,12 +6,16 @@ import itertools
 import os
 import re
 import sys
+import traceback
+import types
 from pathlib import Path
+from typing import Any
 
 from shim.backends import default_device
-from shim.cli import demo, run, script
+from shim.cli import compare, demo, run, script
 from shim.cli.check import command as check
 from shim.cli.ranks import Ranks
+from shim.comparing import race
 from shim.errors import ShimError
 from shim.options import Options
 
@@ -59,22 +63,46 @@ def main(prog: str | None = None) -> None:
         allow_abbrev=False,
     )
     _add_run_arguments(run_parser)
+    compare_parser = commands.add_parser(
+        "compare",
+        help="race a script's training loader under torch and under shim, without training",
+        usage="%(prog)s [options] (script.py | -m module) [arguments ...]",
+        allow_abbrev=False,
+    )
+    _add_compare_arguments(compare_parser)
     arguments = parser.parse_args(_with_cache_marked(sys.argv[1:]))
     if arguments.command == "demo":
         demo.run(arguments.steps)
     elif arguments.command == "check":
         sys.exit(0 if check.run() else 1)
+    elif arguments.command == "compare":
+        _compare_script(compare_parser, arguments)
     else:
         _run_script(run_parser, arguments)
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=int, metavar="N", help="make the batches reproducible")
-    parser.add_argument("--last-batch", metavar="P", help="keep, drop or pad")
-    parser.add_argument("--num-workers", type=_int_or_text, metavar="N", help="a count, or auto")
+    _add_option_flags(parser)
     parser.add_argument(
         "--backend", metavar="B", help="cpu, gpu, xla, ipu, csx or a plug-in's name"
     )
+    parser.add_argument("--options", type=Path, metavar="FILE", help="TOML or JSON; flags beat it")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="also save the report as JSON")
+    _add_script_arguments(parser)
+
+
+def _add_compare_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--seconds", type=float, default=race.SECONDS, metavar="S", help="about how long to take"
+    )
+    _add_option_flags(parser)
+    _add_script_arguments(parser)
+
+
+def _add_option_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, metavar="N", help="make the batches reproducible")
+    parser.add_argument("--last-batch", metavar="P", help="keep, drop or pad")
+    parser.add_argument("--num-workers", type=_int_or_text, metavar="N", help="a count, or auto")
     parser.add_argument("--fast-paths", action=argparse.BooleanOptionalAction, help="on by default")
     parser.add_argument(
         "--cache", type=_size, nargs="?", metavar="BYTES", help="keep what was read in memory"
@@ -89,8 +117,9 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="keep workers between epochs",
     )
-    parser.add_argument("--options", type=Path, metavar="FILE", help="TOML or JSON; flags beat it")
-    parser.add_argument("--report", type=Path, metavar="FILE", help="also save the report as JSON")
+
+
+def _add_script_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run this module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its arguments")
 
@@ -98,11 +127,9 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
 def _run_script(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     """Carry out `shim run`: open a scope for the process, and run the script or module in it."""
     is_module = arguments.module is not None
-    words = _script_words(arguments)
-    if not words:
-        parser.error("name a script, or a module after -m")
+    words = _script_words(parser, arguments)
     flags = vars(arguments)
-    given = {name: flags[name] for name in _FIELDS if flags[name] is not None}
+    given = _given_options(arguments)
     try:
         options = Options.load(arguments.options) if arguments.options else Options()
         options = options.replace(**given)
@@ -114,12 +141,9 @@ def _run_script(parser: argparse.ArgumentParser, arguments: argparse.Namespace) 
         flags_for_ranks = [_as_flag(name, value) for name, value in (given | files).items()]
         ranks = Ranks(flags_for_ranks, target)
         report = run.open_scope(options, files.get("report"), ranks)
-        sys.argv[:] = words
-        module = script.find_module(words[0]) if is_module else script.find_script(words[0])
+        module = _main_module(words, is_module)
     except (ShimError, OSError) as error:
         parser.error(str(error))
-    if is_module:
-        sys.argv[0] = module.__file__ or words[0]
     # Exit handlers run last to first, so the report comes after the script's own handlers.
     atexit.register(report)
     try:
@@ -129,14 +153,56 @@ def _run_script(parser: argparse.ArgumentParser, arguments: argparse.Namespace) 
         raise
 
 
-def _script_words(arguments: argparse.Namespace) -> list[str]:
+def _compare_script(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
+    """Carry out `shim compare`. The process ends where the script's training would begin."""
+    is_module = arguments.module is not None
+    words = _script_words(parser, arguments)
+    command = ["-m", *words] if is_module else words
+    try:
+        compare.wait_for_training(
+            compare.Request(arguments.seconds, _given_options(arguments), command)
+        )
+        module = _main_module(words, is_module)
+    except (ShimError, OSError) as error:
+        parser.error(str(error))
+    try:
+        script.execute(module)
+    except SystemExit as ending:
+        if ending.code not in (None, 0):
+            traceback.print_exception(ending, limit=0)
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    else:
+        if compare.has_started_ranks():
+            return  # Each of those has made its own comparison.
+    parser.exit(compare.NOT_COMPARED, f"shim compare: {compare.NO_LOOP}\n")
+
+
+def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    flags = vars(arguments)
+    return {name: flags[name] for name in _FIELDS if flags.get(name) is not None}
+
+
+def _main_module(words: list[str], is_module: bool) -> types.ModuleType:
+    """Find the script or module, and give it its own `sys.argv`."""
+    sys.argv[:] = words
+    if not is_module:
+        return script.find_script(words[0])
+    module = script.find_module(words[0])
+    sys.argv[0] = module.__file__ or words[0]
+    return module
+
+
+def _script_words(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
     """Return the name of the script or module, followed by its arguments as they were typed."""
     # argparse ends the module's list at a "--" among the module's own arguments, and puts the rest
     # in the script's list.
     words = [*(arguments.module or ()), *arguments.script]
     words = ["--cache" if type(word) is _BareCache else word for word in words]
     if words[:1] == ["--"]:
-        return words[1:]
+        words = words[1:]
+    if not words:
+        parser.error("name a script, or a module after -m")
     return words
 
 

@@ -63,7 +63,8 @@ def _opened(entries: list[Any]) -> set[Function]:
         function = unvisited.pop()
         if function not in opened:
             opened.add(function)
-            unvisited += callers[function]
+            # Above the loop there is such as `next`, whose other callers lead to nothing.
+            unvisited += () if _is_a_loop(function) else callers[function]
     return opened
 
 

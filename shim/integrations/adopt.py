@@ -48,6 +48,11 @@ def adopt(target: T, options: Options | None = None, /, **fields: Any) -> T:
     return target
 
 
+def base_loader(target: object) -> object:
+    """Return the loader inside a framework's wrapper, or else `target` itself."""
+    return accelerate.base_of(target)
+
+
 def _adopt_loader(loader: DataLoader[Any], prepared: object, settings: OptionsWithRole) -> None:
     runtime = take_over(loader, settings)
     if settings.options.seed is not None and runtime.numbering.substream:

@@ -165,6 +165,9 @@ def _for_role(request: TakeoverRequest, is_training: bool) -> tuple[OptionsWithR
 class HuggingFaceTrainer(ScopedFramework):
     seeding_packages = ("transformers",)
 
+    def is_evaluating(self) -> bool:
+        return hf.is_evaluating()
+
     def on_construct(self, request: TakeoverRequest) -> None:
         """See Note [Meeting a Trainer]."""
         if (found := _building.get() or hf.building()) is None:

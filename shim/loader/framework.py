@@ -26,6 +26,13 @@ class Framework:
         """Return an adapter if this framework's code is what starts the loop."""
         return None
 
+    def is_evaluating(self) -> bool:
+        """Whether this framework's evaluation is what starts the loop."""
+        return False
+
+    def before_loop(self, loader: DataLoader[Any]) -> None:
+        """A loop is about to start, over one of our loaders or over another in a scope."""
+
     def bases_for(self, cls: type) -> tuple[type, ...] | None:
         """Return the bases of our subclass of `cls`, if its own methods need help."""
         return None

@@ -16,7 +16,7 @@ from shim.engines.streams import distributed
 from shim.errors import OptionsError, StateError
 from shim.fetch.loader_cache import LoaderCache
 from shim.loader import checkpoint, framework, kept_workers, own_state, recording, resume
-from shim.loader.adapter import NO_FRAMEWORK, Start
+from shim.loader.adapter import NO_FRAMEWORK, FrameworkAdapter, Start
 from shim.loader.epoch import Epoch
 from shim.loader.iterator import BatchIterator, RollingIterator
 from shim.loader.map_epoch import MapEpoch
@@ -115,6 +115,11 @@ class Runtime:
         self.tags = source.tags
         self.adapter = source.adapter
         self.warned = source.warned
+
+    def run_alone(self) -> None:
+        """Take no notice of the frameworks on the call stack, or of other ranks."""
+        self.adapter = FrameworkAdapter()
+        self._is_compared = True
 
     def close(self) -> None:
         self._early = None
@@ -220,6 +225,8 @@ class Runtime:
             place: Where to start within the epoch that is due, from another library's state.
         """
         _check_arguments(loader)
+        for each in framework.REGISTERED:
+            each.before_loop(loader)
         interrupts.note_handlers()
         spec = self._spec_with_framework(loader)
         self._compare_with_other_ranks(spec)

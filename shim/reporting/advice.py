@@ -26,7 +26,7 @@ _MOST_THREADS = 32
 # Remembered calls are worth a cache if they take this much of the work.
 _WORTH_REMEMBERING_SHARE = 0.25
 # Without a seed, each of these options changes which random numbers the samples draw.
-_CHANGE_DRAWS = ("num_workers", "persistent_workers", "threads")
+_CHANGE_DRAWS = ("num_workers", "threads")
 
 
 class Advice(NamedTuple):
@@ -99,6 +99,8 @@ def _side_effect(stats: Stats, advice: Advice) -> str:
     profile = stats.profile
     if "seed" in advice.options:
         return " A seed gives another order and other draws than you have now."
+    if "persistent_workers" in advice.options and not profile.is_seeded:
+        return " Without a seed, that changes the order and the draws of later epochs."
     if not profile.may_draw or advice.options.keys().isdisjoint(_CHANGE_DRAWS):
         return ""
     if "threads" in advice.options:

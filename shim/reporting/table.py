@@ -7,7 +7,7 @@ from shim.reporting import figures
 
 _COLUMNS = ("Loader", "Path", "Batches", "Rows", "Rows/s", "Waited", "Advice and notes")
 # The classes keep MathJax from taking text between dollar signs for a formula.
-_CELL_ATTRIBUTES = (
+CELL_ATTRIBUTES = (
     'class="tex2jax_ignore mathjax_ignore" style="text-align:left;white-space:pre-line"'
 )
 
@@ -53,5 +53,5 @@ def _cells(loader: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _row(tag: str, cells: tuple[str, ...]) -> str:
-    elements = [f"<{tag} {_CELL_ATTRIBUTES}>{html.escape(cell)}</{tag}>" for cell in cells]
+    elements = [f"<{tag} {CELL_ATTRIBUTES}>{html.escape(cell)}</{tag}>" for cell in cells]
     return f"<tr>{''.join(elements)}</tr>"

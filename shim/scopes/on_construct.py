@@ -6,7 +6,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
@@ -117,7 +117,11 @@ def _bypassed(loader: object) -> None:
 def _read(loader: object) -> None:
     """Report a loader that is read in a scope which did not see it built."""
     entries = list(open_entries())
-    if not entries or is_ours(loader) or loader in _refused:
+    if not entries or is_ours(loader):
+        return
+    for each in framework.REGISTERED:
+        each.before_loop(cast(DataLoader[Any], loader))
+    if loader in _refused:
         return
     is_first = loader not in _from_outside
     named_in = _from_outside.setdefault(loader, weakref.WeakSet())  # type: ignore[no-untyped-call]

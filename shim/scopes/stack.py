@@ -78,6 +78,13 @@ def cover_the_process(settings: OptionsWithRole, report: ScopeReport) -> ScopeEn
     return _process_entry
 
 
+def leave_all() -> None:
+    """Be outside every scope from now on. This is only for a fork that is to be thrown away."""
+    global _process_entry
+    _process_entry = None
+    innermost.set(None)
+
+
 def open_entries() -> Iterator[ScopeEntry]:
     """Yield the open entries, innermost first.
 
