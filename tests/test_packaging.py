@@ -68,8 +68,8 @@ def test_the_demo_runs_from_the_installed_wheel_with_equal_losses(wheel, tmp_pat
     table = [
         line.split() for line in output.splitlines() if line.endswith(" s") and "[" not in line
     ]
-    assert [row[0] for row in table[:2]] == ["torch", "shim"]
-    assert table[0][1] == table[1][1]
+    assert [row[0] for row in table[:3]] == ["torch", "shim", "cached"]
+    assert table[0][1] == table[1][1] == table[2][1]
     assert f"{site}/shim/cli/demo.py" in output
 
 

@@ -1,21 +1,30 @@
-"""Train a byte-level language model twice: with torch's loader, then in a scope."""
+"""Train a small image classifier three times: with torch's loader, with ours, and with the cache.
 
+Like most real datasets, this one decodes a file and draws random numbers for each sample, so no
+fast path can stand in for it.
+"""
+
+import itertools
+import random
 import sys
-import sysconfig
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from shim.scopes.scope import to_device_dataloader
 
-STEPS = 1000
-_CONTEXT = 8  # The model sees this many bytes before the one that it predicts.
-_WINDOW = 16  # One row asks for this many predictions.
-_BATCH = 32
+STEPS = 160
+_PICTURES = 320
+_CLASSES = 4
+_SIDE = 160
+_CROP = 128
+_BATCH = 16
 
 
 class Result(NamedTuple):
@@ -26,61 +35,73 @@ class Result(NamedTuple):
     waited: float
 
 
-class Windows(Dataset[dict[str, torch.Tensor]]):
-    """Consecutive slices of a text, each with the bytes to predict."""
+class Pictures(Dataset[tuple[torch.Tensor, int]]):
+    """Compressed pictures, each with a random crop and flip."""
 
-    def __init__(self, text: bytes) -> None:
-        self._bytes = torch.frombuffer(bytearray(text), dtype=torch.uint8).long()
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = paths
 
     def __len__(self) -> int:
-        return (len(self._bytes) - _CONTEXT) // _WINDOW
+        return len(self._paths)
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        start = index * _WINDOW
-        end = start + _WINDOW + _CONTEXT
-        return {
-            "inputs": self._bytes[start : end - 1],
-            "targets": self._bytes[start + _CONTEXT : end],
-        }
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        with np.load(self._paths[index]) as archive:
+            pixels = archive["pixels"]
+        top = random.randrange(_SIDE - _CROP)
+        left = random.randrange(_SIDE - _CROP)
+        pixels = pixels[:, top : top + _CROP, left : left + _CROP]
+        if random.random() < 0.5:
+            pixels = pixels[:, :, ::-1]
+        return torch.from_numpy(pixels / np.float32(255)), index % _CLASSES
 
 
-def train(dataset: Windows, steps: int, device: torch.device, label: str) -> Result:
+def noisy_stripes(folder: Path) -> Pictures:
+    """Write pictures whose class is the width of their stripes."""
+    generator = np.random.default_rng(0)
+    paths = [folder / f"{index}.npz" for index in range(_PICTURES)]
+    for index, path in enumerate(paths):
+        stripes = np.sin(np.arange(_SIDE) / (1 + index % _CLASSES))[:, None]
+        pixels = generator.normal(128 + 60 * stripes, 10, (3, _SIDE, _SIDE))
+        np.savez_compressed(path, pixels=pixels.astype(np.uint8))
+    return Pictures(paths)
+
+
+def train(dataset: Pictures, steps: int, device: torch.device, label: str) -> Result:
     """Train a new model. This is an ordinary training loop, which knows nothing of this library."""
+    random.seed(0)
     torch.manual_seed(0)
     model = nn.Sequential(
-        nn.Embedding(256, 12),
-        nn.Flatten(-2),
-        nn.Linear(12 * _CONTEXT, 64),
+        nn.Conv2d(3, 16, kernel_size=(16, 1), stride=(8, 32)),
+        nn.BatchNorm2d(16),
         nn.ReLU(),
-        nn.Linear(64, 256),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(16, _CLASSES),
     ).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
-    loader = DataLoader(dataset, batch_size=_BATCH, shuffle=True, num_workers=2)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    loader = DataLoader(dataset, batch_size=_BATCH, shuffle=True)
 
     losses: list[float] = []
     waited = 0.0
     started = time.perf_counter()
     asked = started
-    while len(losses) < steps:
-        for batch in loader:
-            inputs = batch["inputs"].to(device)
-            targets = batch["targets"].to(device)
-            waited += time.perf_counter() - asked
-            logits = model(inputs.unfold(1, _CONTEXT, 1))
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-            optimizer.zero_grad()
-            torch.autograd.backward(loss)
-            optimizer.step()
-            losses.append(loss.item())
-            _show_progress(label, losses, steps)
-            if len(losses) == steps:
-                break
-            asked = time.perf_counter()
+    epochs = itertools.chain.from_iterable(itertools.repeat(loader))
+    for pictures, classes in itertools.islice(epochs, steps):
+        pictures = pictures.to(device)
+        classes = classes.to(device)
+        waited += time.perf_counter() - asked
+        loss = nn.functional.cross_entropy(model(pictures), classes)
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        losses.append(loss.item())
+        _show_progress(label, losses, steps)
+        asked = time.perf_counter()
     return Result(_recent_mean(losses), time.perf_counter() - started, waited)
 
 
 def _recent_mean(losses: list[float]) -> float:
-    recent = losses[-100:]
+    recent = losses[-20:]
     return sum(recent) / len(recent)
 
 
@@ -89,38 +110,29 @@ def _show_progress(label: str, losses: list[float], steps: int) -> None:
     is_terminal = sys.stdout.isatty()
     updates = 50 if is_terminal else 4
     steps_per_update = max(steps // updates, 1)
-    if step == steps or step % steps_per_update == 0:
+    if label and (step == steps or step % steps_per_update == 0):
         bar = "#" * (20 * step // steps)
-        line = f"{label:<6}[{bar:<20}] step {step}/{steps}  loss {_recent_mean(losses):.3f}"
+        line = f"{label:<7}[{bar:<20}] step {step}/{steps}  loss {_recent_mean(losses):.3f}"
         end = "\r" if is_terminal and step < steps else "\n"
         print(line, end=end, flush=True)
 
 
-def standard_library() -> Windows:
-    """Return a dataset of the source code of Python's standard library."""
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = b"".join(path.read_bytes() for path in sources)
-    if len(text) < _BATCH * _WINDOW:
-        sys.exit("The demo trains on the standard library's .py files, and this Python has none.")
-    return Windows(text)
-
-
 def run(steps: int = STEPS) -> None:
-    dataset = standard_library()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    # The model is too small to gain from threads, and they would fight the workers for the cores.
-    torch.set_num_threads(1)
-    megabytes = len(dataset) * _WINDOW / 1e6
-    print(f"Training on {megabytes:.1f} MB of Python's standard library, on {device}.")
-
-    # torch loads its optimizer code on first use, which must not count against the first run.
-    warm_up_model = nn.Linear(1, 1).to(device)
-    torch.optim.Adam(warm_up_model.parameters()).step()
-    theirs = train(dataset, steps, device, "torch")
-    with to_device_dataloader(device=device) as scope:
-        ours = train(dataset, steps, device, "shim")
+    torch.set_num_threads(1)  # The model is too small to gain from threads.
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = noisy_stripes(Path(folder))
+        print(f"Training on {len(dataset)} compressed pictures, on {device}.")
+        # torch loads much of its code on first use, which must not count against the first run.
+        train(dataset, 1, device, "")
+        results = {"torch": train(dataset, steps, device, "torch")}
+        with to_device_dataloader(device=device) as scope:
+            results["shim"] = train(dataset, steps, device, "shim")
+        with to_device_dataloader(device=device, cache=True):
+            results["cached"] = train(dataset, steps, device, "cached")
 
     print(f"\n{'loader':<8}{'loss':>10}{'time':>10}{'waiting for data':>20}")
-    for label, result in (("torch", theirs), ("shim", ours)):
+    for label, result in results.items():
         print(f"{label:<8}{result.loss:>10.6f}{result.seconds:>8.2f} s{result.waited:>18.2f} s")
-    print(f"\n{scope.report()}")
+    print("\nThe last run has cache=True. This is the report of the one before it:\n")
+    print(scope.report())

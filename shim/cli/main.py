@@ -48,7 +48,7 @@ def main(prog: str | None = None) -> None:
     parser = argparse.ArgumentParser(prog, allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True)
     demo_parser = commands.add_parser(
-        "demo", help="train a small model with torch's loader, then ours"
+        "demo", help="train a small model with torch's loader, with ours, and with the cache"
     )
     demo_parser.add_argument(
         "--steps", type=_positive, default=demo.STEPS, help="steps in each run"

@@ -1,8 +1,6 @@
 """The checks. Each raises `Difference` if something does not hold on its device."""
 
-import contextlib
 import functools
-import io
 import itertools
 import math
 import os
@@ -14,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from shim.backends import mps
 from shim.batches.walk import leaves, map_leaves
-from shim.cli import demo
 from shim.cli.check import workloads
 from shim.cli.check.workloads import WORKLOADS, Holder, Rows
 from shim.errors import ShimError
@@ -40,13 +38,28 @@ def _require(holds: object, otherwise: str) -> None:
         raise Difference(otherwise)
 
 
+def _loss_after_training(device: torch.device) -> float:
+    """Fit a small model in an ordinary loop, and return its mean loss."""
+    torch.manual_seed(0)
+    inputs = torch.randn(TRAINING_STEPS * 32, 256)
+    dataset = TensorDataset(inputs, inputs[:, :8].argmax(1))
+    model = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 8)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    total = torch.zeros((), device=device)
+    for rows, classes in DataLoader(dataset, 32, shuffle=True, num_workers=2):
+        loss = nn.functional.cross_entropy(model(rows.to(device)), classes.to(device))
+        optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        optimizer.step()
+        total += loss.detach()
+    return total.item() / TRAINING_STEPS
+
+
 def training(device: torch.device) -> None:
-    """Check that the demo's model reaches the same loss with both loaders."""
-    dataset = demo.standard_library()
-    with contextlib.redirect_stdout(io.StringIO()):
-        theirs = demo.train(dataset, TRAINING_STEPS, device, "torch").loss
-        with to_device_dataloader(strict=True):
-            ours = demo.train(dataset, TRAINING_STEPS, device, "shim").loss
+    """Check that a model reaches the same loss with both loaders."""
+    theirs = _loss_after_training(device)
+    with to_device_dataloader(strict=True):
+        ours = _loss_after_training(device)
     # An accelerator may add gradients up in any order.
     tolerance = 0 if device.type == "cpu" else 1e-3
     _require(math.isclose(ours, theirs, rel_tol=tolerance), f"the loss is {ours}, not {theirs}")
@@ -218,7 +231,7 @@ def default_gpu(device: torch.device) -> None:
 
 def for_device(device: torch.device) -> Iterator[tuple[str, Check]]:
     """Yield each claim that should hold on `device`, with the check that tests it."""
-    yield "training on the demo's text gives torch's loss", training
+    yield "training a small model gives torch's loss", training
     for name, workers in itertools.product(WORKLOADS, (0, 2)):
         yield (
             f"torch's batches: {name}, {workers} workers",
