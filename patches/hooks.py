@@ -86,10 +86,17 @@ class SharedHooks:
                 hook.install()
             return function(*args)
         finally:
-            self._holders.discard(holder)
-            if not self._holders:
-                for hook in self._hooks:
-                    hook.remove()
+            try:
+                self._release(holder)
+            except BaseException:  # A Ctrl-C has landed there, and must leave no hook in place.
+                self._release(holder)
+                raise
+
+    def _release(self, holder: object) -> None:
+        self._holders.discard(holder)
+        if not self._holders:
+            for hook in self._hooks:
+                hook.remove()
 
 
 def _links(

@@ -107,11 +107,15 @@ class Handled:
             _handlers.set({**before, **self._handlers} if before else self._handlers)
             return function(*args)
         finally:
-            _handlers.set(before)
-            _release(self._bindings, holder)
+            try:
+                _release(self._bindings, holder, before)
+            except BaseException:  # A Ctrl-C has landed there, and must leave nothing rebound.
+                _release(self._bindings, holder, before)
+                raise
 
 
-def _release(bindings: Iterable["_Binding"], holder: object) -> None:
+def _release(bindings: Iterable["_Binding"], holder: object, handlers: Handlers) -> None:
+    _handlers.set(handlers)
     for binding in bindings:
         binding.holders.discard(holder)
         if not binding.holders:
