@@ -50,9 +50,9 @@ def test_a_dataset_that_holds_a_false_dict_loads_with_a_seed():
 def test_a_false_dict_does_not_hide_a_change_in_a_long_list():
     rows = [ClaimsToBeADict(), *range(LONG)]
     watch = DatasetWatch(SimpleNamespace(rows=rows))
-    assert watch.change_in_data() is None
+    assert watch.change_in_data(60) is None
     rows[0].label = 1
-    assert watch.change_in_data() == "dataset.rows"
+    assert watch.change_in_data(60) == "dataset.rows"
 
 
 def test_a_proxy_of_a_dict_is_searched_as_a_dict():

@@ -29,6 +29,7 @@ _BLOCK = 4096  # Even the smallest file takes one of these on most disks.
 _PRIVATE = 0o700
 _FREE_DIVISOR = 5  # With no bound, a fifth of the disk stays free.
 _BLOCKS_BETWEEN_DISK_CHECKS = 256
+_DELETED = "it was deleted while it was in use, so it is being filled again"
 _BINARY = getattr(os, "O_BINARY", 0)
 
 
@@ -51,15 +52,23 @@ class Folder:
         """Try writing again, since the user may have made room."""
         self.problem = ""  # This says what has gone wrong, for one warning.
         self._can_write = True
-        self._has_seen_folder = False
+        self._blocks = 0  # The ledger was this long when we last looked.
         self._blocks_to_disk_check = 0
 
     @property
     def used_bytes(self) -> int:
         try:
-            return os.path.getsize(self._ledger) * _BLOCK
+            self._note_ledger(os.path.getsize(self._ledger))
+        except FileNotFoundError:
+            self._note_ledger(0)
         except OSError:
-            return 0
+            pass
+        return self._blocks * _BLOCK
+
+    def _note_ledger(self, blocks: int) -> None:
+        if blocks < self._blocks:  # Writers only ever append to it.
+            self.problem = _DELETED
+        self._blocks = blocks
 
     def _file_of(self, key: bytes) -> str:
         name = key.hex()
@@ -84,7 +93,6 @@ class Folder:
         except OSError as error:
             self.problem = f"an entry could not be read ({error})"
             return None
-        self._has_seen_folder = True
         if filled < size or header != _header(key, value):
             self.problem = f"the entry {path} was damaged, so it was made again"
             return None
@@ -102,7 +110,7 @@ class Folder:
                 return False
             self._write(self._file_of(key), _header(key, value), value)
         except FileNotFoundError:
-            self._note_removal()
+            self.problem = _DELETED
             return False
         except OSError as error:
             self.problem = f"it cannot be written to ({error})"
@@ -111,17 +119,9 @@ class Folder:
         return True
 
     def _make_folder(self) -> None:
-        if os.path.isdir(self._root):
-            self._has_seen_folder = True
-            return
-        if self._has_seen_folder:
-            self._note_removal()
-        os.makedirs(self.path, _PRIVATE, exist_ok=True)
-        os.makedirs(self._root, _PRIVATE, exist_ok=True)
-        self._has_seen_folder = True
-
-    def _note_removal(self) -> None:
-        self.problem = "it was deleted while it was in use, so it is being filled again"
+        if not os.path.isdir(self._root):
+            os.makedirs(self.path, _PRIVATE, exist_ok=True)
+            os.makedirs(self._root, _PRIVATE, exist_ok=True)
 
     def _reserve(self, blocks: int) -> bool:
         """Take these blocks from what the folder may use, and return whether they were there."""
@@ -129,7 +129,8 @@ class Folder:
             return False
         ledger = os.open(self._ledger, os.O_WRONLY | os.O_APPEND | os.O_CREAT | _BINARY, 0o600)
         try:
-            if not self._is_within_bound(os.fstat(ledger).st_size + blocks):
+            self._note_ledger(os.fstat(ledger).st_size)
+            if not self._is_within_bound(self._blocks + blocks):
                 return False
             os.write(ledger, bytes(blocks))
             # Another writer may have appended since the look above.

@@ -2,7 +2,7 @@
 
 The bytes are the length of a JSON text, that text, and then the contents of the arrays. In the
 text, a number, a string, a bool or null stands for itself. Anything else is a list that starts
-with its kind. docs/internals.md has the rule for changing this.
+with its kind. docs/formats.md has the rule for changing this.
 """
 
 import ctypes

@@ -86,8 +86,10 @@ class Fetcher(abc.ABC):
         if store.use:
             self.diagnostics["cache_use"] = dict(store.use), store.used_bytes
             store.use.clear()
-        if store.is_full:
-            self.note("cache", NO_ROOM if store.memory.is_unavailable else FULL)
+        if store.memory.is_unavailable and store.folder is None:
+            self.note("cache", NO_ROOM)
+        elif store.is_full:
+            self.note("cache", FULL)
         if store.folder is not None and store.folder.problem:
             self.diagnostics["cache_dir_problem"] = store.folder.path, store.folder.problem
             store.folder.problem = ""

@@ -4,7 +4,7 @@ import functools
 import numbers
 import pickle
 import random
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple
 
 from shim import interrupts
@@ -88,13 +88,14 @@ class CachedReader:
         if self._is_off or not self._cache.holds_samples:
             return reader.read(indices)
         started = perf_counter()
+        watch_started = thread_time()  # A wait for the CPU must not count against the samples.
         if path := self._watch.change():
             self._is_off = True
             if not self._is_inline:  # The other workers' copies need not have changed alike.
                 self._cache.refuse_samples(f"{path} changes between a worker's batches")
             self.note = f"samples were not used for the rest of an epoch, since {path} had changed"
             return reader.read(indices)
-        self._watch_seconds = (perf_counter() - started) / WATCH_SHARE
+        self._watch_seconds = (thread_time() - watch_started) / WATCH_SHARE
         rows = list(indices) if reader.is_batched else [indices]
         if not all(map(_is_plain_index, rows)):
             self._cache.refuse_samples("the indices are not ints, strings or tuples")
@@ -198,9 +199,9 @@ class CachedReader:
             try:
                 loaded = self._cache.calls.call_with_every_reader(_FILE_WATCH.call, read)
             finally:
-                started = perf_counter()
+                started = thread_time()
                 own_change = watch.accept()
-                self._watch_seconds += perf_counter() - started
+                self._watch_seconds += thread_time() - started
             has_drawn = before != (generators.marks(watched), entropy())
         # Later samples may then depend on that draw or that file, with no sign of it.
         if own_change and (has_drawn or any(each.files for each in loaded)):

@@ -341,7 +341,7 @@ def test_repeated_evaluation_leaks_nothing(tmp_path, persistent):
     assert counts[-1] == counts[-4]
 
 
-def test_evaluations_share_a_cache(tmp_path):
+def test_evaluations_share_a_cache(tmp_path, keeps_everything):
     fields, rows = {"cache": True, "fast_paths": False}, Calls(8, classified)
     with trainer_for(
         tmp_path, "adopt", fields, evaluate=rows, remove_unused_columns=False
@@ -388,5 +388,5 @@ def test_a_helper_loader_is_not_taken_for_the_training_loader(tmp_path, form, he
     with trainer_for(tmp_path, form, train=Calls(8, classified), num_train_epochs=1) as trainer:
         type(trainer).get_train_dataloader = get_train_dataloader
         trainer.train()
-    rows = re.findall(r"^  (.*?) at .*\n +\d+ batches, (\d+) rows", trainer.shim.report(), re.M)
+    rows = re.findall(r"^  (\w.*?) at (?s:.*?)batches, (\d+) rows", trainer.shim.report(), re.M)
     assert sorted(rows) == [("DataLoader", "7"), ("training loader", "8")]

@@ -130,10 +130,10 @@ def test_a_forked_rank_gets_the_batches_that_its_parent_would(is_installed):
 def test_the_report_names_each_loader_and_what_it_did():
     with to_device_dataloader(last_batch="pad") as scope:
         list(DataLoader(range(10), 4, num_workers=1))
-    heading, line, counts, *_ = scope.report().splitlines()
+    heading, line, _, _, counts, *_ = scope.report().splitlines()
     assert heading == "dataloader-shim: 1 loader taken over"
     assert f"DataLoader at {__file__}:" in line
-    assert line.endswith(": 1 worker, general (range has its own __getitem__) -> cpu")
+    assert line.endswith(": 1 worker, general -> cpu")
     assert "3 batches, 10 rows, 2 padded" in counts
 
 

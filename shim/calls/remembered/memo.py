@@ -5,7 +5,6 @@ import enum
 import functools
 import hashlib
 import importlib.metadata
-import math
 import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
@@ -24,6 +23,8 @@ from shim.patches import stdlib_warnings
 _AUDIT_SHARE = 0.015
 # A call is dropped once its uses that gained nothing outnumber the others by this many.
 PATIENCE = 32
+# A first key may take longer than this, since it reads such as a vocabulary.
+_MOST_KEY_SECONDS = 5e-4
 _PLAIN = (type(None), type(...), bool, int, float, str, torch.dtype, torch.device, range)
 # An argument that is larger than this is not a mere selection of rows.
 _MAX_INDEX_ITEMS = 4096
@@ -128,7 +129,8 @@ class Memo:
         self._audits = Budget(_AUDIT_SHARE)
         # Each use that gained nothing adds one, and each other takes one off.
         self._wasted_uses = 0
-        self._key_seconds = math.inf  # No key was quicker to make than this. Each hit needs one.
+        # Each hit needs a key. This is the least time that one has taken.
+        self._key_seconds = _MOST_KEY_SECONDS
         self.is_seen = False
         self.is_paused = False
 

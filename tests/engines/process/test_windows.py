@@ -31,4 +31,4 @@ def test_without_shared_memory_batches_arrive_and_the_report_says_how(monkeypatc
     loader = make(Filled(4, 100_000), 2, num_workers=1, **arguments)
     assert all(holds(batch, (2 * n, 2 * n + 1)) for n, batch in enumerate(loader))
     assert "batches are copied through a socket" in loader.report()
-    assert "cache: it is off" in loader.report()
+    assert "it is off, since it has no room in shared memory" in loader.report()
