@@ -1,11 +1,14 @@
 import dataclasses
+import functools
 import inspect
 import re
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 import shim
-from tests.support import ROOT, run_script, torchrun
+from tests.support import ROOT, Noisy, run_script, torchrun
 
 EXAMPLES = ROOT / "docs/examples"
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -64,10 +67,42 @@ def test_the_changelog_begins_with_this_version():
     assert f"## {shim.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()[:30]
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_every_link_leads_somewhere():
-    links = [
-        (page, link)
-        for page in PAGES
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    ]
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {file}#{anchor}"
+
+
+def first_example(page):
+    found = re.search(r"```python\n(.*?)```", page.read_text(), re.S)
+    return found[1] if found and page.name != "internals.md" else None
+
+
+@pytest.mark.parametrize("page", filter(first_example, PAGES), ids=lambda page: page.name)
+@pytest.mark.release
+def test_each_pages_first_example_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photos/cat").mkdir(parents=True)
+    pytest.importorskip("PIL.Image").new("RGB", (64, 64)).save("photos/cat/0.jpg")
+    delivered = []
+    names = {
+        "dataset": Noisy(16),
+        "loader": DataLoader(Noisy(16), 4),
+        "model": torch.nn.Linear(1, 1),
+        "train": lambda: delivered.extend(DataLoader(Noisy(16), 4)),
+        "train_step": lambda batch: batch.mean(),
+    }
+    monkeypatch.setattr(shim, "compare", functools.partial(shim.compare, seconds=1))
+    example = first_example(page)
+    try:
+        exec(example, names)
+    finally:
+        shim.uninstall()
+    assert len(delivered) == 4 * len(re.findall(r"^ *train\(\)", example, re.M))

@@ -1,4 +1,4 @@
-"""The format of `state_dict()`. docs/resuming.md describes it."""
+"""The format of `state_dict()`. docs/formats.md describes it."""
 
 import copy
 import dataclasses

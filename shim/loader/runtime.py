@@ -76,7 +76,7 @@ class Runtime:
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickled loaders hold this. docs/internals.md has the rule for changing it."""
+        """Pickled loaders hold this. docs/formats.md has the rule for changing it."""
         tracker = self.tracker
         return {
             "format": _PICKLE_FORMAT,

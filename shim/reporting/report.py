@@ -177,5 +177,5 @@ class ScopeReport:
         return with_table(str(self), self.as_data()["loaders"])
 
     def as_data(self) -> dict[str, Any]:
-        """Return the data that `--report` saves. docs/report.md describes it."""
+        """Return the data that `--report` saves. docs/formats.md describes it."""
         return {"format": FORMAT, "loaders": [row.entry.as_data() for row in self._rows]}

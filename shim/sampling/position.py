@@ -13,7 +13,7 @@ States = dict[str, str]  # Encoded generator states, by path.
 
 @dataclasses.dataclass(frozen=True)
 class Position:
-    """docs/resuming.md describes each field. They are stored, so none may change its meaning."""
+    """docs/formats.md describes each field. They are stored, so none may change its meaning."""
 
     epoch: int = 0
     batches: int = 0

@@ -1,4 +1,4 @@
-"""Which loader of a scope is which. docs/seeding.md has the rule."""
+"""Which loader of a scope is which. docs/internals.md has the rule."""
 
 import collections
 import contextlib
