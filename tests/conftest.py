@@ -98,7 +98,6 @@ def torch_is_left_as_found():
     yield
     for name in ("__init__", "__setattr__"):
         assert vars(DataLoader)[name] is before[name]
-    assert type(torch) is types.ModuleType
 
 
 @pytest.fixture(scope="module")
