@@ -85,7 +85,7 @@ def first_example(page):
     return found[1] if found and page.name != "internals.md" else None
 
 
-@pytest.mark.parametrize("page", filter(first_example, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(first_example, PAGES)], ids=lambda page: page.name)
 @pytest.mark.release
 def test_each_pages_first_example_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -95,6 +95,7 @@ def test_after_an_interrupt_anywhere_the_state_resumes_with_the_next_batch(name)
             for _ in range(2):
                 for batch in loader:
                     seen += batch.tolist()
+        assert type(torch) is type(sys)  # No function of torch's has been left rebound.
         resumed = LOADERS[name]()
         resumed.load_state_dict(loader.state_dict())
         assert (seen + flat(take(endless(resumed), 9)))[:18] == expected[:18], moment
